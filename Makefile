@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint types format
+
+demo: .venv/has-demo
+	$(BIN)/python -m fnloop.demo --out runs/demo
+
+test: lint types
+	$(BIN)/pytest
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+
+types: .venv/has-dev
+	$(BIN)/mypy --strict
+
+format: .venv/has-dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+# torch goes in first and alone, so that no other package chooses its version or build.
+.venv/has-torch: constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) torch
+	touch $@
+
+.venv/has-demo .venv/has-dev: .venv/has-%: .venv/has-torch pyproject.toml
+	$(INSTALL) --editable ".[$*]"
+	touch $@

@@ -1,0 +1,1 @@
+"""What runs a plan. Start at `loop.py`, then read `run.py`."""

@@ -1,0 +1,51 @@
+"""A fold at work in one run."""
+
+import copy
+from typing import Final, Never, cast
+
+from fnloop._interpreter.board import Board
+from fnloop._interpreter.switchboard import Switchboard
+from fnloop._language.ledger import Folded
+from fnloop._language.moments import BeforeStep, Moment
+from fnloop._language.plan import Fold
+
+CHANGED: Final = object()
+"""The reply that has the moment renewed for the handlers that follow."""
+
+
+class Folding:
+    def __init__(
+        self,
+        spec: Fold[object, Never, Never],
+        board: Board,
+        switchboard: Switchboard,
+        saved: Folded | None,
+    ) -> None:
+        self._spec = spec
+        self._board = board
+        self._switchboard = switchboard
+        # Copies, so that a careless in-place update cannot reach the spec or an earlier result.
+        self._state, self._running = copy.deepcopy(saved or (spec.initial, False))
+        self._store(self._state, running=self._running)
+
+    def fold(self, moment: Moment) -> object:
+        self._store(self._spec.fn(self._state, moment), running=True)
+        return CHANGED if isinstance(moment, BeforeStep) else self.finalise(moment)
+
+    def finalise(self, moment: Moment) -> object:
+        if self._running and self._spec.publish is not None:
+            self._store(self._state, running=False)
+            self._switchboard.publish(self._spec.name, self._spec.publish(self._state))
+        return CHANGED
+
+    def reset(self, moment: Moment) -> object:
+        self._store(copy.deepcopy(self._spec.initial), running=False)
+        return CHANGED
+
+    def _store(self, state: object, *, running: bool) -> None:
+        self._state, self._running = state, running
+        self._board.put(self._spec, (state, running))
+
+
+def fold_states(board: Board) -> dict[str, Folded]:
+    return {k.name: cast("Folded", v) for k, v in board.live.items() if isinstance(k, Fold)}

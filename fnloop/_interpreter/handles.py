@@ -1,0 +1,116 @@
+"""A loop's attachments, and the handles that close them."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
+
+import attrs
+
+from fnloop._interpreter import check
+from fnloop._interpreter.job import Job, reads_samples, uncounted
+from fnloop._interpreter.roster import Roster
+from fnloop._language.names import Claim, Claims
+from fnloop._language.plan import AnyPlan
+
+
+@attrs.frozen(repr=False)
+class Handle:
+    """One attachment. Close it, or use it as a context manager; dropping it detaches nothing."""
+
+    _attachments: weakref.ref[Attachments]
+    _key: int
+
+    @property
+    def closed(self) -> bool:
+        attachments = self._attachments()
+        return attachments is None or self._key not in attachments
+
+    def close(self) -> None:
+        """Detach the plan: it never fires again, and its scopes close. Closing twice is fine."""
+        attachments = self._attachments()
+        if attachments is not None:
+            attachments.remove(self._key)
+
+    def remove(self) -> None:
+        """The same as `close`, under the name that torch's hook handles use."""
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Handle, {'closed' if self.closed else 'open'}>"
+
+
+class Attachments:
+    """The one thing about a loop that changes. Any thread may call any method."""
+
+    # Unique over all loops, so that handles compare and hash the same after their loop is gone.
+    _keys = itertools.count()
+
+    def __init__(self, own_plan: AnyPlan) -> None:
+        self._lock = threading.RLock()
+        self._claims = Claims()
+        self._claims.add(own_plan)
+        self._open: dict[int, tuple[AnyPlan, list[tuple[Claim, AnyPlan]]]] = {}
+        self._roster: Roster | None = None
+        self._reference = weakref.ref(self)
+        hash(self._reference)  # A dead reference has a hash only if it had one while alive.
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._open
+
+    def plans(self) -> list[AnyPlan]:
+        with self._lock:
+            return [plan for plan, _ in self._open.values()]
+
+    def add(self, plan: AnyPlan) -> Handle:
+        with self._lock:
+            if self._roster is not None:
+                if not self._roster.counts_samples and any(map(reads_samples, plan.parts)):
+                    raise uncounted()
+                check.names(plan.parts, self._roster.parts)
+            key = next(self._keys)
+            self._open[key] = (plan, self._claims.add(plan))
+            if self._roster is not None:
+                self._roster.admit(key, plan)
+        return Handle(self._reference, key)
+
+    def remove(self, key: int) -> None:
+        with self._lock:
+            if key not in self._open:
+                return
+            self._claims.release(self._open.pop(key)[1])
+            close_now = self._roster.withdraw(key) if self._roster else None
+        if close_now is not None:
+            close_now.close()  # Outside the lock: a scope may wait for a thread that attaches.
+
+    @contextmanager
+    def serving(self, roster: Roster, job: Job) -> Iterator[None]:
+        """Keep one run's roster up to date."""
+        with self._lock:
+            if self._roster is not None:
+                raise RuntimeError(
+                    "This loop is already running, and a loop runs once at a time. For an inner "
+                    "or parallel run, make another: loop.using(), or fl.Loop(loop.step)."
+                )
+            taken = self._claims.add(job.extra_plan)
+            self._roster = roster
+            roster.admit(next(self._keys), job.own_plan)
+            for key, (plan, _) in self._open.items():
+                roster.admit(key, plan)
+            roster.admit(next(self._keys), job.extra_plan)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._roster = None
+                self._claims.release(taken)

@@ -1,0 +1,55 @@
+"""The run's moving clock."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from fnloop._interpreter.board import Board
+from fnloop._language.clock import Clock
+from fnloop._language.events import Trigger
+from fnloop._language.moments import Frame, Moment, Setting
+
+M = TypeVar("M", bound=Moment)
+
+
+class Odometer:
+    """Counts iterations, epochs, samples and seconds, and stamps moments with them."""
+
+    __slots__ = ("board", "frame", "iteration", "origin", "samples", "size", "timer")
+
+    def __init__(
+        self, setting: Setting, board: Board, timer: Callable[[], float], start: Clock
+    ) -> None:
+        epoch_base = start.iteration - start.epoch_iteration
+        self.frame = Frame(setting, start.epoch, epoch_base, start.epoch_length)
+        self.board = board
+        self.timer = timer
+        self.origin = timer() - start.seconds
+        self.iteration = start.iteration
+        self.samples = start.samples
+        self.size: int | None = None
+        """That of the latest batch, if samples are counted."""
+
+    @property
+    def epoch_iteration(self) -> int:
+        return self.iteration - self.frame.epoch_base
+
+    def begin_epoch(self, length: int | None) -> None:
+        self.frame = Frame(self.frame.setting, self.frame.epoch + 1, self.iteration, length)
+
+    def count(self, batch: object) -> int:
+        self.size = self.frame.setting.size_of(batch)
+        self.samples = (self.samples or 0) + self.size
+        return self.samples
+
+    def clock(self) -> Clock:
+        _, epoch, base, length = self.frame
+        seconds = self.timer() - self.origin
+        return Clock(self.iteration, epoch, self.iteration - base, length, seconds, self.samples)
+
+    def moment(self, kind: type[M], event: Trigger[Moment], detail: tuple[object, ...] = ()) -> M:
+        seconds = self.timer() - self.origin
+        ledger = self.board.ledger
+        return kind(event, self.frame, self.iteration, seconds, self.samples, ledger, detail)
+
+    def place(self) -> str:
+        return f"iteration {self.iteration} (epoch {self.frame.epoch})"

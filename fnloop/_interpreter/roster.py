@@ -1,0 +1,174 @@
+"""Which plans are active in a run: putting their parts on the channels, and taking them off."""
+
+import itertools
+import threading
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Literal, Never, cast
+
+import attrs
+
+from fnloop._interpreter.channel import Channel, Slot
+from fnloop._interpreter.folding import Folding, fold_states
+from fnloop._interpreter.odometer import Odometer
+from fnloop._interpreter.scopes import Scopes
+from fnloop._interpreter.snapshot import Snapshot
+from fnloop._interpreter.switchboard import Switchboard
+from fnloop._language.events import Events, Trigger
+from fnloop._language.filters import Filter
+from fnloop._language.ledger import Folded
+from fnloop._language.moments import Moment
+from fnloop._language.plan import AnyPlan, During, Fold, Handler, Observer, Scope, Stage
+from fnloop._language.primitives import Span
+
+
+@attrs.define(eq=False)
+class _Member:
+    plan: AnyPlan
+    withdrawn: bool = False
+    slots: list[Slot] = attrs.Factory(list)
+    undo: ExitStack = attrs.Factory(ExitStack)
+
+
+def silent(moment: Moment) -> None:
+    """Stands in for a closed handler in the event under way, whose slots are already chosen."""
+
+
+class Roster:
+    def __init__(
+        self, odometer: Odometer, switchboard: Switchboard, scopes: Scopes, start: Snapshot
+    ) -> None:
+        self._odometer = odometer
+        self._board = odometer.board
+        self._switchboard = switchboard
+        self._scopes = scopes
+        self._thread = threading.get_ident()
+        self._members: dict[int, _Member] = {}
+        self._orders = itertools.count()
+        self._saved_folds = dict(start.folds)
+        self._namesakes: Counter[str] | None = Counter()
+        self.detached = set(start.detached)
+        """The handlers that returned `Detach`: each one's label, and which of that label it is."""
+        self.inbox: deque[_Member] = deque()
+        self.observers: dict[AnyPlan, Callable[[Span], object]] = {}
+
+    def admit(self, key: int, plan: AnyPlan) -> None:
+        """Make a plan active from the next event. Any thread may call this."""
+        self._members[key] = member = _Member(plan)
+        self.inbox.append(member)
+        self._switchboard.wake()
+
+    def withdraw(self, key: int) -> ExitStack | None:
+        """Silence a plan now. The run's own thread gets the rest to close; others leave it that."""
+        member = self._members.pop(key)
+        member.withdrawn = True
+        for slot in member.slots:
+            slot.call = silent
+        if threading.get_ident() == self._thread:
+            return member.undo
+        self.inbox.append(member)
+        self._switchboard.wake()
+        return None
+
+    def take_inbox(self, event: Trigger[Moment]) -> None:
+        while self.inbox:
+            member = self.inbox.popleft()
+            for part in member.plan.parts:
+                if not member.withdrawn:
+                    self._activate(member, part, event)
+            if member.withdrawn:
+                member.undo.close()
+        self._namesakes = None  # Only the handlers that a run starts with can be found again.
+
+    @property
+    def counts_samples(self) -> bool:
+        return self._odometer.samples is not None
+
+    def parts(self) -> list[AnyPlan]:
+        return [part for member in list(self._members.values()) for part in member.plan.parts]
+
+    def folds(self) -> dict[str, Folded]:
+        return self._saved_folds | fold_states(self._board)
+
+    def _activate(self, member: _Member, part: AnyPlan, event: Trigger[Moment]) -> None:
+        if isinstance(part, Handler):
+            self._activate_handler(member, part)
+        elif isinstance(part, Fold):
+            self._activate_fold(member, part)
+        elif isinstance(part, Scope):
+            self._activate_scope(member, part, event)
+        elif isinstance(part, During):
+            where = [(self._switchboard.around, part.only)]
+            self._plug(member, where, lambda moment: part, Stage.REACT, part.label)
+
+    def _activate_handler(self, member: _Member, handler: Handler[Never, Never]) -> None:
+        place = None
+        if self._namesakes is not None:
+            self._namesakes[handler.label] += 1
+            place = (handler.label, self._namesakes[handler.label])
+        if place not in self.detached:
+            where = self._channels(handler.when)
+            self._plug(member, where, handler.fn, handler.stage, handler.label, place=place)
+
+    def _activate_fold(self, member: _Member, fold: Fold[object, Never, Never]) -> None:
+        saved = self._saved_folds.pop(fold.name, None)
+        folding = Folding(fold, self._board, self._switchboard, saved)
+        member.undo.callback(self._board.drop, fold)
+        if fold.publish is not None:
+            where = self._channels(Events.EPOCH_COMPLETED | Events.COMPLETED)
+            self._plug(member, where, folding.finalise, fold.stage, fold.name, "upkeep")
+        if fold.reset is not None:
+            where = self._channels(fold.reset)
+            self._plug(member, where, folding.reset, fold.stage, fold.name, "upkeep")
+        self._plug(member, self._channels(fold.when), folding.fold, fold.stage, fold.name)
+
+    def _activate_scope(
+        self, member: _Member, scope: Scope[object], event: Trigger[Moment]
+    ) -> None:
+        value = self._scopes.acquire(scope, self._odometer.moment(Moment, event))
+        member.undo.callback(self._release, scope)
+        self._board.put(scope, value)
+        if isinstance(scope, Observer):
+            self.observers[scope] = cast("Callable[[Span], object]", value)
+            self._switchboard.interrupt()
+
+    def _release(self, scope: Scope[object]) -> None:
+        if self._scopes.is_last_user(scope):
+            self._board.drop(scope)
+            if self.observers.pop(scope, None) is not None:
+                self._switchboard.interrupt()
+        self._scopes.release(scope)
+
+    def _channels(self, when: Trigger[Moment]) -> list[tuple[Channel, Filter]]:
+        return [(self._switchboard.channel(event), only) for event, only in when.events.items()]
+
+    def _plug(
+        self,
+        member: _Member,
+        where: Iterable[tuple[Channel, Filter]],
+        call: Callable[[Moment], object],
+        stage: Stage,
+        label: str,
+        kind: Literal["handler", "upkeep"] = "handler",
+        place: tuple[str, int] | None = None,
+    ) -> None:
+        plugged: list[tuple[Channel, Slot]] = []
+
+        def unplug() -> None:
+            while plugged:
+                channel, slot = plugged.pop()
+                slot.call = silent
+                channel.remove(slot)
+
+        def detach() -> None:
+            if place is not None:
+                self.detached.add(place)
+            unplug()
+
+        for channel, only in where:
+            slot = Slot(call, only, stage, next(self._orders), label, kind, detach)
+            plugged.append((channel, slot))
+            member.slots.append(slot)
+            channel.add(slot)
+        member.undo.callback(unplug)

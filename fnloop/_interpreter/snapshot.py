@@ -1,0 +1,53 @@
+"""Everything that a run knows at a boundary: enough for another to carry on from there."""
+
+import enum
+from collections.abc import Mapping
+
+import attrs
+
+from fnloop._interpreter.board import Entry
+from fnloop._interpreter.channel import Tally
+from fnloop._interpreter.feed import Position
+from fnloop._language.clock import Clock
+from fnloop._language.events import Trigger
+from fnloop._language.ledger import Folded
+from fnloop._language.moments import Moment
+from fnloop._support.randomness import RandomState
+
+
+class Status(enum.Enum):
+    """How a run ended."""
+
+    FINISHED = "finished"
+    """It reached a limit. A higher one carries it on."""
+    EXHAUSTED = "exhausted"
+    """The data ran out before any limit was reached."""
+    STOPPED = "stopped"
+    """A handler returned `Stop`. It is over for good."""
+    SUSPENDED = "suspended"
+    """A handler returned `Suspend`. It can be carried on."""
+
+
+class Phase(enum.Enum):
+    """What comes next."""
+
+    UNSTARTED = "unstarted"
+    BETWEEN_EPOCHS = "between epochs"
+    IN_EPOCH = "in an epoch"
+    EPOCH_OVER = "at an epoch's end"
+
+
+@attrs.frozen(eq=False)
+class Snapshot:
+    """The defaults are those of a fresh run."""
+
+    clock: Clock = Clock()
+    phase: Phase = Phase.UNSTARTED
+    position: Position = attrs.Factory(Position)
+    random: RandomState | None = None
+    tallies: Mapping[Trigger[Moment], Tally] = attrs.Factory(dict)
+    folds: Mapping[str, Folded] = attrs.Factory(dict)
+    scopes: Mapping[str, object] = attrs.Factory(dict)
+    detached: frozenset[tuple[str, int]] = frozenset()
+    finals: Mapping[str, object] = attrs.Factory(dict)
+    history: Mapping[str, tuple[Entry, ...]] = attrs.Factory(dict)

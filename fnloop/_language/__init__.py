@@ -1,0 +1,1 @@
+"""The values that plans are made of. Nothing here imports torch or does I/O."""

@@ -1,0 +1,57 @@
+"""Where a run is, and where it is to end."""
+
+from typing import NamedTuple
+
+import attrs
+
+from fnloop import _arguments as arguments
+
+
+class Clock(NamedTuple):
+    """How far a run has come. Counts start at 1 and include the iteration or epoch under way."""
+
+    iteration: int = 0
+    epoch: int = 0
+    epoch_iteration: int = 0
+    epoch_length: int | None = None
+    seconds: float = 0.0
+    samples: int | None = None
+
+
+@attrs.frozen
+class Tick:
+    """One occurrence of an event, as a filter sees it."""
+
+    count: int
+    """Which occurrence this is, from 1."""
+    now: Clock = Clock()
+    previous: Clock = Clock()
+    """The clock at the event's previous occurrence, or at the run's start."""
+    epoch_count: int = attrs.Factory(lambda tick: tick.count, takes_self=True)
+    """Which occurrence this is within its epoch, from 1."""
+
+
+@attrs.frozen
+class Limits:
+    """A run ends at the first of these that it reaches. `None` is no limit."""
+
+    epochs: int | None = None
+    iterations: int | None = None
+    samples: int | None = None
+
+
+def limits_from(
+    epochs: int | None, iterations: int | None, samples: int | None, until_stopped: bool = False
+) -> Limits:
+    """The limits that the arguments of a run ask for."""
+    given = {
+        name: arguments.whole(value, name, f"loop.run(data, {name}=10)")
+        for name, value in (("epochs", epochs), ("iterations", iterations), ("samples", samples))
+        if value is not None
+    }
+    if until_stopped and given:
+        raise ValueError(
+            f"until_stopped=True means no limit, but {' and '.join(given)} is set. "
+            "Drop until_stopped: a handler can stop any run before its limit."
+        )
+    return Limits(**given) if given or until_stopped else Limits(epochs=1)

@@ -1,0 +1,74 @@
+"""What a handler can ask of the run, by returning it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TypeAlias, TypeVar, overload
+
+import attrs
+
+from fnloop import _arguments as arguments
+from fnloop._language.events import Event, Trigger
+from fnloop._language.moments import Emitted
+
+P = TypeVar("P")
+
+
+@attrs.frozen(init=False)
+class Publish:
+    """Give metrics their final values, as the handler returns."""
+
+    values: Mapping[str, object]
+
+    def __init__(self, values: Mapping[str, object]) -> None:
+        example = 'Publish({"score": 0.9})'
+        arguments.instance(values, Mapping, "What is published", "a mapping", example)
+        named = {arguments.text(key, "A metric's name", example): values[key] for key in values}
+        object.__setattr__(self, "values", named)
+
+
+@attrs.frozen
+class Detach:
+    """The handler that returns this is done for the rest of the run."""
+
+
+@attrs.frozen(init=False)
+class Emit:
+    """Raise an `Event` of your own, once the current stage is over."""
+
+    event: Trigger[Emitted[object]]
+    payload: object
+
+    @overload
+    def __init__(self, event: Event[None]) -> None: ...
+    @overload
+    def __init__(self, event: Event[P], payload: P) -> None: ...
+    def __init__(self, event: object, payload: object = None) -> None:
+        example = 'Emit(Event[int]("episode ended"), 200)'
+        arguments.instance(event, Event, "What is emitted", "an Event of your own", example)
+        object.__setattr__(self, "event", event)
+        object.__setattr__(self, "payload", payload)
+
+
+@attrs.frozen
+class Stop:
+    """End the run for good at the next boundary. `COMPLETED` fires."""
+
+    reason: str = "a handler returned Stop"
+
+
+@attrs.frozen
+class Suspend:
+    """Leave the run at the next boundary, to be carried on with `start=`. No event fires."""
+
+    reason: str = "a handler returned Suspend"
+
+
+@attrs.frozen
+class EndEpoch:
+    """End the epoch under way at the next boundary. `EPOCH_COMPLETED` fires."""
+
+
+Command: TypeAlias = Publish | Detach | Emit | Stop | Suspend | EndEpoch
+Reply: TypeAlias = Command | tuple[Command, ...] | None
+"""What a handler may return."""

@@ -1,0 +1,59 @@
+"""An immutable mapping that takes a new version in constant time.
+
+A ledger is a dict that nobody changes, or one change on top of an earlier ledger. Every fold makes
+a version for the handlers after it, so copying a dict each time would be quadratic in their number.
+
+Its keys are folds (to a `Folded`), scopes (to their value) and names (to a final value).
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Never, TypeAlias, TypeVar, cast
+
+if TYPE_CHECKING:
+    from fnloop._language.plan import Fold, Resource
+
+T = TypeVar("T")
+
+Ledger: TypeAlias = "dict[object, object] | tuple[object, object, Ledger]"
+Folded: TypeAlias = tuple[object, bool]
+"""A fold's state, and whether its published value is still running."""
+
+
+def flattened(ledger: Ledger) -> dict[object, object]:
+    changes = []
+    while isinstance(ledger, tuple):
+        changes.append(ledger[:2])
+        ledger = ledger[2]
+    return ledger | dict(reversed(changes)) if changes else ledger
+
+
+def state(ledger: Ledger, fold: Fold[T, Never, Never]) -> T:
+    if not hasattr(fold, "initial"):
+        raise TypeError(f"state() takes the very value that fl.fold() returned, got {fold!r}.")
+    remedy = "Add this same fold to the loop, with using(), attach() or run()."
+    return cast("tuple[T, bool]", _find(ledger, fold, remedy))[0]
+
+
+def resource(ledger: Ledger, scope: Resource[T, Never]) -> T:
+    if not hasattr(scope, "factory"):
+        raise TypeError(
+            f"resource() takes the very value that fl.scope() or fl.during() returned, "
+            f"got {scope!r}."
+        )
+    remedy = (
+        "Add this same scope to the loop, before any scope that reads it. "
+        "The value of a during() exists only after the steps that it chose."
+    )
+    return cast("T", _find(ledger, scope, remedy))
+
+
+def _find(ledger: Ledger, key: object, remedy: str) -> object:
+    while isinstance(ledger, tuple):
+        if ledger[0] is key:
+            return ledger[1]
+        ledger = ledger[2]
+    try:
+        return ledger[key]
+    except KeyError:
+        raise LookupError(f"{key!r} has no value at this point of the run. {remedy}") from None

@@ -1,0 +1,267 @@
+"""The functions that build a plan's parts."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, overload
+
+from fnloop import _arguments as arguments
+from fnloop._language.clock import Clock
+from fnloop._language.commands import Reply
+from fnloop._language.events import ITERATION_EVENTS, Trigger, require_trigger
+from fnloop._language.filters import Filter, hashable, never
+from fnloop._language.moments import AfterStep, BeforeStep, Moment
+from fnloop._language.plan import (
+    CountSamples,
+    During,
+    Fold,
+    Handler,
+    Observer,
+    Plan,
+    Resource,
+    Scope,
+    Stage,
+)
+
+B = TypeVar("B")
+O = TypeVar("O")
+M = TypeVar("M", bound=Moment)
+S = TypeVar("S")
+T = TypeVar("T")
+
+Names: TypeAlias = str | Iterable[str]
+Declared: TypeAlias = Names | Callable[[], Iterable[str]]
+
+
+class _AfterStepDecorator(Protocol):
+    def __call__(self, fn: Callable[[AfterStep[B, O]], Reply], /) -> Plan[B, O]: ...
+
+
+class _BeforeStepDecorator(Protocol):
+    def __call__(self, fn: Callable[[BeforeStep[B]], Reply], /) -> Plan[B, object]: ...
+
+
+# fmt: off
+@overload
+def on(
+    when: Trigger[AfterStep[object, object]], fn: Callable[[AfterStep[B, O]], Reply], *,
+    name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
+) -> Plan[B, O]: ...
+@overload
+def on(
+    when: Trigger[BeforeStep[object]], fn: Callable[[BeforeStep[B]], Reply], *,
+    name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
+) -> Plan[B, object]: ...
+@overload
+def on(
+    when: Trigger[M], fn: Callable[[M], Reply], *,
+    name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
+) -> Plan[object, object]: ...
+@overload
+def on(
+    when: Trigger[AfterStep[object, object]], *,
+    name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
+) -> _AfterStepDecorator: ...
+@overload
+def on(
+    when: Trigger[BeforeStep[object]], *,
+    name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
+) -> _BeforeStepDecorator: ...
+@overload
+def on(
+    when: Trigger[M], *,
+    name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
+) -> Callable[[Callable[[M], Reply]], Plan[object, object]]: ...
+# fmt: on
+def on(
+    when: Trigger[Moment],
+    fn: Callable[[Any], Reply] | None = None,
+    *,
+    name: str | None = None,
+    stage: Stage = Stage.REACT,
+    publishes: Declared = (),
+    reads: Names = (),
+) -> object:
+    """Call `fn(moment)` whenever the trigger fires. Without `fn`, this is a decorator.
+
+    Args:
+        when: An event, an event with a filter, or a union of those.
+        fn: It may return a command, or a tuple of commands.
+        name: Shown in tables and errors, in place of the function's name. Unique in a run.
+        stage: Where it runs among the handlers of one event.
+        publishes: The metrics that it publishes, for the check before the run. A function that
+            gives the names is asked again before each run.
+        reads: Metrics that it shows when they exist. One that never does gets a warning.
+    """
+    example = "fl.on(Events.EPOCH_COMPLETED, lambda moment: print(moment.epoch))"
+    require_trigger(when, "The first argument of on()")
+    _require_stage(stage)
+    if name is not None:
+        arguments.text(name, "name", 'name="report"')
+    if callable(publishes):
+        declared = publishes
+    else:
+        declared = arguments.texts(publishes, "A name in publishes", 'publishes="score"').__iter__
+    read = arguments.texts(reads, "A name in reads", 'reads="loss"')
+
+    def decorate(fn: Callable[[Moment], Reply]) -> Plan[object, object]:
+        arguments.function(fn, "A handler", ("moment",), example)
+        if inspect.isgeneratorfunction(fn):
+            raise TypeError(
+                f"The handler {arguments.label_of(fn)} is a generator and would never run. Return "
+                "commands as a tuple; for set-up and tear-down, use fl.scope."
+            )
+        return Handler(when, fn, name, name or arguments.label_of(fn), stage, declared, read)
+
+    return decorate if fn is None else decorate(fn)
+
+
+# fmt: off
+@overload
+def fold(
+    name: str, when: Trigger[AfterStep[object, object]], initial: S,
+    fn: Callable[[S, AfterStep[B, O]], S], *, reset: Trigger[Moment] | None = ...,
+    stage: Stage = ..., publish: Callable[[S], object] | None = ...,
+) -> Fold[S, B, O]: ...
+@overload
+def fold(
+    name: str, when: Trigger[BeforeStep[object]], initial: S,
+    fn: Callable[[S, BeforeStep[B]], S], *, reset: Trigger[Moment] | None = ...,
+    stage: Stage = ..., publish: Callable[[S], object] | None = ...,
+) -> Fold[S, B, object]: ...
+@overload
+def fold(
+    name: str, when: Trigger[M], initial: S,
+    fn: Callable[[S, M], S], *, reset: Trigger[Moment] | None = ...,
+    stage: Stage = ..., publish: Callable[[S], object] | None = ...,
+) -> Fold[S, object, object]: ...
+# fmt: on
+def fold(
+    name: str,
+    when: Trigger[Moment],
+    initial: S,
+    fn: Callable[[Any, Any], S],
+    *,
+    reset: Trigger[Moment] | None = None,
+    stage: Stage = Stage.REACT,
+    publish: Callable[[Any], object] | None = None,
+) -> Fold[S, Any, Any]:
+    """Keep a state, as `state = fn(state, moment)`. Read it with `moment.state` or `result.state`.
+
+    Args:
+        name: Keys the saved state, and names the metric. Unique in a run.
+        when: When to fold.
+        initial: Plain data: numbers, strings, tensors, containers, attrs classes.
+        fn: Returns the new state, and leaves the old one as it is.
+        reset: When to go back to `initial`. On an event that does both, the reset comes first.
+        stage: Where it runs among the handlers of one event.
+        publish: Gives the metric's value from the state. After an iteration's event the value is
+            running, until the epoch ends or is cut short. After any other it is final at once.
+    """
+    example = 'fl.fold("steps", Events.ITERATION_COMPLETED, 0, lambda n, moment: n + 1)'
+    arguments.text(name, "A fold's name", example)
+    require_trigger(when, "The second argument of fold()")
+    arguments.function(fn, "A fold's fn", ("state", "moment"), example)
+    _require_stage(stage)
+    if reset is not None:
+        require_trigger(reset, "reset")
+    if publish is not None:
+        arguments.function(publish, "publish", ("state",), "publish=lambda state: state")
+    return Fold(name, when, initial, fn, reset, stage, publish)
+
+
+def scope(
+    factory: Callable[[Moment], AbstractContextManager[T]],
+    *,
+    name: str | None = None,
+    key: Hashable = None,
+) -> Resource[T, object]:
+    """Hold the context manager `factory(moment)` while the plan is active in a run.
+
+    `moment.resource` gives its value. It sees the run's error, and cannot swallow it.
+
+    Args:
+        factory: Called anew for each run.
+        name: The value's `state_dict`, if it has one, is saved under this name and restored when
+            the run is carried on. Unique in a run.
+        key: Scopes with equal keys share one value, also with inner runs. It opens when first
+            needed, and closes with the outermost run.
+    """
+    _require_factory(factory, 'fl.scope(lambda moment: open("notes.txt", "a"))')
+    if name is not None:
+        arguments.text(name, "name", 'name="notes"')
+    arguments.instance(key, Hashable, "key", "hashable", 'key=("notes", path)')
+    return Scope(factory, name or arguments.label_of(factory), name, key)
+
+
+def during(
+    when: Filter | Trigger[BeforeStep[object]],
+    factory: Callable[[BeforeStep[B]], AbstractContextManager[T]],
+) -> Resource[T, B]:
+    """Hold the context manager `factory(moment)` around just the step, on the iterations chosen.
+
+    `moment.resource` gives its value at that iteration's `ITERATION_COMPLETED`.
+    """
+    example = "fl.during(every(100), lambda moment: torch.autograd.detect_anomaly())"
+    if isinstance(when, Filter):
+        only = hashable(when)
+    elif isinstance(when, Trigger) and ITERATION_EVENTS.issuperset(when.events):
+        only = never
+        for each in when.events.values():
+            only |= each
+    else:
+        raise TypeError(
+            "during() chooses iterations, with a filter or an iteration event, but got "
+            f"{arguments.shown(when)}. For example: {example}. For a whole run, use fl.scope."
+        )
+    _require_factory(factory, example)
+    untyped: Callable[[Any], AbstractContextManager[T]] = factory
+    return During(untyped, arguments.label_of(factory), only)
+
+
+def count_samples() -> Plan[object, object]:
+    """Run the `samples` clock. It counts from a run's start, so add this before the run."""
+    return CountSamples()
+
+
+class Span(NamedTuple):
+    """One piece of a run's work, as an observer is told of it."""
+
+    kind: Literal["data", "step", "handler", "upkeep"]
+    """`"upkeep"` is a fold being reset or made final."""
+    name: str
+    event: Trigger[Moment] | None
+    """What the handler fired on."""
+    clock: Clock
+    seconds: float
+
+
+Listener = TypeVar("Listener", bound=Callable[[Span], object])
+
+
+def observe(
+    factory: Callable[[Moment], AbstractContextManager[Listener]],
+) -> Resource[Listener, object]:
+    """A scope whose value is called with a `Span` after each fetch, step and handler."""
+    _require_factory(factory, "fl.observe(lambda moment: nullcontext(print))")
+    return Observer(factory, arguments.label_of(factory), None, None)
+
+
+def _require_stage(stage: object) -> None:
+    arguments.instance(stage, Stage, "stage", "a member of fl.Stage", "stage=fl.Stage.REPORT")
+
+
+def _require_factory(factory: object, example: str) -> None:
+    if isinstance(factory, AbstractContextManager):
+        raise TypeError(
+            "Expected a function that makes a context manager, as each use needs a fresh one, "
+            f"but got the context manager itself. For example: {example}"
+        )
+    arguments.function(factory, "The factory", ("moment",), example)
+    if inspect.isgeneratorfunction(factory):
+        raise TypeError(
+            f"The factory {arguments.label_of(factory)} is a generator, not a context manager. "
+            "Decorate it with @contextlib.contextmanager."
+        )

@@ -1,0 +1,102 @@
+"""Running averages of something in the step's output."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, TypeVar, overload
+
+from torch import Tensor
+
+from fnloop import _arguments as arguments
+from fnloop._language.events import Events
+from fnloop._language.moments import AfterStep
+from fnloop._language.plan import Plan, Stage, plan
+from fnloop._language.primitives import count_samples, fold
+from fnloop._support.scalars import widened
+
+B = TypeVar("B")
+O = TypeVar("O")
+
+Amount: TypeAlias = float | Tensor
+"""A Python float on the CPU, where that is fastest; elsewhere a tensor, so that nothing waits."""
+
+
+@overload
+def mean(name: str, fn: Callable[[O], Amount]) -> Plan[object, O]: ...
+@overload
+def mean(name: str, fn: Callable[[B, O], Amount], *, with_batch: Literal[True]) -> Plan[B, O]: ...
+def mean(name: str, fn: Callable[..., Amount], *, with_batch: bool = False) -> Plan[Any, Any]:
+    """The mean of `fn(output)` over the epoch so far, weighted by each batch's size.
+
+    `fn` gives the batch's own mean, or a tensor of values to average. With `with_batch=True` it is
+    called as `fn(batch, output)`.
+    """
+    measure = selector(name, fn, with_batch, 'fl.mean("loss", lambda out: out.loss)')
+
+    def add(state: tuple[Amount, int], moment: AfterStep[object, object]) -> tuple[Amount, int]:
+        total, count = state
+        size = moment.size
+        if size:  # An empty batch's mean is NaN, and must not spoil the rest.
+            total = total + _amount(name, measure(moment.batch, moment.output)) * size
+        return total, count + size
+
+    empty: tuple[Amount, int] = (0.0, 0)
+    return plan(
+        count_samples(),
+        fold(
+            name,
+            Events.ITERATION_COMPLETED,
+            empty,
+            add,
+            reset=Events.EPOCH_STARTED,
+            stage=Stage.MEASURE,
+            publish=lambda state: state[0] / state[1] if state[1] else math.nan,
+        ),
+    )
+
+
+@overload
+def smoothed(name: str, fn: Callable[[O], Amount], *, decay: float = ...) -> Plan[object, O]: ...
+@overload
+def smoothed(
+    name: str, fn: Callable[[B, O], Amount], *, decay: float = ..., with_batch: Literal[True]
+) -> Plan[B, O]: ...
+def smoothed(
+    name: str, fn: Callable[..., Amount], *, decay: float = 0.98, with_batch: bool = False
+) -> Plan[Any, Any]:
+    """An exponential running average of `fn(output)`, from the first value on and across epochs."""
+    example = 'fl.smoothed("loss", lambda out: out.loss, decay=0.9)'
+    measure = selector(name, fn, with_batch, example)
+    decay = arguments.real(decay, "decay", example, least=0, below=1)
+
+    def blend(average: Amount | None, moment: AfterStep[object, object]) -> Amount | None:
+        value = _amount(name, measure(moment.batch, moment.output))
+        return value if average is None else decay * average + (1 - decay) * value
+
+    return fold(
+        name, Events.ITERATION_COMPLETED, None, blend, stage=Stage.MEASURE, publish=lambda x: x
+    )
+
+
+def selector(
+    name: str, fn: Callable[..., object], with_batch: bool, example: str
+) -> Callable[[object, object], object]:
+    """Check a metric's name and function, and give both of its forms one signature."""
+    arguments.text(name, "A metric's name", example)
+    parameters = ("batch", "output") if with_batch else ("output",)
+    hint = f"{example}, or with_batch=True for a function of (batch, output)"
+    arguments.function(fn, f"The function of {name!r}", parameters, hint)
+    return fn if with_batch else lambda batch, output: fn(output)
+
+
+def _amount(name: str, value: object) -> Amount:
+    if isinstance(value, Tensor):
+        if value.ndim:
+            value = widened(value).mean()
+        return float(value.item()) if value.is_cpu else widened(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    raise TypeError(
+        f"The function of {name!r} must return a number or a tensor, got {arguments.shown(value)}. "
+        "Pick one value from the output, as in lambda out: out['loss']."
+    )

@@ -1,0 +1,111 @@
+"""Metrics that are objects with `update`, `compute` and `reset`, such as torchmetrics'."""
+
+import copy
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple, overload
+
+from torch import Tensor, nn
+
+from fnloop import _arguments as arguments
+from fnloop._language.commands import Publish
+from fnloop._language.events import Events
+from fnloop._language.moments import AfterStep, Moment
+from fnloop._language.plan import Plan, Stage, plan
+from fnloop._language.primitives import on, scope
+from fnloop._shipped.averages import selector
+from fnloop._support.nested import map_tensors
+
+B = TypeVar("B")
+O = TypeVar("O")
+Inputs = TypeVarTuple("Inputs")
+
+
+class MetricObject(Protocol[*Inputs]):
+    def update(self, *inputs: *Inputs) -> object: ...
+    def compute(self) -> object: ...
+    def reset(self) -> object: ...
+
+
+@overload
+def metric(
+    name: str, prototype: MetricObject[*Inputs], fn: Callable[[O], tuple[*Inputs]]
+) -> Plan[object, O]: ...
+@overload
+def metric(
+    name: str,
+    prototype: MetricObject[*Inputs],
+    fn: Callable[[B, O], tuple[*Inputs]],
+    *,
+    with_batch: Literal[True],
+) -> Plan[B, O]: ...
+def metric(
+    name: str, prototype: Any, fn: Callable[..., object], *, with_batch: bool = False
+) -> Plan[Any, Any]:
+    """Feed `update(*fn(output))` each iteration, and publish `compute()` when the epoch ends.
+
+    Each run works on a fresh copy of the prototype, on the device of its inputs. There is no
+    running value, as `compute` may be slow. With `with_batch=True`, `fn` gets `(batch, output)`.
+    """
+    example = 'fl.metric("f1", MulticlassF1Score(10), lambda out: (out.prediction, out.target))'
+    select = selector(name, fn, with_batch, example)
+    methods = (getattr(prototype, method, None) for method in ("update", "compute", "reset"))
+    if isinstance(prototype, type) or not all(map(callable, methods)):
+        raise TypeError(
+            f"The metric {name!r} needs an object with update, compute and reset, got "
+            f"{arguments.shown(prototype)}. For example: {example}"
+        )
+    held = scope(lambda moment: nullcontext(_Meter(copy.deepcopy(prototype))), name=name)
+
+    def measure(moment: Moment) -> Publish | None:
+        meter = moment.resource(held)
+        if not isinstance(moment, AfterStep):
+            return Publish({name: meter.compute()}) if meter.unpublished else None
+        inputs = select(moment.batch, moment.output)
+        if not isinstance(inputs, tuple):
+            raise TypeError(
+                f"The function of {name!r} must return a tuple of the arguments of update(), got "
+                f"{arguments.shown(inputs)}. For a single one, write lambda out: (out.loss,)."
+            )
+        meter.update(moment.epoch, inputs)
+        return None
+
+    when = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
+    handler = arguments.labelled(name, measure)
+    return plan(held, on(when, handler, stage=Stage.MEASURE, publishes=name))
+
+
+class _Meter:
+    """One run's copy of a metric object."""
+
+    def __init__(self, metric: MetricObject[*tuple[object, ...]]) -> None:
+        self._metric = metric
+        self._epoch: int | None = None
+        self.unpublished = False
+
+    def update(self, epoch: int, inputs: tuple[object, ...]) -> None:
+        tensors: list[Tensor] = []
+
+        def detached(tensor: Tensor) -> Tensor:
+            tensors.append(tensor)
+            return tensor.detach()
+
+        inputs = map_tensors(detached, inputs)
+        # Not reset on publishing: an epoch that a limit cut short may be carried on.
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._metric.reset()
+            if tensors and isinstance(self._metric, nn.Module):
+                self._metric.to(tensors[0].device)
+        self._metric.update(*inputs)
+        self.unpublished = True
+
+    def compute(self) -> object:
+        self.unpublished = False
+        return self._metric.compute()
+
+    def state_dict(self) -> dict[str, object]:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: dict[str, object]) -> None:
+        vars(self).update(state)

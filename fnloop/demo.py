@@ -1,0 +1,119 @@
+"""Train a small convolutional net on scikit-learn's handwritten digits."""
+
+import argparse
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+from tqdm import tqdm
+
+import fnloop as fl
+from fnloop import Events, every, probes, sinks
+
+
+class Output(NamedTuple):
+    loss: Tensor
+    prediction: Tensor
+    target: Tensor
+
+
+def train(out: Path, epochs: int) -> fl.Result:
+    train_set, val_set = digits()
+    train_loader = DataLoader(train_set, batch_size=32, shuffle=True)
+    val_loader = DataLoader(val_set, batch_size=128)
+    model = network()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+
+    def forward(batch: tuple[Tensor, Tensor]) -> Output:
+        images, labels = batch
+        logits = model(images)
+        return Output(nn.functional.cross_entropy(logits, labels), logits, labels)
+
+    def step(batch: tuple[Tensor, Tensor]) -> Output:
+        optimizer.zero_grad()
+        output = forward(batch)
+        torch.autograd.backward(output.loss)
+        optimizer.step()
+        return output
+
+    scores: fl.Plan[object, Output] = fl.plan(
+        fl.mean("loss", lambda out: out.loss),
+        fl.mean("accuracy", lambda out: out.prediction.argmax(1) == out.target),
+    )
+    evaluator = fl.Loop(forward).using(scores, fl.progress(label="val"))
+    trainer = fl.Loop(step).using(
+        scores,
+        fl.evaluate("val", evaluator, val_loader, model=model),
+        fl.log(
+            Events.ITERATION_COMPLETED(every(10)),
+            sinks.TensorBoard(out),
+            probes.metrics(),
+            probes.optimizer(optimizer),
+        ),
+        fl.progress("loss", label="train"),
+        fl.on(Events.EPOCH_COMPLETED, print_metrics),
+    )
+    return trainer.run(train_loader, epochs=epochs)
+
+
+def print_metrics(moment: fl.Moment) -> None:
+    values = "  ".join(f"{name} {value:.4f}" for name, value in moment.metrics.items())
+    tqdm.write(f"epoch {moment.epoch:2}  {values}")  # Unlike print, this keeps the bar whole.
+
+
+def network() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 32, 3, padding=1),
+        nn.BatchNorm2d(32),
+        nn.ReLU(),
+        nn.Conv2d(32, 64, 3, padding=1),
+        nn.BatchNorm2d(64),
+        nn.ReLU(),
+        nn.MaxPool2d(2),
+        nn.Flatten(),
+        nn.Dropout(0.3),
+        nn.Linear(64 * 4 * 4, 10),
+    )
+
+
+def digits() -> tuple[TensorDataset, TensorDataset]:
+    """1,797 images of 8 by 8 pixels, with every fifth held out."""
+    try:
+        from sklearn.datasets import load_digits
+    except ModuleNotFoundError:
+        raise SystemExit('The demo needs scikit-learn. In a clone: pip install ".[demo]"') from None
+    pixels, classes = load_digits(return_X_y=True)
+    images = torch.tensor(pixels, dtype=torch.float32).view(-1, 1, 8, 8) / 16
+    labels = torch.tensor(classes, dtype=torch.int64)
+    held_out = torch.arange(len(labels)) % 5 == 0
+    return (
+        TensorDataset(images[~held_out], labels[~held_out]),
+        TensorDataset(images[held_out], labels[held_out]),
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m fnloop.demo", description=__doc__)
+    parser.add_argument(
+        "--out", type=Path, required=True, metavar="DIR", help="folder for the logs"
+    )
+    parser.add_argument("--epochs", type=int, default=10, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    args = parser.parse_args()
+    if args.epochs < 1:
+        parser.error("--epochs must be at least 1")
+    try:
+        args.out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"--out must be a folder that can be written to: {error}")
+
+    torch.manual_seed(args.seed)
+    result = train(args.out, args.epochs)
+    print(f"Validation accuracy: {result.metrics['val/accuracy']:.2%}")
+    print(f"See the curves with: tensorboard --logdir {args.out}")
+
+
+if __name__ == "__main__":
+    main()
