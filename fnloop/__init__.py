@@ -4,6 +4,7 @@ from fnloop import probes, sinks
 from fnloop._arguments import LoopWarning
 from fnloop._interpreter.handles import Handle
 from fnloop._interpreter.loop import Loop
+from fnloop._interpreter.preview import Forecast, Preview, preview
 from fnloop._interpreter.result import Point, Result
 from fnloop._interpreter.snapshot import Status
 from fnloop._language.clock import Clock, Limits, Tick
@@ -42,6 +43,7 @@ __all__ = [
     "Failure",
     "Filter",
     "Fold",
+    "Forecast",
     "Handle",
     "Limits",
     "Loop",
@@ -49,6 +51,7 @@ __all__ = [
     "Moment",
     "Plan",
     "Point",
+    "Preview",
     "Publish",
     "Published",
     "Reply",
@@ -82,6 +85,7 @@ __all__ = [
     "on",
     "per_epoch",
     "plan",
+    "preview",
     "probes",
     "progress",
     "published",

@@ -19,6 +19,7 @@ from fnloop._interpreter.snapshot import Phase, Snapshot, Status
 from fnloop._language.clock import Clock, Limits, limits_from
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, joined_unchecked, plan
+from fnloop._tables import Table, Tabular
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -27,7 +28,7 @@ R = TypeVar("R")
 
 
 @attrs.frozen(init=False, eq=False, repr=False)
-class Loop(Generic[B, O]):
+class Loop(Tabular, Generic[B, O]):
     """Runs `step(batch)` over data, with a plan around it.
 
     Args:
@@ -154,6 +155,9 @@ class Loop(Generic[B, O]):
         )
         check.data(job)
         return Run(job).execute(self._attachments)
+
+    def _table(self) -> Table:
+        return joined_unchecked((self.plan, self.attached))._table()
 
     def __repr__(self) -> str:
         return f"<Loop around {arguments.label_of(self.step)}, {len(self.plan.parts)} parts>"

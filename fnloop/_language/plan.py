@@ -14,6 +14,7 @@ from fnloop._language.events import Events, Trigger
 from fnloop._language.filters import Filter
 from fnloop._language.moments import Moment
 from fnloop._language.names import Claims
+from fnloop._tables import Table, Tabular
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -35,8 +36,11 @@ class Stage(enum.IntEnum):
     """Logs and bars."""
 
 
-class Plan(Generic[B_contra, O_contra]):
-    """What happens around a step that takes a `B` and returns an `O`. Build one with `plan`."""
+class Plan(Tabular, Generic[B_contra, O_contra]):
+    """What happens around a step that takes a `B` and returns an `O`. Build one with `plan`.
+
+    Printing it gives a table of its handlers, in the order they run.
+    """
 
     __slots__ = ()
 
@@ -52,6 +56,11 @@ class Plan(Generic[B_contra, O_contra]):
 
     def __add__(self, other: Never) -> NoReturn:
         raise TypeError("Plans do not add, as + would lose their types. Write fl.plan(a, b).")
+
+    def _table(self) -> Table:
+        from fnloop._language.outline import table_of  # It needs the classes below.
+
+        return table_of(self)
 
 
 AnyPlan: TypeAlias = Plan[Never, Never]

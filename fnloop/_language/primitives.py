@@ -5,7 +5,9 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, overload
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, overload
+
+from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
 from fnloop._language.clock import Clock
@@ -25,8 +27,9 @@ from fnloop._language.plan import (
     Stage,
 )
 
-B = TypeVar("B")
-O = TypeVar("O")
+# With defaults, all overloads agree on a lambda that reads no batch, so mypy does not infer Any.
+B = TypeVar("B", default=object)
+O = TypeVar("O", default=object)
 M = TypeVar("M", bound=Moment)
 S = TypeVar("S")
 T = TypeVar("T")

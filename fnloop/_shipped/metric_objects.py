@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Literal, Protocol, TypeVar, TypeVarTuple, overload
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 from torch import Tensor, nn
 
@@ -18,29 +18,29 @@ from fnloop._support.nested import map_tensors
 
 B = TypeVar("B")
 O = TypeVar("O")
-Inputs = TypeVarTuple("Inputs")
 
 
-class MetricObject(Protocol[*Inputs]):
-    def update(self, *inputs: *Inputs) -> object: ...
+class MetricObject(Protocol):
+    @property
+    def update(self) -> Callable[..., object]: ...
     def compute(self) -> object: ...
     def reset(self) -> object: ...
 
 
 @overload
 def metric(
-    name: str, prototype: MetricObject[*Inputs], fn: Callable[[O], tuple[*Inputs]]
+    name: str, prototype: MetricObject, fn: Callable[[O], tuple[object, ...]]
 ) -> Plan[object, O]: ...
 @overload
 def metric(
     name: str,
-    prototype: MetricObject[*Inputs],
-    fn: Callable[[B, O], tuple[*Inputs]],
+    prototype: MetricObject,
+    fn: Callable[[B, O], tuple[object, ...]],
     *,
     with_batch: Literal[True],
 ) -> Plan[B, O]: ...
 def metric(
-    name: str, prototype: Any, fn: Callable[..., object], *, with_batch: bool = False
+    name: str, prototype: MetricObject, fn: Callable[..., object], *, with_batch: bool = False
 ) -> Plan[Any, Any]:
     """Feed `update(*fn(output))` each iteration, and publish `compute()` when the epoch ends.
 
@@ -78,7 +78,7 @@ def metric(
 class _Meter:
     """One run's copy of a metric object."""
 
-    def __init__(self, metric: MetricObject[*tuple[object, ...]]) -> None:
+    def __init__(self, metric: MetricObject) -> None:
         self._metric = metric
         self._epoch: int | None = None
         self.unpublished = False

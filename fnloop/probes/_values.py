@@ -1,7 +1,7 @@
 """Probes of the run's own values: metrics, and the step's output."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import attrs
 
@@ -11,6 +11,14 @@ from fnloop._shipped.records import Probe, Record, Scalar
 from fnloop._support.scalars import Whole, fetch, leaves
 
 O = TypeVar("O")
+M_contra = TypeVar("M_contra", bound=Moment, contravariant=True)
+
+
+class OutputProbe(Probe[M_contra], Protocol[M_contra]):
+    """Has a second member, or mypy takes it for a generic function and cannot type the lambda."""
+
+    @property
+    def fn(self) -> object: ...
 
 
 def metrics(*names: str) -> Probe[Moment]:
@@ -19,7 +27,7 @@ def metrics(*names: str) -> Probe[Moment]:
     return Metrics(tuple(arguments.text(name, "A metric's name", example) for name in names))
 
 
-def output(fn: Callable[[O], object]) -> Probe[AfterStep[object, O]]:
+def output(fn: Callable[[O], object]) -> OutputProbe[AfterStep[object, O]]:
     """`fn(output)`: a number or tensor, tagged `output`, or a dict of them, tagged by its keys."""
     arguments.function(fn, "fn", ("output",), 'probes.output(lambda out: {"loss": out.loss})')
     return Output(fn)

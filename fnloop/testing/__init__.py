@@ -1,0 +1,16 @@
+"""Tools for testing your own filters and plans. The strategies and checks need hypothesis."""
+
+from fnloop.testing._laws import check_filter
+from fnloop.testing._strategies import filters, ticks, triggers
+from fnloop.testing._trace import FakeTimer, Firing, Trace, trace
+
+__all__ = [
+    "FakeTimer",
+    "Firing",
+    "Trace",
+    "check_filter",
+    "filters",
+    "ticks",
+    "trace",
+    "triggers",
+]
