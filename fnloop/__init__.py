@@ -11,9 +11,10 @@ from fnloop._language.clock import Clock, Limits, Tick
 from fnloop._language.commands import Detach, Emit, EndEpoch, Publish, Reply, Stop, Suspend
 from fnloop._language.events import Event, Events, Trigger, improved, published
 from fnloop._language.filters import Filter, always, never
+from fnloop._language.groups import Group
 from fnloop._language.moments import AfterStep, BeforeStep, Emitted, Failure, Moment, Published
 from fnloop._language.plan import Fold, Plan, Resource, Stage, plan
-from fnloop._language.primitives import Span, count_samples, during, fold, observe, on, scope
+from fnloop._language.primitives import Span, alone, count_samples, during, fold, observe, on, scope
 from fnloop._language.schedules import (
     after,
     at,
@@ -44,6 +45,7 @@ __all__ = [
     "Filter",
     "Fold",
     "Forecast",
+    "Group",
     "Handle",
     "Limits",
     "Loop",
@@ -65,6 +67,7 @@ __all__ = [
     "Tick",
     "Trigger",
     "after",
+    "alone",
     "always",
     "at",
     "before",

@@ -15,7 +15,7 @@ from fnloop._interpreter import check
 from fnloop._interpreter.job import Job, reads_samples, uncounted
 from fnloop._interpreter.roster import Roster
 from fnloop._language.names import Claim, Claims
-from fnloop._language.plan import AnyPlan
+from fnloop._language.plan import Alone, AnyPlan, active
 
 
 @attrs.frozen(repr=False)
@@ -75,6 +75,11 @@ class Attachments:
     def add(self, plan: AnyPlan) -> Handle:
         with self._lock:
             if self._roster is not None:
+                if any(isinstance(part, Alone) for part in plan.parts):
+                    raise RuntimeError(
+                        "A plan that runs alone, such as the learning-rate finder, cannot join a "
+                        "run under way. Attach it before calling run()."
+                    )
                 if not self._roster.counts_samples and any(map(reads_samples, plan.parts)):
                     raise uncounted()
                 check.names(plan.parts, self._roster.parts)
@@ -104,10 +109,10 @@ class Attachments:
                 )
             taken = self._claims.add(job.extra_plan)
             self._roster = roster
-            roster.admit(next(self._keys), job.own_plan)
-            for key, (plan, _) in self._open.items():
+            keys = [next(self._keys), *self._open, next(self._keys)]
+            plans = active([job.own_plan, *self.plans(), job.extra_plan])
+            for key, plan in zip(keys, plans, strict=True):
                 roster.admit(key, plan)
-            roster.admit(next(self._keys), job.extra_plan)
         try:
             yield
         finally:

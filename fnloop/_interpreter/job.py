@@ -9,6 +9,7 @@ from fnloop import _arguments as arguments
 from fnloop._interpreter.snapshot import Snapshot
 from fnloop._language.clock import Clock, Limits
 from fnloop._language.filters import Reads
+from fnloop._language.groups import Group
 from fnloop._language.moments import Moment
 from fnloop._language.plan import AnyPlan, CountSamples, triggers_of
 from fnloop._support.nested import default_size
@@ -45,6 +46,8 @@ class Job:
         return (lambda batch: step.fn(batch, clock())) if isinstance(step, Clocked) else step
 
     def size_of(self, batch: object) -> int:
+        if type(batch) is Group:
+            return sum(batch.sizes(self.size_of))
         if self.size is None:
             return default_size(batch)
         size = self.size(batch)

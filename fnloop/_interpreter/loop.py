@@ -17,6 +17,7 @@ from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Phase, Snapshot, Status
 from fnloop._language.clock import Clock, Limits, limits_from
+from fnloop._language.groups import Group
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, joined_unchecked, plan
 from fnloop._tables import Table, Tabular
@@ -34,7 +35,8 @@ class Loop(Tabular, Generic[B, O]):
     Args:
         step: Takes a batch and returns any output.
         size: Counts a batch, to weigh means and drive the `samples` clock. The default is the
-            first dimension that the batch's tensors share, or 1 for a plain number.
+            step's own `size_of`, as `train_step(size=)` sets it; or else the first dimension that
+            the batch's tensors share, or 1 for a plain number. A group is the sum of its batches.
         timer: Gives the time in seconds.
     """
 
@@ -54,6 +56,7 @@ class Loop(Tabular, Generic[B, O]):
     ) -> None:
         example = "fl.Loop(lambda batch: model(batch)), or fl.Loop.with_clock(step)"
         arguments.function(step, "The step", ("batch",), example)
+        size = getattr(step, "size_of", None) if size is None else size
         if size is not None:
             arguments.function(size, "size", ("batch",), "size=lambda batch: len(batch[0])")
         arguments.function(timer, "timer", (), "timer=time.monotonic")
@@ -107,7 +110,7 @@ class Loop(Tabular, Generic[B, O]):
 
     def run(
         self,
-        data: Iterable[B],
+        data: Iterable[B | Group[B]],
         *plans: Plan[B, O],
         epochs: int | None = None,
         iterations: int | None = None,

@@ -9,6 +9,7 @@ import attrs
 
 from fnloop._language import ledger as ledgers
 from fnloop._language.clock import Clock, Limits
+from fnloop._language.groups import Group
 from fnloop._language.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -202,6 +203,17 @@ class AfterStep(BeforeStep[B_co], Generic[B_co, O_co]):
         """What the step returned."""
         output: O_co = self._detail[2]
         return output
+
+    @property
+    def parts(self) -> tuple[Self, ...]:
+        """A moment for each batch of a group, with its own size and output; otherwise just this."""
+        group, _, output = self._detail
+        # A step that wraps another may have changed the output, and then the parts are stale.
+        if type(group) is not Group or not group._outputs or group._joined is not output:
+            return (self,)
+        parts = zip(group, group.sizes(self._frame.setting.size_of), group._outputs, strict=True)
+        where = (self._event, self._frame, self._iteration, self._seconds, self._samples)
+        return tuple(type(self)(*where, self._ledger, part) for part in parts)
 
 
 class Failure(Moment):

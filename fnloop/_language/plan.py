@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Generic, Never, NoReturn, TypeAlias, TypeVar, cast
 
@@ -192,6 +192,23 @@ class During(Resource[T_co, B_contra]):
 class CountSamples(Plan[object, object]):
     def __repr__(self) -> str:
         return "count_samples()"
+
+
+@attrs.frozen(eq=False, repr=False)
+class Alone(Plan[object, object]):
+    company: tuple[AnyPlan, ...]
+
+    def __repr__(self) -> str:
+        return "alone()"
+
+
+def active(plans: Sequence[AnyPlan]) -> Sequence[AnyPlan]:
+    """What is left of each plan in a run that starts with all of them."""
+    marks = [part for each in plans for part in each.parts if isinstance(part, Alone)]
+    if not marks:
+        return plans
+    kept = {part for mark in marks for part in mark.company}
+    return [joined_unchecked(part for part in each.parts if part in kept) for each in plans]
 
 
 def triggers_of(part: AnyPlan) -> tuple[Trigger[Moment], ...]:

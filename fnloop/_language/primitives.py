@@ -16,6 +16,7 @@ from fnloop._language.events import ITERATION_EVENTS, Trigger, require_trigger
 from fnloop._language.filters import Filter, hashable, never
 from fnloop._language.moments import AfterStep, BeforeStep, Moment
 from fnloop._language.plan import (
+    Alone,
     CountSamples,
     During,
     Fold,
@@ -25,6 +26,7 @@ from fnloop._language.plan import (
     Resource,
     Scope,
     Stage,
+    plan,
 )
 
 # With defaults, all overloads agree on a lambda that reads no batch, so mypy does not infer Any.
@@ -227,6 +229,15 @@ def during(
 def count_samples() -> Plan[object, object]:
     """Run the `samples` clock. It counts from a run's start, so add this before the run."""
     return CountSamples()
+
+
+def alone(*plans: Plan[B, O]) -> Plan[B, O]:
+    """These plans, and no other of the loop's, for a trial that must leave no trace.
+
+    It takes effect in the runs that start while it is there.
+    """
+    company = plan(*plans)
+    return plan(Alone(company.parts), company)
 
 
 class Span(NamedTuple):
