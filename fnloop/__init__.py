@@ -25,11 +25,24 @@ from fnloop._language.schedules import (
     per_epoch,
     where,
 )
+from fnloop._presets import Trainer, trainer
 from fnloop._shipped.averages import mean, smoothed
+from fnloop._shipped.batches import epochwise, grouped
+from fnloop._shipped.collect import collect
+from fnloop._shipped.ema import ema
 from fnloop._shipped.evaluation import eval_mode, evaluate
+from fnloop._shipped.forward import Supervised, on_device, supervised
 from fnloop._shipped.log import log
+from fnloop._shipped.lr_finder import find_lr, lr_finder
 from fnloop._shipped.metric_objects import metric
 from fnloop._shipped.progress import progress
+from fnloop._shipped.scheduling import schedule, schedule_value
+from fnloop._shipped.since import since
+from fnloop._shipped.stopping import early_stop, require_finite, time_limit
+from fnloop._shipped.sweep import Sweep
+from fnloop._shipped.timing import Profile, profile, throughput, torch_profile
+from fnloop._shipped.updates import train_step
+from fnloop._support.stateful import Stateful
 
 __all__ = [
     "AfterStep",
@@ -54,6 +67,7 @@ __all__ = [
     "Plan",
     "Point",
     "Preview",
+    "Profile",
     "Publish",
     "Published",
     "Reply",
@@ -61,10 +75,14 @@ __all__ = [
     "Result",
     "Span",
     "Stage",
+    "Stateful",
     "Status",
     "Stop",
+    "Supervised",
     "Suspend",
+    "Sweep",
     "Tick",
+    "Trainer",
     "Trigger",
     "after",
     "alone",
@@ -72,28 +90,47 @@ __all__ = [
     "at",
     "before",
     "between",
+    "collect",
     "count_samples",
     "during",
+    "early_stop",
+    "ema",
+    "epochwise",
     "eval_mode",
     "evaluate",
     "every",
+    "find_lr",
     "fold",
     "geometric",
+    "grouped",
     "improved",
     "log",
+    "lr_finder",
     "mean",
     "metric",
     "never",
     "observe",
     "on",
+    "on_device",
     "per_epoch",
     "plan",
     "preview",
     "probes",
+    "profile",
     "progress",
     "published",
+    "require_finite",
+    "schedule",
+    "schedule_value",
     "scope",
+    "since",
     "sinks",
     "smoothed",
+    "supervised",
+    "throughput",
+    "time_limit",
+    "torch_profile",
+    "train_step",
+    "trainer",
     "where",
 ]

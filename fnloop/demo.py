@@ -2,10 +2,9 @@
 
 import argparse
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from tqdm import tqdm
 
@@ -13,38 +12,24 @@ import fnloop as fl
 from fnloop import Events, every, probes, sinks
 
 
-class Output(NamedTuple):
-    loss: Tensor
-    prediction: Tensor
-    target: Tensor
-
-
 def train(out: Path, epochs: int) -> fl.Result:
     train_set, val_set = digits()
     train_loader = DataLoader(train_set, batch_size=32, shuffle=True)
     val_loader = DataLoader(val_set, batch_size=128)
     model = network()
-    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.75)
 
-    def forward(batch: tuple[Tensor, Tensor]) -> Output:
-        images, labels = batch
-        logits = model(images)
-        return Output(nn.functional.cross_entropy(logits, labels), logits, labels)
-
-    def step(batch: tuple[Tensor, Tensor]) -> Output:
-        optimizer.zero_grad()
-        output = forward(batch)
-        torch.autograd.backward(output.loss)
-        optimizer.step()
-        return output
-
-    scores: fl.Plan[object, Output] = fl.plan(
+    forward = fl.supervised(model, nn.functional.cross_entropy)
+    scores: fl.Plan[object, fl.Supervised] = fl.plan(
         fl.mean("loss", lambda out: out.loss),
         fl.mean("accuracy", lambda out: out.prediction.argmax(1) == out.target),
     )
     evaluator = fl.Loop(forward).using(scores, fl.progress(label="val"))
-    trainer = fl.Loop(step).using(
+    trainer = fl.Loop(fl.train_step(forward, model, optimizer)).using(
         scores,
+        fl.require_finite(),
+        fl.schedule(scheduler, Events.EPOCH_COMPLETED),
         fl.evaluate("val", evaluator, val_loader, model=model),
         fl.log(
             Events.ITERATION_COMPLETED(every(10)),

@@ -41,7 +41,8 @@ def before_the_run(parts: Sequence[AnyPlan], job: Job) -> None:
     declared = _declared(parts)
     for part in parts:
         for name in part.reads if isinstance(part, Handler) else ():
-            if near := _near_miss(name, declared):
+            is_stem = any(_within(known, name) for known in declared)
+            if not is_stem and (near := _near_miss(name, declared)):
                 arguments.warn(_misspelt(part, name, near, declared))
         for when in triggers_of(part):
             if problem := _problem_with(when, job):

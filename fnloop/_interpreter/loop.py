@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast
 
 import attrs
 
@@ -85,9 +86,9 @@ class Loop(Tabular, Generic[B, O]):
         arguments.function(step, "The step", ("batch", "clock"), example)
         return Loop(Clocked(step), size=size, timer=timer)
 
-    def using(self, *plans: Plan[B, O]) -> Loop[B, O]:
+    def using(self, *plans: Plan[B, O]) -> Self:
         """A new loop with these plans added, and without this one's attachments."""
-        loop: Loop[B, O] = object.__new__(Loop)
+        loop = copy.copy(self)
         loop._assemble(self.step, joined_unchecked((self.plan, *plans)), self._size, self._timer)
         return loop
 

@@ -192,6 +192,7 @@ def _setting(job: Job, scopes: Scopes) -> Setting:
         rank=torch.distributed.get_rank() if several else 0,
         world_size=torch.distributed.get_world_size() if several else 1,
         parent=job.parent,
+        step=job.step,
         data=job.data,
         size_of=job.size_of,
         read=Reader(),

@@ -38,6 +38,7 @@ class Setting:
     rank: int
     world_size: int
     parent: Moment | None
+    step: object
     data: object
     size_of: Callable[[object], int]
     read: Callable[[Ledger], Readings]
@@ -146,6 +147,11 @@ class Moment:
     def parent(self) -> Moment | None:
         """The outer loop's moment, inside an evaluation."""
         return self._frame.setting.parent
+
+    @property
+    def step(self) -> object:
+        """The loop's step."""
+        return self._frame.setting.step
 
     @property
     def data(self) -> object:

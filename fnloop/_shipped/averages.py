@@ -1,24 +1,18 @@
 """Running averages of something in the step's output."""
 
 import math
-import numbers
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias, TypeVar, overload
-
-from torch import Tensor
+from typing import Any, Literal, TypeVar, overload
 
 from fnloop import _arguments as arguments
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import count_samples, fold
-from fnloop._support.scalars import widened
+from fnloop._support.outputs import Amount, amount
 
 B = TypeVar("B")
 O = TypeVar("O")
-
-Amount: TypeAlias = float | Tensor
-"""A Python float on the CPU, where that is fastest; elsewhere a tensor, so that nothing waits."""
 
 
 @overload
@@ -32,13 +26,15 @@ def mean(name: str, fn: Callable[..., Amount], *, with_batch: bool = False) -> P
     called as `fn(batch, output)`.
     """
     measure = selector(name, fn, with_batch, 'fl.mean("loss", lambda out: out.loss)')
+    source = repr(name)
 
     def add(state: tuple[Amount, int], moment: AfterStep[object, object]) -> tuple[Amount, int]:
         total, count = state
-        size = moment.size
-        if size:  # An empty batch's mean is NaN, and must not spoil the rest.
-            total = total + _amount(name, measure(moment.batch, moment.output)) * size
-        return total, count + size
+        for part in moment.parts:
+            if size := part.size:  # An empty batch's mean is NaN, and must not spoil the rest.
+                total = total + amount(measure(part.batch, part.output), source) * size
+                count += size
+        return total, count
 
     empty: tuple[Amount, int] = (0.0, 0)
     return plan(
@@ -68,10 +64,13 @@ def smoothed(
     example = 'fl.smoothed("loss", lambda out: out.loss, decay=0.9)'
     measure = selector(name, fn, with_batch, example)
     decay = arguments.real(decay, "decay", example, least=0, below=1)
+    source = repr(name)
 
     def blend(average: Amount | None, moment: AfterStep[object, object]) -> Amount | None:
-        value = _amount(name, measure(moment.batch, moment.output))
-        return value if average is None else decay * average + (1 - decay) * value
+        for part in moment.parts:
+            value = amount(measure(part.batch, part.output), source)
+            average = value if average is None else decay * average + (1 - decay) * value
+        return average
 
     return fold(
         name, Events.ITERATION_COMPLETED, None, blend, stage=Stage.MEASURE, publish=lambda x: x
@@ -87,16 +86,3 @@ def selector(
     hint = f"{example}, or with_batch=True for a function of (batch, output)"
     arguments.function(fn, f"The function of {name!r}", parameters, hint)
     return fn if with_batch else lambda batch, output: fn(output)
-
-
-def _amount(name: str, value: object) -> Amount:
-    if isinstance(value, Tensor):
-        if value.ndim:
-            value = widened(value).mean()
-        return float(value.item()) if value.is_cpu else widened(value)
-    if isinstance(value, numbers.Real):
-        return float(value)
-    raise TypeError(
-        f"The function of {name!r} must return a number or a tensor, got {arguments.shown(value)}. "
-        "Pick one value from the output, as in lambda out: out['loss']."
-    )

@@ -14,6 +14,7 @@ from fnloop._language.events import Events, Trigger
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
+from fnloop._shipped.cells import Cell
 from fnloop._support import sources
 from fnloop._support.randomness import kept_random_state
 
@@ -41,19 +42,19 @@ def evaluate(
     models = _modules([model] if isinstance(model, nn.Module) else model)
     _require_rereadable(data)
 
-    def prepare(moment: Moment) -> AbstractContextManager[_Latest]:
+    def prepare(moment: Moment) -> AbstractContextManager[Cell[int]]:
         loop.check()
         if not _BETWEEN_EPOCHS.issuperset(when.events):
             _refuse_disturbing(name, data, moment.data)
-        return nullcontext(_Latest())
+        return nullcontext(Cell(-1))  # The iteration of the latest evaluation.
 
     held = scope(prepare, name=name)
 
     def run(moment: Moment) -> Publish | None:
         latest = moment.resource(held)
-        if latest.iteration == moment.iteration:
+        if latest.value == moment.iteration:
             return None
-        latest.iteration = moment.iteration
+        latest.value = moment.iteration
         with _evaluating(models, sources.generators_of(data)):
             result = loop.run(data, parent=moment)
         values = {**result.metrics, **result.results}
@@ -95,18 +96,6 @@ def _evaluating(models: Sequence[nn.Module], generators: list[torch.Generator]) 
                 module.train(training)
         for module, training in modes:
             module.training = training
-
-
-class _Latest:
-    """The iteration of the latest evaluation."""
-
-    iteration = -1
-
-    def state_dict(self) -> dict[str, int]:
-        return {"iteration": self.iteration}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self.iteration = state["iteration"]
 
 
 def _modules(models: object) -> tuple[nn.Module, ...]:

@@ -61,13 +61,14 @@ def metric(
         meter = moment.resource(held)
         if not isinstance(moment, AfterStep):
             return Publish({name: meter.compute()}) if meter.unpublished else None
-        inputs = select(moment.batch, moment.output)
-        if not isinstance(inputs, tuple):
-            raise TypeError(
-                f"The function of {name!r} must return a tuple of the arguments of update(), got "
-                f"{arguments.shown(inputs)}. For a single one, write lambda out: (out.loss,)."
-            )
-        meter.update(moment.epoch, inputs)
+        for part in moment.parts:
+            inputs = select(part.batch, part.output)
+            if not isinstance(inputs, tuple):
+                raise TypeError(
+                    f"The function of {name!r} must return a tuple of the arguments of update(), "
+                    f"got {arguments.shown(inputs)}. For one, write lambda out: (out.loss,)."
+                )
+            meter.update(moment.epoch, inputs)
         return None
 
     when = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED

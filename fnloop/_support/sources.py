@@ -9,6 +9,23 @@ from fnloop import _arguments as arguments
 _INNER = ("source", "sampler", "batch_sampler", "dataset", "datasets")
 
 
+class Wrapper:
+    """Data of ours that reads other data."""
+
+    source: object
+    batches_per_item = 1
+    varies_by_epoch = False
+    drained = False
+    """Whether its latest pass has seen the end of the source, while items may be left to yield."""
+
+
+def root(data: object) -> object:
+    """The data inside any wrappers whose source is fixed."""
+    while isinstance(data, Wrapper) and not data.varies_by_epoch:
+        data = data.source
+    return data
+
+
 def require_iterable(data: object, example: str) -> None:
     indexable = hasattr(data, "__getitem__") and isinstance(data, Sized)
     if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or indexable):
@@ -36,7 +53,7 @@ def length_of(data: object) -> int | None:
 
 def is_one_shot(data: object) -> bool:
     """Whether a second pass would be empty. Iterators with a length usually rewind themselves."""
-    return isinstance(data, Iterator) and length_of(data) is None
+    return isinstance(root(data), Iterator) and length_of(data) is None
 
 
 def pieces(data: object) -> Iterator[object]:

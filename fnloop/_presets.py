@@ -1,0 +1,169 @@
+"""The one-call trainer: a short composition of public pieces, to copy and change."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from types import MappingProxyType
+from typing import Generic, Protocol, Self, TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from fnloop import _arguments as arguments
+from fnloop import probes, sinks
+from fnloop._interpreter.loop import Loop
+from fnloop._language.events import Events
+from fnloop._language.moments import Moment
+from fnloop._language.plan import Plan, Stage, plan
+from fnloop._language.primitives import on, scope
+from fnloop._shipped.evaluation import evaluate
+from fnloop._shipped.log import log
+from fnloop._shipped.progress import progress
+from fnloop._tables import Table
+
+B = TypeVar("B")
+O = TypeVar("O")
+E = TypeVar("E")
+R = TypeVar("R")
+B_contra = TypeVar("B_contra", contravariant=True)
+O_co = TypeVar("O_co", covariant=True)
+
+_NOTHING: Plan[object, object] = plan()
+_EXAMPLE = 'fl.trainer(step, forward, {"val": loader}, model=model, optimizer=optimizer)'
+
+
+class Step(Protocol[B_contra, O_co]):
+    """Not a `Callable`, which mypy looks at only after the plans have made the batch `object`."""
+
+    def __call__(self, batch: B_contra, /) -> O_co: ...
+
+
+def trainer(
+    train_step: Step[B, O],
+    eval_step: Step[E, R],
+    loaders: Mapping[str, Iterable[E]],
+    *,
+    model: nn.Module | Iterable[nn.Module],
+    optimizer: Optimizer | Mapping[str, Optimizer],
+    metrics: Plan[B, O] = _NOTHING,
+    eval_metrics: Plan[E, R] | Mapping[str, Plan[E, R]] | None = None,
+    eval_size: Callable[[E], int] | None = None,
+    bar: Plan[B, O] | Sequence[str] = (),
+    to: sinks.Sink | Iterable[sinks.Sink] | None = None,
+) -> Trainer[B, O, E, R]:
+    """A loop with bars, evaluation after each epoch, a table of metrics, and logging.
+
+    Args:
+        train_step: Makes one update.
+        eval_step: The forward function.
+        loaders: The evaluation data, by name.
+        model: One or several, to put in eval mode for the evaluations.
+        optimizer: One, or several by name. The rates are logged as `train/<name>/lr/group_0`.
+        metrics: For training. They are logged on each iteration, as `train/...`.
+        eval_metrics: For all the loaders, or for each by name. They are logged as `<loader>/...`.
+        eval_size: Counts an evaluation's batch, as `Loop`'s `size` does.
+        bar: The names of the training metrics to show on the bar, or a plan of further ones.
+        to: One sink or several. The default is TensorBoard in `tb/`.
+    """
+    scores = _scores_by_loader(loaders, eval_metrics)
+    models = [model] if isinstance(model, nn.Module) else [*model]
+    to = sinks.TensorBoard("tb") if to is None else [*to] if isinstance(to, Iterable) else to
+    shown = bar.publishes if isinstance(bar, Plan) else arguments.texts(bar, "bar", 'bar=["loss"]')
+    measured = plan(metrics, bar) if isinstance(bar, Plan) else plan(metrics)
+    each_step = Events.ITERATION_COMPLETED
+
+    evaluators = {
+        name: Loop(eval_step, size=eval_size).using(scores[name], progress(label=name))
+        for name in loaders
+    }
+    parts: list[Plan[B, O]] = [measured, on(Events.EPOCH_STARTED, _banner, stage=Stage.REPORT)]
+    for name, evaluator in evaluators.items():
+        parts.append(evaluate(name, evaluator, loaders[name], model=models))
+        parts.append(log(Events.EPOCH_COMPLETED, to, probes.metrics(name)))
+    if measured.publishes:
+        parts.append(log(each_step, to, probes.metrics(*measured.publishes), prefix="train"))
+    for prefix, each in _optimizers_by_prefix(optimizer).items():
+        parts.append(log(each_step, to, probes.optimizer(each), prefix=prefix))
+    parts += [progress(*shown, label="train"), _table_of_metrics([*loaders])]
+    return Trainer(train_step, evaluators).using(*parts)
+
+
+class Trainer(Loop[B, O], Generic[B, O, E, R]):
+    """An ordinary `Loop` that also names its evaluators. Build one with `trainer`."""
+
+    evaluators: Mapping[str, Loop[E, R]]
+    """The loop of each loader, to attach more to."""
+
+    def __init__(self, step: Callable[[B], O], evaluators: Mapping[str, Loop[E, R]]) -> None:
+        Loop.__init__(self, step)
+        object.__setattr__(self, "evaluators", MappingProxyType(evaluators))
+
+    def using(self, *plans: Plan[B, O]) -> Self:
+        """A new loop with these plans added, and the same evaluators."""
+        loop = super().using(*plans)
+        object.__setattr__(loop, "evaluators", self.evaluators)
+        return loop
+
+
+def _say(moment: Moment, text: str) -> None:
+    from tqdm.auto import tqdm
+
+    if moment.rank == 0:
+        tqdm.write(text)  # Unlike print, this keeps the bars whole.
+
+
+def _banner(moment: Moment) -> None:
+    of = f"/{moment.limits.epochs}" if moment.limits.epochs else ""
+    _say(moment, f" Epoch {moment.epoch}{of} ".center(40, "="))
+
+
+def _table_of_metrics(loaders: list[str]) -> Plan[object, object]:
+    printed = scope(arguments.labelled("table", lambda moment: nullcontext([moment.iteration])))
+
+    def table(moment: Moment) -> None:
+        latest = moment.resource(printed)
+        if moment.event is Events.COMPLETED and latest[0] == moment.iteration:
+            return
+        latest[0] = moment.iteration
+        rows: dict[str, dict[str, str]] = {}
+        for name, value in moment.metrics.items():
+            column = max((n for n in loaders if name.startswith(f"{n}/")), key=len, default="")
+            metric = name.removeprefix(f"{column}/")
+            rows.setdefault(metric, {})[column or "train"] = f"{value:#.4g}"
+        columns = ["train", *loaders]
+        cells = [[metric, *(row.get(c, "") for c in columns)] for metric, row in rows.items()]
+        if cells:
+            _say(moment, Table(["metric", *columns], cells).as_text())
+
+    when = Events.EPOCH_COMPLETED | Events.COMPLETED
+    return plan(printed, on(when, table, stage=Stage.REPORT))
+
+
+def _scores_by_loader(
+    loaders: Mapping[str, object], metrics: Plan[E, R] | Mapping[str, Plan[E, R]] | None
+) -> Mapping[str, Plan[E, R]]:
+    arguments.instance(loaders, Mapping, "The loaders", "a dict of named ones", _EXAMPLE)
+    if "train" in loaders:
+        raise ValueError('The name "train" is the training metrics\'. Call that loader "seen".')
+    if not isinstance(metrics, Mapping):
+        if metrics is None and loaders:
+            raise TypeError(
+                "There are loaders but no eval_metrics, so nothing would be measured. For example: "
+                'eval_metrics=fl.mean("loss", lambda out: out.loss)'
+            )
+        return dict.fromkeys(loaders, plan() if metrics is None else metrics)
+    if metrics.keys() != loaders.keys():
+        raise ValueError(
+            f"eval_metrics names {[*metrics]}, but the loaders are {[*loaders]}. "
+            "Give a plan for each loader, or a single plan for all."
+        )
+    return metrics
+
+
+def _optimizers_by_prefix(optimizer: Optimizer | Mapping[str, Optimizer]) -> dict[str, Optimizer]:
+    if not isinstance(optimizer, Mapping):
+        return {"train": optimizer}
+    example = 'optimizer={"generator": g, "critic": c}'
+    names = arguments.texts(optimizer, "An optimizer's name", example)
+    return {f"train/{name}": optimizer[name] for name in names}

@@ -1,0 +1,70 @@
+"""An exponential moving average of a model's weights."""
+
+from itertools import chain
+
+import torch
+from torch import nn
+from torch.optim import swa_utils
+
+from fnloop import _arguments as arguments
+from fnloop._language.events import Events, Trigger
+from fnloop._language.moments import Moment
+from fnloop._language.plan import Plan, Stage
+from fnloop._language.primitives import on
+
+_EXAMPLE = "average = copy.deepcopy(model); fl.ema(model, average, decay=0.999)"
+
+
+def ema(
+    model: nn.Module,
+    average: nn.Module,
+    *,
+    decay: float | None = None,
+    when: Trigger[Moment] = Events.ITERATION_COMPLETED,
+) -> Plan[object, object]:
+    """Move a second model's weights towards the trained one's, before the event's evaluations.
+
+    The second is an ordinary module, to evaluate and to save. Its buffers are copied.
+
+    Args:
+        model: The one that trains.
+        average: A copy of it, on the same device. Or torch's `AveragedModel`, with its own rule.
+        decay: The share of the average that each update keeps. The default is 0.999.
+        when: When to update.
+    """
+    _require_twins(model, average)
+    if isinstance(average, swa_utils.AveragedModel):
+        if decay is not None:
+            raise TypeError("An AveragedModel has its own rule. Drop decay=, or pass a plain copy.")
+        own_rule = arguments.labelled("ema", lambda moment: average.update_parameters(model))
+        return on(when, own_rule, stage=Stage.UPDATE)
+    decay = arguments.real(0.999 if decay is None else decay, "decay", _EXAMPLE, least=0, below=1)
+    blend = swa_utils.get_ema_multi_avg_fn(decay)  # type: ignore[no-untyped-call]  # torch has none
+
+    def update(moment: Moment) -> None:
+        with torch.no_grad():
+            for ours, theirs in zip(average.buffers(), model.buffers(), strict=True):
+                ours.copy_(theirs)
+            # Blended together by kind, as one call cannot mix sharded and plain tensors.
+            kinds: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+            for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
+                means, weights = kinds.setdefault((type(mean), mean.dtype), ([], []))
+                means.append(mean)
+                weights.append(weight.to(mean.device, mean.dtype))
+            for means, weights in kinds.values():
+                blend(means, weights, None)
+
+    return on(when, arguments.labelled("ema", update), stage=Stage.UPDATE)
+
+
+def _require_twins(model: nn.Module, average: nn.Module) -> None:
+    for each in (model, average):
+        arguments.instance(each, nn.Module, "Each model of ema()", "a torch.nn.Module", _EXAMPLE)
+    if isinstance(model, swa_utils.AveragedModel):
+        raise TypeError("The model that trains comes first: fl.ema(model, average).")
+    inner = average.module if isinstance(average, swa_utils.AveragedModel) else average
+    ours, theirs = ([t.shape for t in chain(m.parameters(), m.buffers())] for m in (inner, model))
+    if ours != theirs:
+        raise ValueError(f"The average's shapes differ from the model's. For example: {_EXAMPLE}")
+    if set(map(id, inner.parameters())) == set(map(id, model.parameters())):
+        raise ValueError(f"The average has the model's own parameters. Copy them: {_EXAMPLE}")

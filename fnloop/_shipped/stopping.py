@@ -1,0 +1,97 @@
+"""Ending a run early: for want of progress, of time, or of a finite loss."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, TypeAlias, TypeVar, overload
+
+from fnloop import _arguments as arguments
+from fnloop._arguments import Mode
+from fnloop._language.commands import Stop, Suspend
+from fnloop._language.events import Events, published
+from fnloop._language.moments import AfterStep, Moment, Published
+from fnloop._language.plan import Plan, Stage, plan
+from fnloop._language.primitives import fold, on, scope
+from fnloop._language.ranking import is_better
+from fnloop._support.outputs import Amount, WithLoss, amount, loss_of
+
+O = TypeVar("O")
+
+_Watch: TypeAlias = tuple[float, tuple[float, int, int], int]
+"""The value to beat; the best value with its iteration and epoch; the failures in a row."""
+
+
+def early_stop(
+    metric: str, *, mode: Mode, patience: int, min_delta: float = 0
+) -> Plan[object, object]:
+    """Stop at the `patience`-th final value in a row that is no better. NaN is never better.
+
+    A value is better if it beats the last better one by more than `min_delta`. The result's
+    `reason` says what the best value was, and when.
+    """
+    example = 'fl.early_stop("val/loss", mode="min", patience=3)'
+    when = published(metric)
+    mode = arguments.direction(mode)
+    patience = arguments.whole(patience, "patience", example)
+    min_delta = arguments.real(min_delta, "min_delta", "min_delta=0.001", least=0)
+
+    def count(state: _Watch, moment: Published) -> _Watch:
+        bar, best, failures = state
+        if is_better(moment.value, best[0], mode):
+            best = (moment.value, moment.iteration, moment.epoch)
+        if is_better(moment.value, bar, mode, min_delta):
+            return moment.value, best, 0
+        return bar, best, failures + 1
+
+    unseen: _Watch = (math.nan, (math.nan, 0, 0), 0)
+    watch = fold(f"early_stop {metric}", when, unseen, count)
+
+    def decide(moment: Published) -> Stop | None:
+        _, (value, iteration, epoch), failures = moment.state(watch)
+        if failures < patience:
+            return None
+        best = f"the best was {value:.6g}, at iteration {iteration} (epoch {epoch})"
+        return Stop(
+            f"{metric} did not improve {failures} time{'s' * (failures > 1)} in a row; "
+            f"{'every value was NaN' if math.isnan(value) else best}"
+        )
+
+    return plan(watch, on(when, arguments.labelled(f"early_stop {metric}", decide)))
+
+
+def time_limit(seconds: float) -> Plan[object, object]:
+    """Suspend the run once it has gone on for this long. A resumed run gets the time anew."""
+    seconds = arguments.real(seconds, "seconds", "fl.time_limit(4 * 3600)", above=0)
+    deadline = scope(
+        arguments.labelled("time_limit", lambda moment: nullcontext(moment.seconds + seconds))
+    )
+
+    def check(moment: Moment) -> Suspend | None:
+        late = moment.seconds >= moment.resource(deadline)
+        return Suspend(f"reached the time limit of {seconds:g} seconds") if late else None
+
+    when = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED
+    return plan(deadline, on(when, arguments.labelled("time_limit", check)))
+
+
+@overload
+def require_finite() -> Plan[object, WithLoss]: ...
+@overload
+def require_finite(fn: Callable[[O], Amount]) -> Plan[object, O]: ...
+def require_finite(fn: Callable[[Any], Amount] = loss_of) -> Plan[object, Any]:
+    """Raise `FloatingPointError` in the iteration whose loss, or `fn(output)`, is not finite.
+
+    No checkpoint follows an error. The check reads the value, so it waits for an accelerator.
+    """
+    arguments.function(fn, "fn", ("output",), "fl.require_finite(lambda out: out.loss)")
+
+    def check(moment: AfterStep[object, object]) -> None:
+        value = float(amount(fn(moment.output), "require_finite()"))
+        if not math.isfinite(value):
+            raise FloatingPointError(
+                f"The loss is {value} at iteration {moment.iteration} (epoch {moment.epoch}). "
+                "Check that batch, lower the learning rate, or clip with train_step(clip_norm=)."
+            )
+
+    handler = arguments.labelled("require_finite", check)
+    return on(Events.ITERATION_COMPLETED, handler, stage=Stage.UPDATE)

@@ -1,0 +1,191 @@
+"""`train_step`: one update of the weights, from one batch or a group of them."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar, cast, overload
+
+import attrs
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import LBFGS, Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from fnloop import _arguments as arguments
+from fnloop._language.groups import Group
+from fnloop._shipped.forward import Supervised
+from fnloop._support.nested import default_size, map_tensors
+from fnloop._support.outputs import WithLoss, joined, loss_of
+
+B = TypeVar("B")
+O = TypeVar("O")
+L = TypeVar("L", bound=WithLoss)
+
+_EXAMPLE = "fl.train_step(forward, model, optimizer, scheduler=scheduler, clip_norm=1.0)"
+
+
+@attrs.define(eq=False, repr=False)
+class TrainStep(Generic[B, O]):
+    """A step that takes a batch or a `Group`. Build one with `train_step`."""
+
+    _forward: Callable[[B], O]
+    _model: nn.Module
+    _optimizer: Optimizer
+    _scheduler: LRScheduler | None
+    _clip_norm: float | None
+    _scaler: GradScaler | None
+    size_of: Callable[[B], int] | None
+    """Counts a batch. A `Loop` without a `size=` of its own uses this."""
+    _mode_checked: bool = False
+
+    @overload
+    def __call__(self, batch: B, /) -> O: ...
+    @overload
+    def __call__(self, batch: Group[B], /) -> O: ...
+    def __call__(self, batch: B | Group[B], /) -> O:
+        if not self._mode_checked:
+            self._check_mode()
+        self._optimizer.zero_grad()
+        output = self._accumulate(batch) if isinstance(batch, Group) else self._backward(batch, 1)
+        self._update()
+        return output
+
+    def _accumulate(self, group: Group[B]) -> O:
+        sizes = group.sizes(self.size_of or default_size)
+        total = sum(sizes) or 1
+        shares = [size / total for size in sizes]
+        outputs = [self._backward(*each) for each in zip(group, shares, strict=True)]
+        output = joined(outputs, shares)
+        group.report(outputs, output)
+        return output
+
+    def _backward(self, batch: B, weight: float) -> O:
+        output = self._forward(batch)
+        loss = loss_of(output)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise _unusable(loss)
+        if weight != 1:
+            loss = loss * weight
+        if weight:  # The mean over a batch of size 0 is NaN.
+            torch.autograd.backward(loss if self._scaler is None else self._scaler.scale(loss))
+        return _detached(output)
+
+    def _update(self) -> None:
+        optimizer, scaler = self._optimizer, self._scaler
+        if scaler is not None:
+            scaler.unscale_(optimizer)
+        if self._clip_norm is not None:
+            nn.utils.clip_grad_norm_(_parameters(optimizer), self._clip_norm)
+        if scaler is None:
+            optimizer.step()
+        elif not _scaled_step(scaler, optimizer, must_know=self._scheduler is not None):
+            return
+        if self._scheduler is not None:
+            self._scheduler.step()
+
+    def _check_mode(self) -> None:
+        self._mode_checked = True
+        if not any(module.training for module in self._model.modules()):
+            arguments.warn(
+                "The whole model is in eval mode, as from_pretrained() leaves it, so dropout and "
+                "batch norm do not train. Call model.train() first: train_step changes no modes."
+            )
+
+
+def train_step(
+    forward: Callable[[B], L],
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    scheduler: LRScheduler | None = None,
+    clip_norm: float | None = None,
+    scaler: GradScaler | None = None,
+    size: Callable[[B], int] | None = None,
+) -> TrainStep[B, L]:
+    """A step that makes one update, and returns the forward function's output, detached.
+
+    It leaves the unscaled gradients in place and never changes the model's mode. Given a group
+    from `grouped`, it accumulates, weighing each batch by its size.
+
+    Args:
+        forward: Its output has a `loss`, which is the batch's mean.
+        model: The module that is trained, in any DDP, FSDP2 or compile wrapper.
+        optimizer: It is zeroed at the start of each step.
+        scheduler: Stepped with each update that the scaler does not skip.
+        clip_norm: The largest total norm of the unscaled gradients.
+        scaler: For float16.
+        size: Counts a batch: its tokens, say, if the loss is a mean over those.
+    """
+    arguments.function(forward, "The forward function", ("batch",), _EXAMPLE)
+    arguments.instance(model, nn.Module, "The second argument", "a torch.nn.Module", _EXAMPLE)
+    require_optimizer(optimizer, model, _EXAMPLE)
+    if isinstance(optimizer, LBFGS):
+        raise TypeError("LBFGS needs a closure. Write its step by hand, and pass that to fl.Loop.")
+    if scheduler is not None:
+        _require_scheduler(scheduler, optimizer)
+    if clip_norm is not None:
+        clip_norm = arguments.real(clip_norm, "clip_norm", _EXAMPLE, above=0)
+    if scaler is not None:
+        arguments.instance(scaler, GradScaler, "scaler", "a GradScaler", 'GradScaler("cuda")')
+    if size is not None:
+        arguments.function(size, "size", ("batch",), "size=lambda batch: len(batch[0])")
+    return TrainStep(forward, model, optimizer, scheduler, clip_norm, scaler, size)
+
+
+def require_optimizer(optimizer: Optimizer, model: nn.Module, example: str) -> None:
+    arguments.instance(optimizer, Optimizer, "The optimizer", "a torch optimizer", example)
+    if set(map(id, model.parameters())).isdisjoint(map(id, _parameters(optimizer))):
+        raise ValueError(
+            "The optimizer holds none of the model's parameters, so nothing would train. Build it "
+            "from model.parameters(), after the model is made and sharded."
+        )
+
+
+def _require_scheduler(scheduler: LRScheduler, optimizer: Optimizer) -> None:
+    arguments.instance(scheduler, LRScheduler, "scheduler", "a torch scheduler", _EXAMPLE)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise TypeError(
+            "ReduceLROnPlateau steps on a metric, not with each update. Add it to the plan: "
+            'fl.schedule(scheduler, Events.EPOCH_COMPLETED, metric="val/loss").'
+        )
+    if scheduler.optimizer is not optimizer:
+        raise ValueError("The scheduler belongs to another optimizer. Build it from this one.")
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _scaled_step(scaler: GradScaler, optimizer: Optimizer, *, must_know: bool) -> bool:
+    """Step through the scaler, and say whether the update was made."""
+    if must_know and optimizer.defaults.get("fused"):
+        # A fused optimizer skips inside its kernel. Only the scale tells, and reading it waits.
+        scale = scaler.get_scale()
+        scaler.step(optimizer)
+        scaler.update()
+        return scaler.get_scale() >= scale
+    updates: list[object] = []
+    with optimizer.register_step_post_hook(lambda *called: updates.append(called)):
+        scaler.step(optimizer)
+    scaler.update()
+    return bool(updates)
+
+
+def _detached(output: O) -> O:
+    if isinstance(output, Supervised) and type(output.prediction) is Tensor is type(output.target):
+        loss, prediction, target = output.loss, output.prediction, output.target
+        target = target.detach() if target.requires_grad else target
+        return cast("O", Supervised(loss.detach(), prediction.detach(), target))
+    return map_tensors(Tensor.detach, output)
+
+
+def _unusable(loss: object) -> Exception:
+    if not isinstance(loss, Tensor):
+        return TypeError(f"The loss must be a tensor, got {loss!r}. Drop the .item() or float().")
+    if loss.numel() != 1:
+        return ValueError(
+            f"The loss must be one number, but its shape is {tuple(loss.shape)}. Take its .mean()."
+        )
+    return ValueError(
+        "The loss has no gradient. Check that it is not detached, that some parameter has "
+        "requires_grad=True, and that the step does not run under no_grad() or eval_mode()."
+    )

@@ -1,0 +1,91 @@
+"""Reading a step's output: its loss, a number in it, and one output for several batches."""
+
+import copy
+import numbers
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from fnloop import _arguments as arguments
+from fnloop._support.nested import field_names
+from fnloop._support.scalars import widened
+
+T = TypeVar("T")
+
+Amount: TypeAlias = float | Tensor
+"""A Python float on the CPU, where that is fastest; elsewhere a tensor, so that nothing waits."""
+
+
+class HasLoss(Protocol):
+    @property
+    def loss(self) -> Amount | None: ...
+
+
+WithLoss: TypeAlias = HasLoss | Mapping[str, object] | Amount | tuple[Tensor, *tuple[object, ...]]
+"""Has a `loss` field or key, is a plain tuple that begins with the loss, or is the loss itself."""
+
+
+def loss_of(output: object) -> Amount:
+    loss = getattr(output, "loss", None)
+    if loss is None:
+        if isinstance(output, Mapping):
+            loss = output.get("loss")
+        else:
+            loss = output[0] if type(output) is tuple and output else output
+    if isinstance(loss, Tensor | float | int):
+        return loss
+    raise TypeError(
+        f"The output must have a loss, got {arguments.shown(output)}. Return it as a field or key "
+        'called loss, as in {"loss": loss}. A Hugging Face model gives one if the batch has labels.'
+    )
+
+
+def amount(value: object, source: str) -> Amount:
+    """A number, or the mean of a tensor's elements."""
+    if isinstance(value, Tensor):
+        if value.ndim:
+            value = widened(value).mean()
+        return float(value.item()) if value.is_cpu else widened(value)
+    if isinstance(value, numbers.Real):
+        return float(value)
+    raise TypeError(
+        f"The function of {source} must return a number or a tensor, got {arguments.shown(value)}. "
+        "Pick one value from the output, as in lambda out: out['loss']."
+    )
+
+
+def joined(outputs: Sequence[T], weights: Sequence[float]) -> T:
+    """The output that one large batch would have given, as far as that can be told.
+
+    Floats are averaged by weight and tensors are concatenated. The rest is the last batch's.
+    """
+    return outputs[0] if len(outputs) == 1 else cast("T", _joined(outputs, weights))
+
+
+def _joined(values: Sequence[Any], weights: Sequence[float]) -> object:
+    last = values[-1]
+    if any(type(value) is not type(last) for value in values):
+        return last
+    if isinstance(last, Tensor) and last.ndim:
+        alike = all(value.ndim and value.shape[1:] == last.shape[1:] for value in values)
+        return torch.cat(list(values)) if alike else last
+    if isinstance(last, float) or (isinstance(last, Tensor) and last.is_floating_point()):
+        terms = [value * weight for value, weight in zip(values, weights, strict=True) if weight]
+        return sum(terms[1:], terms[0]) if terms else last
+    if isinstance(last, tuple | list) and all(len(value) == len(last) for value in values):
+        items = [_joined(column, weights) for column in zip(*values, strict=True)]
+        return getattr(type(last), "_make", type(last))(items)
+    if isinstance(last, MutableMapping):
+        merged = copy.copy(last)
+        for key in last:
+            if all(key in value for value in values):
+                merged[key] = _joined([value[key] for value in values], weights)
+        return merged
+    names = field_names(last)
+    duplicate = copy.copy(last) if names else last
+    for name in names:
+        column = [getattr(value, name) for value in values]
+        object.__setattr__(duplicate, name, _joined(column, weights))
+    return duplicate

@@ -1,0 +1,132 @@
+import random
+
+import numpy as np
+import pytest
+import torch
+from models import (
+    assert_identical,
+    batches,
+    curves,
+    echo,
+    forward_of,
+    noisy,
+    samples,
+    sgd_step,
+    state_of,
+)
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import fnloop as fl
+from fnloop import Events, every, probes, sinks
+
+SCORER = fl.Loop(echo).using(fl.mean("score", echo))
+
+
+def validation(**options):
+    return fl.evaluate("val", SCORER, [1.0, 3.0], model=nn.Identity(), **options)
+
+
+def test_evaluation_after_each_epoch_lands_on_the_trainers_iterations():
+    result = fl.Loop(echo).run(range(5), validation(), epochs=3)
+    assert result.history["val/score"] == ((2, 5, 1), (2, 10, 2), (2, 15, 3))
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(10, [4, 8, 10]), (8, [4, 8])])
+def test_an_iteration_is_evaluated_at_most_once(steps, expected):
+    when = Events.ITERATION_COMPLETED(every(4)) | Events.COMPLETED
+    result = fl.Loop(echo).run(range(steps), validation(when=when))
+    assert [point.iteration for point in result.history["val/score"]] == expected
+
+
+def test_every_score_is_logged_whenever_the_log_fires(tmp_path):
+    log = fl.log(
+        Events.ITERATION_COMPLETED(every(10)), sinks.TensorBoard(tmp_path), probes.metrics()
+    )
+    fl.Loop(echo).run(range(20), log, validation(when=Events.ITERATION_COMPLETED(every(4))))
+    assert curves(tmp_path) == {"val/score": [(step, 2) for step in (4, 8, 12, 16, 20)]}
+
+
+def test_validation_does_not_change_the_training():
+    def train(*, validate):
+        model = noisy()
+        random.seed(0)
+        np.random.seed(0)  # noqa: NPY002 - the global one is under test
+        generator = torch.Generator().manual_seed(1)
+        dataset = TensorDataset(*samples())
+        data = DataLoader(dataset, 8, shuffle=True, generator=generator)
+        forward = forward_of(model)
+
+        def drawing(batch):
+            return forward(batch), torch.rand(1), random.random(), np.random.rand()  # noqa: NPY002
+
+        when = Events.ITERATION_COMPLETED(every(2))
+        plans = [fl.evaluate("val", fl.Loop(drawing), data, model=model, when=when)] * validate
+        fl.Loop(sgd_step(model)).run(data, *plans, epochs=3)
+        return state_of(model), random.random(), np.random.rand()  # noqa: NPY002
+
+    assert_identical(train(validate=True), train(validate=False))
+
+
+@pytest.mark.parametrize("guard", ["evaluate", "eval_mode"])
+def test_modes_and_gradients_are_off_inside_and_restored_after_an_error(guard):
+    first, second = noisy(), noisy()
+    first[1].eval()
+    modes = [module.training for module in first.modules()]
+
+    def step(batch):
+        on = [module.training for model in (first, second) for module in model.modules()]
+        raise LookupError(any(on), torch.is_grad_enabled())
+
+    if guard == "evaluate":
+        loop = fl.Loop(echo).using(fl.evaluate("val", fl.Loop(step), [1], model=[first, second]))
+    else:
+        loop = fl.Loop(step).using(fl.eval_mode(first, second))
+    with pytest.raises(LookupError) as raised:
+        loop.run([1])
+    assert raised.value.args == (False, False)
+    assert [module.training for module in first.modules()] == modes
+    assert second.training
+    assert torch.is_grad_enabled()
+
+
+def test_one_evaluator_serves_two_data_sets_each_with_its_own_log(tmp_path):
+    board = sinks.TensorBoard(tmp_path)
+    evaluator = SCORER.using()
+
+    def evaluate_both(moment):
+        for name, data in {"train": [1.0], "val": [2.0]}.items():
+            with evaluator.attach(fl.log(Events.COMPLETED, board, probes.metrics(), prefix=name)):
+                evaluator.run(data, parent=moment)
+
+    fl.Loop(echo).run(range(3), fl.on(Events.EPOCH_COMPLETED, evaluate_both), epochs=2)
+    assert curves(tmp_path) == {"train/score": [(3, 1), (6, 1)], "val/score": [(3, 2), (6, 2)]}
+    assert len([*tmp_path.iterdir()]) == 1
+
+
+def test_an_inner_stop_ends_the_evaluation_alone():
+    brief = SCORER.using(fl.on(Events.ITERATION_COMPLETED, lambda m: fl.Stop()))
+    plan = fl.evaluate("val", brief, [1.0, 3.0], model=nn.Identity())
+    result = fl.Loop(echo).run(range(2), plan, epochs=2)
+    assert (result.iteration, result.metrics["val/score"]) == (4, 1)
+
+
+def test_the_training_loader_is_refused_in_mid_epoch_if_its_workers_persist():
+    data = DataLoader(batches(2, 2), num_workers=1, persistent_workers=True)
+    plan = fl.evaluate("val", SCORER, data, model=nn.Identity(), when=Events.ITERATION_COMPLETED)
+    with pytest.raises(ValueError, match="a loader of its own"):
+        fl.Loop(pytest.fail).run(data, plan)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "model", "message"),
+    [
+        (("val", echo, [1]), nn.Identity(), "must be a Loop"),
+        (("val", SCORER, []), nn.Identity(), "no batches"),
+        (("val", SCORER, iter([1])), nn.Identity(), "read only once"),
+        (("val", SCORER, [1]), echo, "torch.nn.Module"),
+    ],
+)
+def test_bad_input_is_refused_at_construction(arguments, model, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fl.evaluate(*arguments, model=model)

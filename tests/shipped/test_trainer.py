@@ -1,0 +1,91 @@
+import pytest
+from models import batches, curves, forward_of, linear
+from torch.optim import SGD
+
+import fnloop as fl
+from fnloop import Events, sinks
+
+LOSS = fl.mean("loss", lambda out: out.loss)
+ACCURACY = fl.mean("accuracy", lambda out: out.prediction.argmax(1) == out.target)
+
+
+def build(loaders=None, *, named=False, **options):
+    model = linear()
+    first, second = SGD([model.weight], lr=0.5), SGD([model.bias], lr=0.25)
+    forward = forward_of(model)
+    return fl.trainer(
+        fl.train_step(forward, model, first),
+        forward,
+        {"val": batches(6, seed=1), "validation": batches(5, seed=2)}
+        if loaders is None
+        else loaders,
+        model=model,
+        **{"optimizer": {"w": first, "b": second} if named else first, "eval_metrics": LOSS}
+        | options,
+    )
+
+
+@pytest.fixture(autouse=True)
+def _in_a_fresh_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_it_prints_evaluates_and_logs_to_tb(capsys):
+    trainer = build(
+        named=True,
+        metrics=LOSS,
+        bar=fl.smoothed("smooth", lambda out: out.loss),
+        eval_metrics={"val": fl.plan(LOSS, ACCURACY), "validation": ACCURACY},
+    )
+    result = trainer.run(batches(4, 4, 4), epochs=2)
+    logged = curves("tb")
+    steps = {tag: [step for step, _ in points] for tag, points in logged.items()}
+    each = ["train/loss", "train/smooth", "train/w/lr/group_0", "train/b/lr/group_0"]
+    evaluated = ["val/loss", "val/accuracy", "validation/accuracy"]
+    assert steps == {tag: [*range(1, 7)] for tag in each} | {tag: [3, 6] for tag in evaluated}
+    assert (logged["train/w/lr/group_0"][0][1], logged["train/b/lr/group_0"][0][1]) == (0.5, 0.25)
+    out, err = capsys.readouterr()
+    assert [line.strip("= ") for line in out.splitlines() if "=" in line] == [
+        "Epoch 1/2",
+        "Epoch 2/2",
+    ]
+    header, _, loss, _, accuracy = out.splitlines()[-5:]
+    assert header.split() == ["metric", "train", "val", "validation"]
+    assert loss.index(f"{result.metrics['val/loss']:#.4g}") == header.index("val")
+    assert accuracy[header.index("validation") :] == f"{result.metrics['validation/accuracy']:#.4g}"
+    assert "smooth=" in err
+    assert "loss=" not in err
+
+
+def test_it_is_an_ordinary_loop_whose_evaluators_take_attachments(tmp_path):
+    trainer = build(to=sinks.TensorBoard("elsewhere")).using(
+        fl.on(Events.ITERATION_COMPLETED(fl.at(2)), lambda m: fl.Stop())
+    )
+    assert isinstance(trainer, fl.Loop)
+    with trainer.evaluators["val"].attach(ACCURACY):
+        trainer.run(batches(4, 4, 4))
+    assert [path.name for path in tmp_path.iterdir()] == ["elsewhere"]
+    assert curves("elsewhere").keys() == {
+        "train/lr/group_0",
+        "val/loss",
+        "val/accuracy",
+        "validation/loss",
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"loaders": [[1]]}, "a dict of named ones"),
+        ({"loaders": {"train": [1]}}, "training metrics"),
+        ({"loaders": {"val": []}}, "no batches"),
+        ({"eval_metrics": None}, "nothing would be measured"),
+        ({"eval_metrics": {"vall": LOSS}}, "a plan for each loader"),
+        ({"metrics": {"loss": LOSS}}, "Expected a plan"),
+        ({"optimizer": "adam"}, "Expected an optimizer"),
+        ({"to": "tb"}, "must be a sink"),
+    ],
+)
+def test_wrong_arguments_are_refused_at_construction(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        build(**options)

@@ -1,0 +1,25 @@
+"""All that ships, checkpointing aside, is built from names that a user has too."""
+
+import ast
+from pathlib import Path
+
+import fnloop
+
+PACKAGE = Path(fnloop.__file__).parent
+HELPERS = {"is_better"}
+"""Pure functions, with no access to a run."""
+
+
+def test_shipped_code_takes_only_public_names_from_the_core():
+    places = ("_shipped/*.py", "probes/*.py", "sinks/*.py", "_presets.py", "demo.py")
+    taken = {
+        (path.name, alias.name)
+        for place in places
+        for path in PACKAGE.glob(place)
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ImportFrom)
+        and node.module.startswith(("fnloop._language", "fnloop._interpreter"))
+        for alias in node.names
+    }
+    assert ("averages.py", "fold") in taken
+    assert {each for each in taken if each[1] not in {*fnloop.__all__, *HELPERS}} == set()
