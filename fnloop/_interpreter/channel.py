@@ -24,7 +24,8 @@ class Slot:
     call: Callable[[Moment], object]
     only: Filter
     stage: Stage
-    order: int
+    order: tuple[int, int]
+    """Its plan's key in the roster, then its place in that plan."""
     label: str
     kind: Literal["handler", "upkeep"]
     detach: Callable[[], None]
@@ -46,7 +47,7 @@ class _Gate(NamedTuple):
     """The slots that share a filter, in a heap by the next count at which it may hold."""
 
     due: int
-    order: int
+    order: tuple[int, int]
     only: Filter
     clocked: bool
     stages: Stages

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -109,7 +110,7 @@ class Attachments:
                 )
             taken = self._claims.add(job.extra_plan)
             self._roster = roster
-            keys = [next(self._keys), *self._open, next(self._keys)]
+            keys = [-1, *self._open, sys.maxsize]  # Later attachments too go between the two.
             plans = active([job.own_plan, *self.plans(), job.extra_plan])
             for key, plan in zip(keys, plans, strict=True):
                 roster.admit(key, plan)

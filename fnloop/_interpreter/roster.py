@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Literal, Never, cast
 
@@ -25,8 +25,11 @@ from fnloop._language.primitives import Span
 
 @attrs.define(eq=False)
 class _Member:
+    key: int
     plan: AnyPlan
     withdrawn: bool = False
+    detached: set[int] = attrs.Factory(set)
+    """The indices of the parts that returned `Detach`."""
     slots: list[Slot] = attrs.Factory(list)
     undo: ExitStack = attrs.Factory(ExitStack)
 
@@ -47,15 +50,13 @@ class Roster:
         self._members: dict[int, _Member] = {}
         self._orders = itertools.count()
         self._saved_folds = dict(start.folds)
-        self._namesakes: Counter[str] | None = Counter()
-        self.detached = set(start.detached)
-        """The handlers that returned `Detach`: each one's label, and which of that label it is."""
+        self._saved_detached = start.detached
         self.inbox: deque[_Member] = deque()
         self.observers: dict[AnyPlan, Callable[[Span], object]] = {}
 
     def admit(self, key: int, plan: AnyPlan) -> None:
-        """Make a plan active from the next event. Any thread may call this."""
-        self._members[key] = member = _Member(plan)
+        """Make a plan active from the next event, in order of keys. Any thread may call this."""
+        self._members[key] = member = _Member(key, plan)
         self.inbox.append(member)
         self._switchboard.wake()
 
@@ -71,15 +72,21 @@ class Roster:
         self._switchboard.wake()
         return None
 
+    def open(self) -> None:
+        """Activate the plans that the run starts with."""
+        for place, member, index in self._places():
+            if place in self._saved_detached:
+                member.detached.add(index)
+        self.take_inbox(Events.STARTED)
+
     def take_inbox(self, event: Trigger[Moment]) -> None:
         while self.inbox:
             member = self.inbox.popleft()
-            for part in member.plan.parts:
-                if not member.withdrawn:
-                    self._activate(member, part, event)
+            for index, part in enumerate(member.plan.parts):
+                if not member.withdrawn and index not in member.detached:
+                    self._activate(member, index, part, event)
             if member.withdrawn:
                 member.undo.close()
-        self._namesakes = None  # Only the handlers that a run starts with can be found again.
 
     @property
     def counts_samples(self) -> bool:
@@ -91,9 +98,22 @@ class Roster:
     def folds(self) -> dict[str, Folded]:
         return self._saved_folds | fold_states(self._board)
 
-    def _activate(self, member: _Member, part: AnyPlan, event: Trigger[Moment]) -> None:
+    def detached(self) -> frozenset[tuple[str, int]]:
+        return frozenset(place for place, member, i in self._places() if i in member.detached)
+
+    def _places(self) -> Iterator[tuple[tuple[str, int], _Member, int]]:
+        """How another run finds each handler: by its label, and which of that label it is."""
+        namesakes: Counter[str] = Counter()
+        for _, member in sorted(self._members.items()):
+            for index, part in enumerate(member.plan.parts):
+                if isinstance(part, Handler):
+                    namesakes[part.label] += 1
+                    yield (part.label, namesakes[part.label]), member, index
+
+    def _activate(self, member: _Member, index: int, part: AnyPlan, event: Trigger[Moment]) -> None:
         if isinstance(part, Handler):
-            self._activate_handler(member, part)
+            where = self._channels(part.when)
+            self._plug(member, where, part.fn, part.stage, part.label, index=index)
         elif isinstance(part, Fold):
             self._activate_fold(member, part)
         elif isinstance(part, Scope):
@@ -101,15 +121,6 @@ class Roster:
         elif isinstance(part, During):
             where = [(self._switchboard.around, part.only)]
             self._plug(member, where, lambda moment: part, Stage.REACT, part.label)
-
-    def _activate_handler(self, member: _Member, handler: Handler[Never, Never]) -> None:
-        place = None
-        if self._namesakes is not None:
-            self._namesakes[handler.label] += 1
-            place = (handler.label, self._namesakes[handler.label])
-        if place not in self.detached:
-            where = self._channels(handler.when)
-            self._plug(member, where, handler.fn, handler.stage, handler.label, place=place)
 
     def _activate_fold(self, member: _Member, fold: Fold[object, Never, Never]) -> None:
         saved = self._saved_folds.pop(fold.name, None)
@@ -151,7 +162,7 @@ class Roster:
         stage: Stage,
         label: str,
         kind: Literal["handler", "upkeep"] = "handler",
-        place: tuple[str, int] | None = None,
+        index: int | None = None,
     ) -> None:
         plugged: list[tuple[Channel, Slot]] = []
 
@@ -162,12 +173,12 @@ class Roster:
                 channel.remove(slot)
 
         def detach() -> None:
-            if place is not None:
-                self.detached.add(place)
+            if index is not None:
+                member.detached.add(index)
             unplug()
 
         for channel, only in where:
-            slot = Slot(call, only, stage, next(self._orders), label, kind, detach)
+            slot = Slot(call, only, stage, (member.key, next(self._orders)), label, kind, detach)
             plugged.append((channel, slot))
             member.slots.append(slot)
             channel.add(slot)

@@ -166,7 +166,7 @@ class Run:
         check.before_the_run(parts, self._job)
         if self._job.counts_samples(parts):
             self._odometer.samples = self._odometer.samples or 0
-        self._roster.take_inbox(Events.STARTED)
+        self._roster.open()
         if random := self._job.start.random:
             random.restore(sources.generators_of(self._job.data))
 
@@ -179,7 +179,7 @@ class Run:
             tallies=self._switchboard.tallies(),
             folds=self._roster.folds(),
             scopes=self._scopes.states(),
-            detached=frozenset(self._roster.detached),
+            detached=self._roster.detached(),
             finals=self._board.finals(),
             history={name: tuple(entries) for name, entries in self._board.history.items()},
         )
