@@ -44,7 +44,7 @@ class Feed:
 
     def begin_epoch(self) -> int | None:
         """Make ready for the next epoch, and return its length if that is known."""
-        continuous = self._cut or self._one_shot
+        continuous = self._cut or (self._one_shot and self.position.one_shot is not None)
         if not continuous or self.position.random is None:
             self._turn()
         return self._cut or sources.length_of(self._data)

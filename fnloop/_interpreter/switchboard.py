@@ -23,8 +23,11 @@ class Queued(NamedTuple):
 class Switchboard:
     def __init__(self, odometer: Odometer, tallies: Mapping[Trigger[Moment], Tally]) -> None:
         self._odometer = odometer
-        self._channels = {event: Channel(event, tally) for event, tally in tallies.items()}
+        self._channels: dict[Trigger[Moment], Channel] = {}
         self._best: dict[str, dict[Improvement, float]] = {}
+        for event, tally in tallies.items():
+            channel = self.channel(event)
+            channel.count, channel.epoch_base, channel.previous = tally
         self.queue: deque[Queued] = deque()
         self.depth = 0
         """That of the event being handled: 0 for a built-in one."""
@@ -64,10 +67,11 @@ class Switchboard:
                 latest if channel is self.started else channel.previous,
             )
             for event, channel in self._channels.items()
-            if not isinstance(event, Improvement)
         }
 
     def begin_epoch(self) -> None:
+        # Its count is the epoch, even after one that found no data and so never completed.
+        self.channel(Events.EPOCH_COMPLETED).count = self._odometer.frame.epoch - 1
         for channel in (*self._channels.values(), self.around):
             by_iteration = channel.event in ITERATION_EVENTS
             channel.begin_epoch(self._odometer.iteration if by_iteration else channel.count)
