@@ -78,12 +78,17 @@ class Dispatcher:
 
     def fail(self, error: BaseException) -> None:
         """Fire `FAILED`. Its handlers only observe: all run, and none can replace the error."""
+        while self._inbox:
+            try:
+                self._roster.take_inbox(Events.FAILED)
+            except Exception as second:
+                note_second(error, second, "an attachment's scope")
         channel = self._switchboard.channel(Events.FAILED)
         moment = self._odometer.moment(Failure, Events.FAILED, (error,))
         try:
             stages = self.observing.stages(self._select(channel, 1, moment))
         except Exception as second:
-            note_second(error, second, "a plan on Events.FAILED")
+            note_second(error, second, "a filter on Events.FAILED")
             return
         for stage in stages:
             for slot in stage:

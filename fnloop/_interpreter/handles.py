@@ -6,8 +6,7 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Self
 
 import attrs
@@ -99,9 +98,8 @@ class Attachments:
         if close_now is not None:
             close_now.close()  # Outside the lock: a scope may wait for a thread that attaches.
 
-    @contextmanager
-    def serving(self, roster: Roster, job: Job) -> Iterator[None]:
-        """Keep one run's roster up to date."""
+    def serve(self, roster: Roster, job: Job) -> Callable[[], None]:
+        """Keep one run's roster up to date, until the result is called."""
         with self._lock:
             if self._roster is not None:
                 raise RuntimeError(
@@ -114,9 +112,11 @@ class Attachments:
             plans = active([job.own_plan, *self.plans(), job.extra_plan])
             for key, plan in zip(keys, plans, strict=True):
                 roster.admit(key, plan)
-        try:
-            yield
-        finally:
+
+        # Not a @contextmanager, which assigns to the run's error and so fails on a frozen one.
+        def finish() -> None:
             with self._lock:
                 self._roster = None
                 self._claims.release(taken)
+
+        return finish

@@ -44,7 +44,7 @@ class Run:
 
     def execute(self, attachments: Attachments) -> Result:
         with ExitStack() as stack:
-            stack.enter_context(attachments.serving(self._roster, self._job))
+            stack.callback(attachments.serve(self._roster, self._job))
             stack.enter_context(self._scopes)
             stack.callback(self._feed.close)
             self._open()
@@ -87,8 +87,11 @@ class Run:
         for batch in self._batches():
             odometer.iteration = iteration = iteration + 1
             if iteration >= started.due:
-                detail = (batch, odometer.size)
-                fire(started, iteration, odometer.moment(BeforeStep, started.event, detail))
+                fire(
+                    started,
+                    iteration,
+                    odometer.moment(BeforeStep, started.event, (batch, odometer.size)),
+                )
             try:
                 output = step(batch) if iteration < around.due else self._step_within(step, batch)
             except BaseException as error:
