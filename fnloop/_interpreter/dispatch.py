@@ -3,6 +3,7 @@
 import typing
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import Final, cast
 
 from fnloop import _arguments as arguments
@@ -67,14 +68,18 @@ class Dispatcher:
                 during = cast("During[object, object] | None", slot.call(moment))
                 if during is None:
                     continue
+                enter = partial(self._enter, stack, during, moment)
                 try:
-                    guard = Guarded(during.factory(self._renewed(moment)), during.label)
-                    self._board.put(during, stack.enter_context(guard))
+                    self.observing.timed("handler", slot.label, moment.event, enter)
                 except BaseException as error:
                     note(error, f"raised while opening {slot.label}, at {self._odometer.place()}")
                     raise
                 keys.append(during)
         return keys
+
+    def _enter(self, stack: ExitStack, during: During[object, object], moment: Moment) -> None:
+        guard = Guarded(during.factory(self._renewed(moment)), during.label)
+        self._board.put(during, stack.enter_context(guard))
 
     def fail(self, error: BaseException) -> None:
         """Fire `FAILED`. Its handlers only observe: all run, and none can replace the error."""

@@ -19,7 +19,7 @@ from fnloop._interpreter.snapshot import Phase, Snapshot, Status
 from fnloop._language.clock import Clock, Limits, limits_from
 from fnloop._language.groups import Group
 from fnloop._language.moments import Moment
-from fnloop._language.plan import Plan, joined_unchecked, plan
+from fnloop._language.plan import Plan, active, joined_unchecked, plan
 from fnloop._tables import Table, Tabular
 
 B = TypeVar("B")
@@ -106,7 +106,7 @@ class Loop(Tabular, Generic[B, O]):
 
     def check(self, *plans: Plan[B, O]) -> None:
         """Refuse clashing and misspelt names now, as `run` would before its first step."""
-        check.names(plan(self.plan, self.attached, *plans).parts, list)
+        check.names(active([plan(self.plan, self.attached, *plans)])[0].parts, list)
 
     def run(
         self,

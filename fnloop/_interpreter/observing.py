@@ -1,4 +1,4 @@
-"""Timing a run's work for its observers. A run without any never comes here."""
+"""Timing a run's work for its observers. A run without any reads no timer here."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -36,26 +36,28 @@ class Observing:
     def step(self, step: Callable[[object], object]) -> Callable[[object], object]:
         if not self._observers:
             return step
-        return lambda batch: self._timed("step", "step", None, partial(step, batch))
+        return lambda batch: self.timed("step", "step", None, partial(step, batch))
 
     def batches(self, batches: Iterator[object]) -> Iterator[object]:
         if not self._observers:
             return batches
         # Ends when `next` raises StopIteration.
-        return map(partial(self._timed, "data", "data", None), repeat(batches.__next__))
+        return map(partial(self.timed, "data", "data", None), repeat(batches.__next__))
 
     def _call(self, slot: Slot, moment: Moment) -> object:
         if slot.call is silent:
             return None
-        return self._timed(slot.kind, slot.label, moment.event, partial(slot.call, moment))
+        return self.timed(slot.kind, slot.label, moment.event, partial(slot.call, moment))
 
-    def _timed(
+    def timed(
         self,
         kind: Literal["data", "step", "handler", "upkeep"],
         name: str,
         event: Trigger[Moment] | None,
         work: Callable[[], T],
     ) -> T:
+        if not self._observers:
+            return work()
         began = self._odometer.clock()
         try:
             return work()

@@ -5,7 +5,7 @@ from typing import Final, NamedTuple
 from fnloop._language.events import Events, Trigger
 from fnloop._language.filters import Filter, always
 from fnloop._language.moments import Moment
-from fnloop._language.plan import AnyPlan, During, Fold, Handler, Scope, Stage
+from fnloop._language.plan import AnyPlan, During, Fold, Handler, Scope, Stage, active
 from fnloop._tables import Table
 
 _BUILT_IN_ORDER: Final[tuple[Trigger[Moment], ...]] = (
@@ -40,7 +40,7 @@ class Line(NamedTuple):
 
 def outline(plan: AnyPlan) -> list[Line]:
     lines = []
-    for part in plan.parts:
+    for part in active([plan])[0].parts:
         if isinstance(part, During):
             lines.append(Line(Events.ITERATION_STARTED, part.only, None, part.label, ()))
         if isinstance(part, Fold) and part.reset is not None:
@@ -55,7 +55,7 @@ def outline(plan: AnyPlan) -> list[Line]:
 
 
 def table_of(plan: AnyPlan) -> Table:
-    scopes = dict.fromkeys(part for part in plan.parts if isinstance(part, Scope))
+    scopes = dict.fromkeys(part for part in active([plan])[0].parts if isinstance(part, Scope))
     rows = [("around the run", "", "", scope.label, "") for scope in scopes]
     for line in outline(plan):
         stage = line.stage.name if line.stage else ""

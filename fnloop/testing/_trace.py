@@ -8,6 +8,7 @@ import attrs
 
 import fnloop as fl
 from fnloop import _arguments as arguments
+from fnloop._language.plan import Alone
 from fnloop._tables import Table, Tabular
 
 B = TypeVar("B")
@@ -28,7 +29,7 @@ class FakeTimer:
 
 
 class Firing(NamedTuple):
-    """One call of a handler or fold."""
+    """One call of a handler or fold, or one opening of a `during`."""
 
     name: str
     event: fl.Trigger[fl.Moment]
@@ -122,9 +123,12 @@ def trace(
         if span.kind == "handler" and span.event is not None:
             firings.append(Firing(span.name, span.event, span.clock.iteration, span.clock.epoch))
 
+    recorder: fl.Plan[object, object] = fl.observe(lambda moment: nullcontext(record))
+    if any(isinstance(part, Alone) for part in fl.plan(plan).parts):
+        recorder = fl.alone(recorder)
     result = fl.Loop(timed_step, size=size, timer=timer).run(
         range(1, batches + 1) if isinstance(batches, int) else batches,
-        fl.observe(lambda moment: nullcontext(record)),
+        recorder,
         plan,
         epochs=epochs,
         iterations=iterations,
