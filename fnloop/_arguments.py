@@ -60,7 +60,10 @@ def whole(value: object, what: str, example: str, *, least: int | None = 1) -> i
     message = f"{what} must be a whole number{bound}, got {shown(value)}. For example: {example}"
     if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         raise TypeError(message)
-    number = operator.index(value)
+    try:
+        number = operator.index(value)
+    except TypeError:  # Every tensor and array has `__index__`, whatever it holds.
+        raise TypeError(message) from None
     if least is not None and number < least:
         raise ValueError(message)
     return number

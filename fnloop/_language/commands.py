@@ -50,18 +50,23 @@ class Emit:
         object.__setattr__(self, "payload", payload)
 
 
+def _require_reason(command: object, field: object, reason: object) -> None:
+    example = f'lambda moment: fl.{type(command).__name__}("time is up")'
+    arguments.instance(reason, str, "The reason", "a string", example)
+
+
 @attrs.frozen
 class Stop:
     """End the run for good at the next boundary. `COMPLETED` fires."""
 
-    reason: str = "a handler returned Stop"
+    reason: str = attrs.field(default="a handler returned Stop", validator=_require_reason)
 
 
 @attrs.frozen
 class Suspend:
     """Leave the run at the next boundary, to be carried on with `start=`. No event fires."""
 
-    reason: str = "a handler returned Suspend"
+    reason: str = attrs.field(default="a handler returned Suspend", validator=_require_reason)
 
 
 @attrs.frozen

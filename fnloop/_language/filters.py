@@ -58,6 +58,9 @@ class Filter(ABC):
         """This filter, `by` occurrences later (or earlier, if negative)."""
         by = arguments.whole(by, "The shift", "every(10).shift(1)", least=None)
         require_count_only(self, "shift()")
+        # Shifts add up, except that counts moved to before the start do not come back.
+        if isinstance(self, Shifted) and not self.by < 0 < by:
+            return self.inner.shift(self.by + by)
         return Shifted(self, by) if by else self
 
     def counts(self, up_to: int, /) -> tuple[int, ...]:

@@ -197,7 +197,12 @@ def scope(
     _require_factory(factory, 'fl.scope(lambda moment: open("notes.txt", "a"))')
     if name is not None:
         arguments.text(name, "name", 'name="notes"')
-    arguments.instance(key, Hashable, "key", "hashable", 'key=("notes", path)')
+    try:
+        hash(key)
+    except TypeError:
+        raise TypeError(
+            f'key must be hashable, got {arguments.shown(key)}. For example: key=("notes", path)'
+        ) from None
     return Scope(factory, name or arguments.label_of(factory), name, key)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 import fnloop as fl
 from fnloop import _arguments as arguments
+from fnloop._language.filters import AllOf, AnyOf, Not
 from fnloop.testing._strategies import filters, require_hypothesis, tick_at, ticks
 
 
@@ -21,7 +22,8 @@ def check_filter(candidate: fl.Filter, /, *, examples: int = 100) -> None:
     require_hypothesis()
     from hypothesis import HealthCheck, given, settings
 
-    _check_value(candidate)
+    for atom in _atoms(candidate):
+        _check_value(atom)
     _check_purity(candidate, [tick_at(count, 50, 8, count, 1) for count in range(1, 1_001)])
 
     @settings(
@@ -42,6 +44,12 @@ def check_filter(candidate: fl.Filter, /, *, examples: int = 100) -> None:
 def _require(holds: bool, message: str) -> None:
     if not holds:  # Not `assert`, which python -O would remove.
         raise AssertionError(message)
+
+
+def _atoms(candidate: fl.Filter) -> list[fl.Filter]:
+    if isinstance(candidate, AllOf | AnyOf):
+        return [atom for member in candidate.members for atom in _atoms(member)]
+    return _atoms(candidate.inner) if isinstance(candidate, Not) else [candidate]
 
 
 def _check_value(candidate: fl.Filter) -> None:
