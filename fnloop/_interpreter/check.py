@@ -115,7 +115,7 @@ def _misspelt(part: AnyPlan, name: str, near: str, declared: Iterable[str]) -> s
 def _problem_with(when: Trigger[Moment], job: Job) -> str | None:
     events = when.events
     for only in events.values():
-        if mixed := _clock_and_count(only):
+        if (mixed := _clock_and_count(only)) is not None:
             return (
                 f"{mixed!r} drops most firings: it holds only if the clock reaches a new multiple "
                 "on just such a count. Use one of the two, or join them with |."
