@@ -1,6 +1,6 @@
 """The interpreter: one run of a plan around a step."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import islice
 
@@ -93,7 +93,7 @@ class Run:
                     odometer.moment(BeforeStep, started.event, (batch, odometer.size)),
                 )
             try:
-                output = step(batch) if iteration < around.due else self._step_within(step, batch)
+                output = step(batch) if iteration < around.due else self._step_within(batch)
             except BaseException as error:
                 note(error, f"raised in the step, at {odometer.place()}")
                 raise
@@ -149,7 +149,7 @@ class Run:
                 self._switchboard.interrupt()
             yield batch
 
-    def _step_within(self, step: Callable[[object], object], batch: object) -> object:
+    def _step_within(self, batch: object) -> object:
         """The step, inside the `during` plans that chose it."""
         moment = self._odometer.moment(
             BeforeStep, Events.ITERATION_STARTED, (batch, self._odometer.size)
@@ -158,7 +158,8 @@ class Run:
             self._during_keys = self._dispatcher.enter_durings(stack, moment)
             if self._during_keys:
                 self._switchboard.interrupt()  # So that their values end with this iteration.
-            return step(batch)
+            # An observer may have joined since this iteration began.
+            return self._dispatcher.observing.step(self._step)(batch)
 
     def _forget_durings(self) -> None:
         while self._during_keys:
