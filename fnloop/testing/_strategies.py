@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import importlib.util
 import operator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import fnloop as fl
 from fnloop import Events
 
 if TYPE_CHECKING:
-    from hypothesis.strategies import SearchStrategy
+    from hypothesis.strategies import DrawFn, SearchStrategy
+
+T = TypeVar("T")
 
 
 def require_hypothesis() -> None:
@@ -19,6 +21,17 @@ def require_hypothesis() -> None:
         raise ModuleNotFoundError(
             "This part of fnloop.testing needs hypothesis. Install it with: pip install hypothesis"
         )
+
+
+def _opaque(strategy: SearchStrategy[T]) -> SearchStrategy[T]:
+    """The same strategy with a short repr. hypothesis warns of a nested one's, at 100 kB."""
+    from hypothesis import strategies as st
+
+    @st.composite
+    def nested(draw: DrawFn) -> T:
+        return draw(strategy)
+
+    return nested()
 
 
 def ticks(*, max_count: int = 1_000_000) -> SearchStrategy[fl.Tick]:
@@ -87,6 +100,7 @@ def filters(*, count_only: bool = False, max_count: int = 30) -> SearchStrategy[
     of_count = st.recursive(
         simple, lambda inner: combined(inner) | st.builds(fl.Filter.shift, inner, by), max_leaves=5
     )
+    of_count = _opaque(of_count)
     if count_only:
         return of_count
     of_clock = st.one_of(
@@ -95,7 +109,7 @@ def filters(*, count_only: bool = False, max_count: int = 30) -> SearchStrategy[
         n.map(lambda period: fl.every(samples=period)),
         st.sampled_from([fl.where(odd_epoch), fl.where(square_count)]),
     )
-    return st.recursive(of_count | of_clock, combined, max_leaves=4)
+    return _opaque(st.recursive(of_count | of_clock, combined, max_leaves=4))
 
 
 def triggers(
