@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint types format
+.PHONY: demo test test-long lint types format
 
 demo: .venv/has-demo
 	$(BIN)/python -m fnloop.demo --out runs/demo
 
 test: lint types
 	$(BIN)/pytest
+
+test-long: .venv/has-dev
+	$(BIN)/pytest tests/laws --hypothesis-profile=long --timeout=0
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
