@@ -1,6 +1,6 @@
 """The interpreter: one run of a plan around a step."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import islice
 
@@ -44,7 +44,7 @@ class Run:
 
     def execute(self, attachments: Attachments) -> Result:
         with ExitStack() as stack:
-            stack.enter_context(attachments.serving(self._roster, self._job))
+            stack.callback(attachments.serve(self._roster, self._job))
             stack.enter_context(self._scopes)
             stack.callback(self._feed.close)
             self._open()
@@ -87,10 +87,13 @@ class Run:
         for batch in self._batches():
             odometer.iteration = iteration = iteration + 1
             if iteration >= started.due:
-                detail = (batch, odometer.size)
-                fire(started, iteration, odometer.moment(BeforeStep, started.event, detail))
+                fire(
+                    started,
+                    iteration,
+                    odometer.moment(BeforeStep, started.event, (batch, odometer.size)),
+                )
             try:
-                output = step(batch) if iteration < around.due else self._step_within(step, batch)
+                output = step(batch) if iteration < around.due else self._step_within(batch)
             except BaseException as error:
                 note(error, f"raised in the step, at {odometer.place()}")
                 raise
@@ -146,7 +149,7 @@ class Run:
                 self._switchboard.interrupt()
             yield batch
 
-    def _step_within(self, step: Callable[[object], object], batch: object) -> object:
+    def _step_within(self, batch: object) -> object:
         """The step, inside the `during` plans that chose it."""
         moment = self._odometer.moment(
             BeforeStep, Events.ITERATION_STARTED, (batch, self._odometer.size)
@@ -155,7 +158,8 @@ class Run:
             self._during_keys = self._dispatcher.enter_durings(stack, moment)
             if self._during_keys:
                 self._switchboard.interrupt()  # So that their values end with this iteration.
-            return step(batch)
+            # An observer may have joined since this iteration began.
+            return self._dispatcher.observing.step(self._step)(batch)
 
     def _forget_durings(self) -> None:
         while self._during_keys:
@@ -166,7 +170,7 @@ class Run:
         check.before_the_run(parts, self._job)
         if self._job.counts_samples(parts):
             self._odometer.samples = self._odometer.samples or 0
-        self._roster.take_inbox(Events.STARTED)
+        self._roster.open()
         if random := self._job.start.random:
             random.restore(sources.generators_of(self._job.data))
 
@@ -179,7 +183,7 @@ class Run:
             tallies=self._switchboard.tallies(),
             folds=self._roster.folds(),
             scopes=self._scopes.states(),
-            detached=frozenset(self._roster.detached),
+            detached=self._roster.detached(),
             finals=self._board.finals(),
             history={name: tuple(entries) for name, entries in self._board.history.items()},
         )
