@@ -182,3 +182,20 @@ def test_epoch_triggers_on_a_stream_get_a_warning(when):
 def test_other_triggers_on_a_stream_get_none(when, recwarn):
     run(itertools.count(), fl.on(when, nothing), iterations=4)
     assert not recwarn.list
+
+
+def test_an_epoch_that_the_limit_cuts_short_cannot_complete():
+    with pytest.warns(fl.LoopWarning, match="at most 0 times"):
+        run(5, fl.on(EPOCH, nothing), iterations=4)
+
+
+@pytest.mark.parametrize("event", [EPOCH, Events.COMPLETED])
+def test_an_epochs_event_occurs_once_in_an_epoch(event):
+    with pytest.warns(fl.LoopWarning, match="cannot fire"):
+        run(5, fl.on(event(per_epoch(at(2))), nothing), epochs=3)
+
+
+def test_a_shown_name_is_found_by_its_spelling(recwarn):
+    name = "".join(["lo", "ss"])
+    run(1, loss, publishing("f1", [{"cat": 1}]), fl.on(STEP, nothing, reads=[name, "f1"]))
+    assert not recwarn.list

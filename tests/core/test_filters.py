@@ -26,6 +26,7 @@ from fnloop.testing import trace
         (every(10).shift(-1), (9, 19)),
         (at(1, 5).shift(-2).shift(2), (5,)),
         (at(1, 5).shift(2).shift(-2), (1, 5)),
+        (at(1, 5).shift(-1).shift(-1), (3,)),
         (~after(1).shift(2), (1, 2, 3)),
         (every(3) & before(10), (3, 6, 9)),
         (every(5) & after(9) & before(21), (10, 15, 20)),
@@ -60,6 +61,7 @@ def test_seconds_fire_once_for_each_new_multiple():
 def test_samples_fire_once_for_each_new_multiple():
     assert fired(STEP(every(samples=10)), [4, 4, 4, 30, 1, 7], size=int) == [3, 4, 6]
     assert fired(STEP(every(samples=2)), 5) == [2, 4]
+    assert fired(STEP(every(samples=10)), [9, 2], size=int) == [2]
 
 
 def test_a_gated_clock_filter_still_compares_with_the_previous_occurrence():
@@ -113,9 +115,9 @@ def test_equal_filters_are_tested_once_and_only_when_due():
             return super().__call__(tick)
 
     log = []
-    run(250, *[record(log, STEP(Spy(100))) for _ in range(3)])
-    assert log == [100] * 3 + [200] * 3
-    assert tested[3:] == [100, 200]  # The first three are the check before the run.
+    run(350, *[record(log, STEP(Spy(100))) for _ in range(3)])
+    assert log == [100] * 3 + [200] * 3 + [300] * 3
+    assert tested[3:] == [100, 200, 300]  # The first three are the check before the run.
 
 
 def test_a_second_filter_narrows_a_trigger():

@@ -258,3 +258,17 @@ def test_threads_that_race_a_run_lose_no_attachment_and_leak_no_scope(loop):
     finally:
         sys.setswitchinterval(interval)
     assert (log.count("open s"), log.count("close s")) == (75, 75)
+
+
+def test_a_predicate_attached_late_is_shown_the_previous_iteration(loop):
+    ticks = []
+    late = fl.on(STEP(fl.where(ticks.append)), nothing)
+    loop.run(range(5), fl.on(STEP(at(7)), lambda m: loop.attach(late)), iterations=8)
+    assert [(tick.now[:3], tick.previous[:3]) for tick in ticks] == [((8, 2, 3), (7, 2, 2))]
+
+
+def test_a_name_stays_taken_until_its_last_owner_closes(loop):
+    shared = [loop.attach(fl.scope(echo, name="x", key=1)) for _ in range(2)]
+    shared[0].close()
+    with pytest.raises(ValueError, match="used by both"):
+        loop.attach(fl.on(STEP, nothing, name="x"))

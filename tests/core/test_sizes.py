@@ -48,7 +48,7 @@ def test_a_size_must_be_a_count(size):
 
 
 def test_a_size_may_be_an_integer_tensor():
-    assert fl.Loop(echo, size=torch.sum).run([torch.tensor([1, 2])]).samples == 3
+    assert fl.Loop(echo, size=torch.sum).run([torch.tensor([1, 2]), torch.tensor(0)]).samples == 3
 
 
 def test_the_samples_clock_cannot_start_late():

@@ -162,3 +162,14 @@ def test_detach_is_remembered_for_the_right_handler_as_attachments_change(closed
     log.clear()
     loop.run(range(4), start=loop.run(range(4), pause(3), start=first))
     assert log == ["stays", "stays"]
+
+
+def test_seconds_carry_on():
+    assert trace(fl.plan(), 5, start=trace(pause(2), 5).result).result.seconds == 5
+
+
+def test_a_generator_can_finish_the_epoch_under_way_but_serve_no_further_one():
+    first = run(3, pause(4), epochs=2)
+    with pytest.raises(ValueError, match="only once"):
+        run(iter(range(3)), epochs=3, start=first)
+    assert run(iter(range(3)), epochs=2, start=first).iteration == 6

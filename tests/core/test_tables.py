@@ -106,3 +106,11 @@ def test_time_does_not_matter_where_the_count_decides():
 def test_a_preview_needs_an_end(limits):
     with pytest.raises(ValueError, match="where the run ends"):
         fl.preview(fl.plan(), **limits)
+
+
+def test_a_plans_repr_names_its_parts():
+    parts = [fl.on(EPOCH, echo), fl.fold("f", EPOCH, 0, max), fl.scope(echo), fl.observe(echo)]
+    assert repr(fl.alone(*parts, fl.during(at(1), echo), fl.count_samples())) == (
+        "plan(alone(), on(Events.EPOCH_COMPLETED, echo), fold('f', Events.EPOCH_COMPLETED), "
+        "scope(echo), observe(echo), during(at(1), echo), count_samples())"
+    )
