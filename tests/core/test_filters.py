@@ -66,6 +66,8 @@ def test_samples_fire_once_for_each_new_multiple():
 
 def test_a_gated_clock_filter_still_compares_with_the_previous_occurrence():
     assert fired(STEP(every(seconds=4) & after(5)), 12) == [8, 12]
+    assert fired(STEP(every(seconds=3) & after(5)), 9) == [6, 9]
+    assert fired(STEP(fl.where(lambda tick: tick.previous.seconds == 5) & after(5)), 9) == [6]
 
 
 def test_per_epoch_counts_from_each_epochs_start():

@@ -110,6 +110,7 @@ def test_combinations_built_in_a_loop_of_thousands_work():
     assert union(Tick(30_000))
     assert functools.reduce(operator.and_, [~f for f in members]).counts(11)[-2:] == (9, 11)
     assert functools.reduce(fl.Filter.shift, [1] * 3_000, at(1)).counts(9_999) == (3_001,)
+    assert functools.reduce(fl.Filter.shift, [-1] * 3_000, at(3_001)).counts(9) == (1,)
     when = functools.reduce(operator.or_, map(STEP, members))
     assert trace(fl.on(when, nothing), 35).iterations() == [10, 20, 30]
 
