@@ -2,6 +2,9 @@
 
 from fnloop import probes, sinks
 from fnloop._arguments import LoopWarning
+from fnloop._checkpoints.plans import checkpoint, keep_best
+from fnloop._checkpoints.reading import best_checkpoint, latest_checkpoint, load_checkpoint
+from fnloop._checkpoints.since import since
 from fnloop._interpreter.handles import Handle
 from fnloop._interpreter.loop import Loop
 from fnloop._interpreter.preview import Forecast, Preview, preview
@@ -14,7 +17,17 @@ from fnloop._language.filters import Filter, always, never
 from fnloop._language.groups import Group
 from fnloop._language.moments import AfterStep, BeforeStep, Emitted, Failure, Moment, Published
 from fnloop._language.plan import Fold, Plan, Resource, Stage, plan
-from fnloop._language.primitives import Span, alone, count_samples, during, fold, observe, on, scope
+from fnloop._language.primitives import (
+    Span,
+    alone,
+    count_samples,
+    during,
+    fold,
+    main_only,
+    observe,
+    on,
+    scope,
+)
 from fnloop._language.schedules import (
     after,
     at,
@@ -32,16 +45,17 @@ from fnloop._shipped.collect import collect
 from fnloop._shipped.ema import ema
 from fnloop._shipped.evaluation import eval_mode, evaluate
 from fnloop._shipped.forward import Supervised, on_device, supervised
+from fnloop._shipped.loader import loader
 from fnloop._shipped.log import log
 from fnloop._shipped.lr_finder import find_lr, lr_finder
 from fnloop._shipped.metric_objects import metric
 from fnloop._shipped.progress import progress
 from fnloop._shipped.scheduling import schedule, schedule_value
-from fnloop._shipped.since import since
 from fnloop._shipped.stopping import early_stop, require_finite, time_limit
 from fnloop._shipped.sweep import Sweep
 from fnloop._shipped.timing import Profile, profile, throughput, torch_profile
 from fnloop._shipped.updates import train_step
+from fnloop._storage.stores import Store
 from fnloop._support.stateful import Stateful
 
 __all__ = [
@@ -78,6 +92,7 @@ __all__ = [
     "Stateful",
     "Status",
     "Stop",
+    "Store",
     "Supervised",
     "Suspend",
     "Sweep",
@@ -89,7 +104,9 @@ __all__ = [
     "always",
     "at",
     "before",
+    "best_checkpoint",
     "between",
+    "checkpoint",
     "collect",
     "count_samples",
     "during",
@@ -104,8 +121,13 @@ __all__ = [
     "geometric",
     "grouped",
     "improved",
+    "keep_best",
+    "latest_checkpoint",
+    "load_checkpoint",
+    "loader",
     "log",
     "lr_finder",
+    "main_only",
     "mean",
     "metric",
     "never",

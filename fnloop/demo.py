@@ -1,22 +1,27 @@
 """Train a small convolutional net on scikit-learn's handwritten digits."""
 
 import argparse
+import sys
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 from tqdm import tqdm
 
 import fnloop as fl
 from fnloop import Events, every, probes, sinks
 
 
-def train(out: Path, epochs: int) -> fl.Result:
+def train(out: Path, epochs: int, seed: int) -> fl.Result:
+    torch.manual_seed(seed)
     train_set, val_set = digits()
-    train_loader = DataLoader(train_set, batch_size=32, shuffle=True)
-    val_loader = DataLoader(val_set, batch_size=128)
+    train_loader = fl.loader(train_set, batch_size=32, shuffle=True, seed=seed)
+    val_loader = fl.loader(val_set, batch_size=128)
     model = network()
+    if dist.is_initialized():
+        model = nn.parallel.DistributedDataParallel(model)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.75)
 
@@ -37,8 +42,11 @@ def train(out: Path, epochs: int) -> fl.Result:
             probes.metrics(),
             probes.optimizer(optimizer),
         ),
+        fl.checkpoint(
+            out, {"model": model, "optimizer": optimizer, "scheduler": scheduler}, resume=True
+        ),
         fl.progress("loss", label="train"),
-        fl.on(Events.EPOCH_COMPLETED, print_metrics),
+        fl.main_only(fl.on(Events.EPOCH_COMPLETED, print_metrics)),
     )
     return trainer.run(train_loader, epochs=epochs)
 
@@ -82,7 +90,7 @@ def digits() -> tuple[TensorDataset, TensorDataset]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m fnloop.demo", description=__doc__)
     parser.add_argument(
-        "--out", type=Path, required=True, metavar="DIR", help="folder for the logs"
+        "--out", type=Path, required=True, metavar="DIR", help="folder for logs and checkpoints"
     )
     parser.add_argument("--epochs", type=int, default=10, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
@@ -94,10 +102,18 @@ def main() -> None:
     except OSError as error:
         parser.error(f"--out must be a folder that can be written to: {error}")
 
-    torch.manual_seed(args.seed)
-    result = train(args.out, args.epochs)
-    print(f"Validation accuracy: {result.metrics['val/accuracy']:.2%}")
-    print(f"See the curves with: tensorboard --logdir {args.out}")
+    if dist.is_torchelastic_launched():
+        dist.init_process_group("gloo")
+    try:
+        result = train(args.out, args.epochs, args.seed)
+    except KeyboardInterrupt:
+        print("Interrupted. Run the same command again to carry on.", file=sys.stderr)
+        raise SystemExit(130) from None
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(f"Validation accuracy: {result.metrics['val/accuracy']:.2%}")
+        print(f"See the curves with: tensorboard --logdir {args.out}")
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -97,6 +97,9 @@ class Channel:
         self.due = 0
         self.gate_due = 0
 
+    def close(self) -> None:
+        self._slots, self._gates, self.steady = {}, [], ()
+
     def begin_epoch(self, occurrences: int) -> None:
         self.epoch_base = occurrences
         if self._reads & Reads.EPOCH:

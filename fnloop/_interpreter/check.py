@@ -15,7 +15,7 @@ from fnloop._language.filters import AllOf, AnyOf, Filter, Reads, candidates, ne
 from fnloop._language.moments import Moment
 from fnloop._language.plan import AnyPlan, Handler, triggers_of
 from fnloop._language.schedules import EverySamples, EverySeconds, PerEpoch
-from fnloop._support import sources
+from fnloop._support import ranks, sources
 
 _SIMILAR: Final = 0.7
 _MOST_PROBES: Final = 20_000
@@ -24,7 +24,7 @@ _MOST_PROBES: Final = 20_000
 
 def data(job: Job) -> None:
     sources.require_iterable(job.data, "loop.run(DataLoader(dataset, batch_size=32), epochs=10)")
-    if sources.length_of(job.data) == 0:
+    if not any(length != 0 for length in ranks.gather(sources.length_of(job.data))):
         raise sources.no_batches()
     epochs = job.limits.epochs or 1
     passes = epochs - job.start.clock.epoch + (job.start.phase is Phase.IN_EPOCH)

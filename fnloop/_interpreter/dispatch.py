@@ -10,6 +10,7 @@ from fnloop import _arguments as arguments
 from fnloop._interpreter.channel import Channel, Slot, Stages
 from fnloop._interpreter.errors import Guarded, note, note_second
 from fnloop._interpreter.folding import CHANGED
+from fnloop._interpreter.keeping.specs import Keeper, Save
 from fnloop._interpreter.observing import Observing
 from fnloop._interpreter.odometer import Odometer
 from fnloop._interpreter.roster import Roster
@@ -36,6 +37,7 @@ class Dispatcher:
         self.observing = Observing(odometer, roster.observers)
         self.ending: Stop | Suspend | None = None
         self.epoch_ending = False
+        self.saves: dict[Keeper, float] = {}
 
     def announce(self, event: Trigger[Moment]) -> None:
         """Fire a built-in event other than an iteration's."""
@@ -155,6 +157,9 @@ class Dispatcher:
                 self._switchboard.interrupt()
             case EndEpoch():
                 self.epoch_ending = True
+                self._switchboard.interrupt()
+            case Save(keeper, score):
+                self.saves[keeper] = score
                 self._switchboard.interrupt()
             case type() if command in _COMMANDS:
                 name = command.__name__

@@ -1,16 +1,28 @@
 """The position in the data: passes over it, epochs cut from it, and finding the place again."""
 
+import copy
+import inspect
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
-from typing import Final
+from typing import Final, NamedTuple
 
 import attrs
 
 from fnloop._interpreter.odometer import Odometer
 from fnloop._support import sources
 from fnloop._support.randomness import RandomState, kept_random_state
+from fnloop._support.replay import replayed
 
 _END: Final = object()
+
+
+class Bookmark(NamedTuple):
+    """The `state_dict` of data that has one."""
+
+    state: object
+    number: int
+    """The pass that it was taken in or after."""
+    finished: bool
 
 
 @attrs.frozen(eq=False)
@@ -23,10 +35,17 @@ class Position:
     """The number of iterations before it."""
     random: RandomState | None = None
     """The state that ordered it; `None` until it is begun."""
-    one_shot: object = None
-    """The data itself, if it keeps its own place."""
+    made_with: RandomState | None = None
+    """The state in which data that varies by epoch was made."""
+    finished: bool = False
+    """Whether the data has said that this pass has no more."""
     ended: bool = False
     """Whether it was the last that the data has."""
+    bookmark: Bookmark | None = None
+    one_shot: object = None
+    """The data itself, if it keeps its own place."""
+    inexact: bool = False
+    """Whether the data is known to have changed since, and may be shorter."""
 
 
 class Feed:
@@ -38,14 +57,13 @@ class Feed:
         self._odometer = odometer
         self._one_shot = sources.is_one_shot(data)
         self._pass: Iterator[object] | None = None
+        self._latest_read: tuple[int, bool] | None = None
+        """The number of the latest pass that this run has read from, and whether it finished."""
         self.position = start
-        if start.number:
-            sources.set_epoch(data, start.number - 1)
 
     def begin_epoch(self) -> int | None:
         """Make ready for the next epoch, and return its length if that is known."""
-        continuous = self._cut or (self._one_shot and self.position.one_shot is not None)
-        if not continuous or self.position.random is None:
+        if not self._is_continuous() or self.position.random is None:
             self._turn()
         return self._cut or sources.length_of(self._data)
 
@@ -67,10 +85,8 @@ class Feed:
         """Whether the epoch has had no batch, or fewer than `epoch_length`."""
         return self._odometer.epoch_iteration < (self._cut or 1)
 
-    def just_ended(self) -> bool:
-        """Whether the epoch's known length has been reached, and the data agrees."""
-        if self._odometer.epoch_iteration != self._odometer.frame.epoch_length:
-            return False
+    def is_used_up(self) -> bool:
+        """For an epoch that has reached its known length: whether the data agrees."""
         # Asking once more lets the loader finish its pass, which draws random numbers.
         return bool(self._cut) or next(self._current(), _END) is _END
 
@@ -78,12 +94,79 @@ class Feed:
         """Have a later run begin a new pass, if this one used its data up."""
         if self.position.ended:
             self.position = Position(self.position.number, self._odometer.iteration)
+            self._pass = self._latest_read = None
 
     def close(self) -> None:
         self._pass = None  # Lets a loader's workers go, even if a traceback keeps the run.
 
+    def place(self) -> Position:
+        """The position, with all that another run needs to find it again."""
+        position = self.position
+        if self._latest_read is None:  # Asking a loader for its state would begin a pass.
+            return position
+        number, finished = self._latest_read
+        if number == position.number:
+            finished = finished or sources.is_drained(self._data)
+            position = attrs.evolve(position, finished=finished)
+        elif sources.varies(self._data):
+            return position
+        holder = sources.stateful(self._data)
+        if holder is None:
+            return position
+        state = copy.deepcopy(holder.state_dict())
+        return attrs.evolve(position, bookmark=Bookmark(state, number, finished))
+
+    def lose_place(self) -> None:
+        """After a failed fetch the data's own state cannot be trusted, but a replay can."""
+        self._pass = self._latest_read = None
+        self.position = attrs.evolve(self.position, bookmark=None, finished=False)
+        sources.drop_workers(self._data)
+
+    def find_place(self, *, in_epoch: bool) -> None:
+        """Bring the data to where the run that this one carries on had it."""
+        position, data = self.position, self._data
+        if not position.number:
+            return
+        goes_on = position.random is not None and (in_epoch or self._is_continuous())
+        with kept_random_state(sources.generators_of(data)):
+            if position.made_with is not None:
+                position.made_with.restore()
+            sources.set_epoch(data, position.number - 1)
+            if goes_on and self._keeps_its_place():
+                self._read(iter(data))
+            elif position.bookmark and (holder := sources.stateful(data)) is not None:
+                holder.load_state_dict(copy.deepcopy(position.bookmark.state))
+                holder.state_dict()  # torchdata's loader loads only now, drawing random numbers.
+                self._follow(position.bookmark, goes_on=goes_on)
+            elif goes_on and position.random is not None:
+                seen = self._odometer.iteration - position.first_iteration
+                over, strict = position.finished, not position.inexact
+                self._read(iter(()) if over else replayed(data, position.random, seen, strict))
+
+    def _follow(self, bookmark: Bookmark, *, goes_on: bool) -> None:
+        # Also for a pass that was left unfinished, which the next must not take up.
+        batches = iter(()) if bookmark.finished else iter(self._data)
+        if goes_on:
+            self._read(batches, finished=bookmark.finished)
+        elif bookmark.number != self.position.number:
+            sources.set_epoch(self._data, self.position.number - 1)
+
+    def _is_continuous(self) -> bool:
+        return bool(self._cut) or (self._one_shot and self.position.one_shot is not None)
+
+    def _keeps_its_place(self) -> bool:
+        stream = sources.root(self._data)
+        begun = inspect.isgenerator(stream) and inspect.getgeneratorstate(stream) != "GEN_CREATED"
+        return self._one_shot and (begun or self.position.one_shot is stream)
+
     def _turn(self) -> None:
-        self.position = Position(self.position.number + 1, self._odometer.iteration)
+        varies = sources.varies(self._data)
+        self.position = Position(
+            self.position.number + 1,
+            self._odometer.iteration,
+            made_with=RandomState.capture() if varies else None,
+            bookmark=None if varies else self.position.bookmark,
+        )
         self._pass = None
         sources.set_epoch(self._data, self.position.number - 1)
 
@@ -94,30 +177,19 @@ class Feed:
             yield self._current()
 
     def _current(self) -> Iterator[object]:
-        if self._pass is None:
-            generators = sources.generators_of(self._data)
-            if self.position.random is None:
-                self.position = attrs.evolve(self.position, random=RandomState.capture(generators))
-                self._pass = iter(self._data)
-            elif self.position.one_shot is self._data:
-                self._pass = iter(self._data)
-            else:
-                self._pass = self._replay(self.position.random)
-            if self._one_shot:
-                self.position = attrs.evolve(self.position, one_shot=self._data)
+        if self._pass is not None:
+            return self._pass
+        random = RandomState.capture(sources.generators_of(self._data))
+        self.position = attrs.evolve(self.position, random=random)
+        return self._read(iter(self._data))
+
+    def _read(self, batches: Iterator[object], *, finished: bool = False) -> Iterator[object]:
+        if self._one_shot:
+            self.position = attrs.evolve(self.position, one_shot=sources.root(self._data))
+        self._latest_read = (self.position.number, finished or self.position.finished)
+        self._pass = chain(batches, self._noting_the_end())
         return self._pass
 
-    def _replay(self, at_start: RandomState) -> Iterator[object]:
-        """Begin the pass as it was begun before, and skip what has been seen."""
-        seen = self._odometer.iteration - self.position.first_iteration
-        generators = sources.generators_of(self._data)
-        with kept_random_state(generators):
-            at_start.restore(generators)
-            batches = iter(self._data)
-            found = sum(1 for _ in islice(batches, seen))
-        if found < seen:
-            raise ValueError(
-                f"The run to carry on had taken {seen} batches from its data, but this data has "
-                f"only {found}. Pass the same data, or drop start= to begin anew."
-            )
-        return batches
+    def _noting_the_end(self) -> Iterator[object]:
+        self._latest_read = (self.position.number, True)
+        yield from ()

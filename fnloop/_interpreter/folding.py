@@ -33,9 +33,15 @@ class Folding:
         return CHANGED if isinstance(moment, BeforeStep) else self.finalise(moment)
 
     def finalise(self, moment: Moment) -> object:
-        if self._running and self._spec.publish is not None:
+        spec = self._spec
+        own = (self._state, self._running)
+        states = [
+            state for state, running in (moment.gather(own) if spec.merge else [own]) if running
+        ]
+        if states and spec.publish is not None:
             self._store(self._state, running=False)
-            self._switchboard.publish(self._spec.name, self._spec.publish(self._state))
+            joined = spec.merge(states) if spec.merge and len(states) > 1 else states[0]
+            self._switchboard.publish(spec.name, spec.publish(joined))
         return CHANGED
 
     def reset(self, moment: Moment) -> object:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from typing import Any, Generic, Self, TypeVar, cast
 
 import attrs
@@ -14,6 +16,7 @@ from fnloop import _arguments as arguments
 from fnloop._interpreter import check
 from fnloop._interpreter.handles import Attachments, Handle
 from fnloop._interpreter.job import Clocked, Job, limit_reached
+from fnloop._interpreter.keeping.custody import Custody
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Phase, Snapshot, Status
@@ -21,6 +24,7 @@ from fnloop._language.clock import Clock, Limits, limits_from
 from fnloop._language.groups import Group
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, active, joined_unchecked, plan
+from fnloop._support import ranks
 from fnloop._tables import Table, Tabular
 
 B = TypeVar("B")
@@ -39,6 +43,7 @@ class Loop(Tabular, Generic[B, O]):
             step's own `size_of`, as `train_step(size=)` sets it; or else the first dimension that
             the batch's tensors share, or 1 for a plain number. A group is the sum of its batches.
         timer: Gives the time in seconds.
+        distributed: With `False`, it acts as the only process even under `torchrun`.
     """
 
     step: Callable[[B], O]
@@ -46,6 +51,7 @@ class Loop(Tabular, Generic[B, O]):
     """What `using` has added."""
     _size: Callable[[B], int] | None
     _timer: Callable[[], float]
+    _distributed: bool
     _attachments: Attachments
 
     def __init__(
@@ -54,6 +60,7 @@ class Loop(Tabular, Generic[B, O]):
         *,
         size: Callable[[B], int] | None = None,
         timer: Callable[[], float] = time.monotonic,
+        distributed: bool = True,
     ) -> None:
         example = "fl.Loop(lambda batch: model(batch)), or fl.Loop.with_clock(step)"
         arguments.function(step, "The step", ("batch",), example)
@@ -61,16 +68,8 @@ class Loop(Tabular, Generic[B, O]):
         if size is not None:
             arguments.function(size, "size", ("batch",), "size=lambda batch: len(batch[0])")
         arguments.function(timer, "timer", (), "timer=time.monotonic")
-        self._assemble(step, plan(), size, timer)
-
-    def _assemble(
-        self,
-        step: Callable[[B], O],
-        own_plan: Plan[B, O],
-        size: Callable[[B], int] | None,
-        timer: Callable[[], float],
-    ) -> None:
-        values = (step, own_plan, size, timer, Attachments(own_plan))
+        empty: Plan[B, O] = plan()
+        values = (step, empty, size, timer, distributed, Attachments(empty))
         for name, value in zip(attrs.fields_dict(Loop), values, strict=True):
             object.__setattr__(self, name, value)
 
@@ -80,16 +79,18 @@ class Loop(Tabular, Generic[B, O]):
         *,
         size: Callable[[C], int] | None = None,
         timer: Callable[[], float] = time.monotonic,
+        distributed: bool = True,
     ) -> Loop[C, R]:
         """A loop whose step is called as `step(batch, clock)`."""
         example = "fl.Loop.with_clock(lambda batch, clock: train(batch, clock.iteration))"
         arguments.function(step, "The step", ("batch", "clock"), example)
-        return Loop(Clocked(step), size=size, timer=timer)
+        return Loop(Clocked(step), size=size, timer=timer, distributed=distributed)
 
     def using(self, *plans: Plan[B, O]) -> Self:
         """A new loop with these plans added, and without this one's attachments."""
         loop = copy.copy(self)
-        loop._assemble(self.step, joined_unchecked((self.plan, *plans)), self._size, self._timer)
+        object.__setattr__(loop, "plan", joined_unchecked((self.plan, *plans)))
+        object.__setattr__(loop, "_attachments", Attachments(loop.plan))
         return loop
 
     def attach(self, *plans: Plan[B, O]) -> Handle:
@@ -118,7 +119,7 @@ class Loop(Tabular, Generic[B, O]):
         samples: int | None = None,
         until_stopped: bool = False,
         epoch_length: int | None = None,
-        start: Result | None = None,
+        start: Result | str | os.PathLike[str] | None = None,
         parent: Moment | None = None,
     ) -> Result:
         """Run until the first limit is reached. With none, run one epoch.
@@ -131,7 +132,7 @@ class Loop(Tabular, Generic[B, O]):
             samples: A limit, on the sum of the batches' sizes.
             until_stopped: Run without a limit.
             epoch_length: Cut one continuing stream into epochs of this many iterations.
-            start: An earlier result to carry on from.
+            start: An earlier result, or a checkpoint file, to carry on from.
             parent: The outer loop's moment, if this run is part of another.
         """
         limits = limits_from(epochs, iterations, samples, until_stopped)
@@ -139,11 +140,11 @@ class Loop(Tabular, Generic[B, O]):
             epoch_length = arguments.whole(epoch_length, "epoch_length", "epoch_length=1000")
         if parent is not None:
             arguments.instance(parent, Moment, "parent", "a handler's moment", "parent=moment")
-        if start is not None:
-            example = "loop.run(data, epochs=20, start=result)"
-            arguments.instance(start, Result, "start", "the result of an earlier run", example)
-            if _is_over(start, limits):
-                return start
+        if not isinstance(start, Result | str | os.PathLike | None):
+            raise TypeError(
+                "start must be the result of an earlier run or a checkpoint's path, got "
+                f"{arguments.shown(start)}. For example: loop.run(data, epochs=20, start=result)"
+            )
         untyped: Loop[Any, object] = cast("Loop[Any, object]", self)
         job = Job(
             step=untyped.step,
@@ -154,11 +155,17 @@ class Loop(Tabular, Generic[B, O]):
             data=data,
             limits=limits,
             epoch_length=epoch_length,
-            start=Snapshot() if start is None else start._snapshot,
+            start=Snapshot(),
             parent=parent,
         )
-        check.data(job)
-        return Run(job).execute(self._attachments)
+        with nullcontext() if self._distributed else ranks.Alone(), Custody() as custody:
+            parts = active([joined_unchecked((self.plan, self.attached, job.extra_plan))])[0].parts
+            if earlier := custody.find_start(job, parts, start):
+                if _is_over(earlier.result, limits, earlier.saved_limits):
+                    return earlier.result
+                job = attrs.evolve(job, start=earlier.result._snapshot)
+            check.data(job)
+            return Run(job, custody).execute(self._attachments)
 
     def _table(self) -> Table:
         return joined_unchecked((self.plan, self.attached))._table()
@@ -167,17 +174,21 @@ class Loop(Tabular, Generic[B, O]):
         return f"<Loop around {arguments.label_of(self.step)}, {len(self.plan.parts)} parts>"
 
 
-def _is_over(start: Result, limits: Limits) -> bool:
+def _is_over(start: Result, limits: Limits, saved_limits: Limits | None) -> bool:
     """Whether nothing is left to do after an earlier run. If so, say why."""
+    anew = "drop start=" if saved_limits is None else "name another folder for the checkpoints"
     if start.status is Status.STOPPED:
-        why = f"was stopped for good ({start.reason}). Drop start= to begin anew"
+        why = f"was stopped for good ({start.reason}). To begin anew, {anew}"
+    elif start.status is Status.EXHAUSTED and limits == saved_limits:
+        why = f"is over ({start.reason}). To begin anew, {anew}"
     elif start.status is not Status.SUSPENDED and (
         reached := limit_reached(
             limits, start.clock, in_epoch=start._snapshot.phase is Phase.IN_EPOCH
         )
     ):
-        why = f"has already {reached}. Limits include the earlier run, so pass a higher one"
+        why = f"has already {reached}. Limits include the earlier run, so pass a higher one; or {anew}"
     else:
         return False
-    arguments.warn(f"No step was taken: the run to carry on {why}.")
+    if ranks.world()[0] == 0:
+        arguments.warn(f"No step was taken: the run to carry on {why}.")
     return True

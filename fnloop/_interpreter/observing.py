@@ -58,10 +58,10 @@ class Observing:
     ) -> T:
         if not self._observers:
             return work()
-        began = self._odometer.clock()
+        clock, began = self._odometer.clock(), self._odometer.own_seconds()
         try:
             return work()
         finally:
-            span = Span(kind, name, event, began, self._odometer.clock().seconds - began.seconds)
+            span = Span(kind, name, event, clock, self._odometer.own_seconds() - began)
             for observer in list(self._observers.values()):
                 observer(span)

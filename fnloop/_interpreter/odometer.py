@@ -14,7 +14,7 @@ M = TypeVar("M", bound=Moment)
 class Odometer:
     """Counts iterations, epochs, samples and seconds, and stamps moments with them."""
 
-    __slots__ = ("board", "frame", "iteration", "origin", "samples", "size", "timer")
+    __slots__ = ("_own", "board", "frame", "iteration", "origin", "samples", "size", "timer")
 
     def __init__(
         self, setting: Setting, board: Board, timer: Callable[[], float], start: Clock
@@ -24,6 +24,7 @@ class Odometer:
         self.board = board
         self.timer = timer
         self.origin = timer() - start.seconds
+        self._own = (timer, self.origin)
         self.iteration = start.iteration
         self.samples = start.samples
         self.size: int | None = None
@@ -36,10 +37,14 @@ class Odometer:
     def begin_epoch(self, length: int | None) -> None:
         self.frame = Frame(self.frame.setting, self.frame.epoch + 1, self.iteration, length)
 
-    def count(self, batch: object) -> int:
-        self.size = self.frame.setting.size_of(batch)
-        self.samples = (self.samples or 0) + self.size
-        return self.samples
+    def own_seconds(self) -> float:
+        """By this process's timer, whatever the ranks have agreed on."""
+        timer, origin = self._own
+        return timer() - origin
+
+    def hold_at(self, seconds: float) -> None:
+        """Show this time until the next is agreed on."""
+        self.timer, self.origin = lambda: seconds, 0.0
 
     def clock(self) -> Clock:
         _, epoch, base, length = self.frame

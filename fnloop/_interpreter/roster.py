@@ -11,6 +11,7 @@ import attrs
 
 from fnloop._interpreter.channel import Channel, Slot
 from fnloop._interpreter.folding import Folding, fold_states
+from fnloop._interpreter.keeping.specs import Keeper
 from fnloop._interpreter.odometer import Odometer
 from fnloop._interpreter.scopes import Scopes
 from fnloop._interpreter.snapshot import Snapshot
@@ -19,8 +20,9 @@ from fnloop._language.events import Events, Trigger
 from fnloop._language.filters import Filter
 from fnloop._language.ledger import Folded
 from fnloop._language.moments import Moment
-from fnloop._language.plan import AnyPlan, During, Fold, Handler, Observer, Scope, Stage
+from fnloop._language.plan import AnyPlan, During, Fold, Handler, MainOnly, Observer, Scope, Stage
 from fnloop._language.primitives import Span
+from fnloop._support import ranks
 
 
 @attrs.define(eq=False)
@@ -28,6 +30,8 @@ class _Member:
     key: int
     plan: AnyPlan
     withdrawn: bool = False
+    alone: bool = False
+    """Whether the part being activated is for rank 0 only."""
     detached: set[int] = attrs.Factory(set)
     """The indices of the parts that returned `Detach`."""
     slots: list[Slot] = attrs.Factory(list)
@@ -52,6 +56,7 @@ class Roster:
         self._saved_folds = dict(start.folds)
         self._saved_detached = start.detached
         self.inbox: deque[_Member] = deque()
+        self.keepers: dict[Keeper, None] = {}
         self.observers: dict[AnyPlan, Callable[[Span], object]] = {}
 
     def admit(self, key: int, plan: AnyPlan) -> None:
@@ -79,12 +84,25 @@ class Roster:
                 member.detached.add(index)
         self.take_inbox(Events.STARTED)
 
+    def close(self) -> None:
+        """Undo the cycles, so that the run's data and model go as soon as the user drops them."""
+        for member in [*self._members.values(), *self.inbox]:
+            member.undo.close()
+            member.slots.clear()
+        self._switchboard.close()
+
     def take_inbox(self, event: Trigger[Moment]) -> None:
         while self.inbox:
             member = self.inbox.popleft()
+            main_only = self._main_only(member.plan)
             for index, part in enumerate(member.plan.parts):
-                if not member.withdrawn and index not in member.detached:
+                member.alone = part in main_only
+                if member.withdrawn or index in member.detached:
+                    continue
+                if not member.alone:
                     self._activate(member, index, part, event)
+                elif self._odometer.frame.setting.rank == 0:
+                    ranks.alone(self._activate)(member, index, part, event)
             if member.withdrawn:
                 member.undo.close()
 
@@ -100,6 +118,13 @@ class Roster:
 
     def detached(self) -> frozenset[tuple[str, int]]:
         return frozenset(place for place, member, i in self._places() if i in member.detached)
+
+    def _main_only(self, plan: AnyPlan) -> set[AnyPlan]:
+        if self._odometer.frame.setting.world_size == 1:
+            return set()
+        marks = [part for part in plan.parts if isinstance(part, MainOnly)]
+        # A checkpoint needs every rank's state, and is written once as it is.
+        return {part for mark in marks for part in mark.company if not isinstance(part, Keeper)}
 
     def _places(self) -> Iterator[tuple[tuple[str, int], _Member, int]]:
         """How another run finds each handler: by its label, and which of that label it is."""
@@ -121,6 +146,11 @@ class Roster:
         elif isinstance(part, During):
             where = [(self._switchboard.around, part.only)]
             self._plug(member, where, lambda moment: part, Stage.REACT, part.label)
+        elif isinstance(part, Keeper):
+            self.keepers[part] = None
+            member.undo.callback(self._switchboard.interrupt)
+            member.undo.callback(self.keepers.pop, part, None)
+            self._switchboard.interrupt()
 
     def _activate_fold(self, member: _Member, fold: Fold[object, Never, Never]) -> None:
         saved = self._saved_folds.pop(fold.name, None)
@@ -165,6 +195,7 @@ class Roster:
         index: int | None = None,
     ) -> None:
         plugged: list[tuple[Channel, Slot]] = []
+        call = ranks.alone(call) if member.alone else call
 
         def unplug() -> None:
             while plugged:

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import attrs
 
@@ -25,7 +26,12 @@ class Status(enum.Enum):
     STOPPED = "stopped"
     """A handler returned `Stop`. It is over for good."""
     SUSPENDED = "suspended"
-    """A handler returned `Suspend`. It can be carried on."""
+    """A handler returned `Suspend`, or a signal came. It can be carried on."""
+
+
+class Ending(NamedTuple):
+    status: Status
+    reason: str
 
 
 class Phase(enum.Enum):
@@ -43,6 +49,8 @@ class Snapshot:
 
     clock: Clock = Clock()
     phase: Phase = Phase.UNSTARTED
+    stopping: str | None = None
+    """The reason of a `Stop` that is taking effect."""
     position: Position = attrs.Factory(Position)
     random: RandomState | None = None
     tallies: Mapping[Trigger[Moment], Tally] = attrs.Factory(dict)

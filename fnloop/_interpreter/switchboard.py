@@ -81,6 +81,10 @@ class Switchboard:
         for channel in (self.started, self.around, self.completed):
             channel.wake()
 
+    def close(self) -> None:
+        for channel in (*self._channels.values(), self.around):
+            channel.close()
+
     def interrupt(self) -> None:
         self.interrupted = True
         self.completed.wake()

@@ -42,6 +42,7 @@ class Setting:
     data: object
     size_of: Callable[[object], int]
     read: Callable[[Ledger], Readings]
+    gather: Callable[[Any], list[Any]]
     scopes: object
     """The run's open scopes, through which an inner run shares the keyed ones."""
 
@@ -172,6 +173,10 @@ class Moment:
     def results(self) -> Mapping[str, object]:
         """Published values that are not numbers, such as a confusion matrix."""
         return self._frame.setting.read(self._ledger).results
+
+    def gather(self, value: T, /) -> list[T]:
+        """Each rank's value, by rank. All ranks must call this at the same event."""
+        return self._frame.setting.gather(value)
 
     def state(self, fold: Fold[T, Never, Never], /) -> T:
         """The state of a fold."""

@@ -144,6 +144,7 @@ class Fold(Plan[B_contra, O_contra], Generic[T_co, B_contra, O_contra]):
     reset: Trigger[Moment] | None
     stage: Stage
     publish: Callable[[object], object] | None
+    merge: Callable[[list[object]], object] | None
 
     @property
     def label(self) -> str:
@@ -200,6 +201,14 @@ class Alone(Plan[object, object]):
 
     def __repr__(self) -> str:
         return "alone()"
+
+
+@attrs.frozen(eq=False, repr=False)
+class MainOnly(Plan[object, object]):
+    company: tuple[AnyPlan, ...]
+
+    def __repr__(self) -> str:
+        return "main_only()"
 
 
 def active(plans: Sequence[AnyPlan]) -> Sequence[AnyPlan]:

@@ -21,6 +21,7 @@ from fnloop._language.plan import (
     During,
     Fold,
     Handler,
+    MainOnly,
     Observer,
     Plan,
     Resource,
@@ -129,18 +130,21 @@ def fold(
     name: str, when: Trigger[AfterStep[object, object]], initial: S,
     fn: Callable[[S, AfterStep[B, O]], S], *, reset: Trigger[Moment] | None = ...,
     stage: Stage = ..., publish: Callable[[S], object] | None = ...,
+    merge: Callable[[list[S]], S] | None = ...,
 ) -> Fold[S, B, O]: ...
 @overload
 def fold(
     name: str, when: Trigger[BeforeStep[object]], initial: S,
     fn: Callable[[S, BeforeStep[B]], S], *, reset: Trigger[Moment] | None = ...,
     stage: Stage = ..., publish: Callable[[S], object] | None = ...,
+    merge: Callable[[list[S]], S] | None = ...,
 ) -> Fold[S, B, object]: ...
 @overload
 def fold(
     name: str, when: Trigger[M], initial: S,
     fn: Callable[[S, M], S], *, reset: Trigger[Moment] | None = ...,
     stage: Stage = ..., publish: Callable[[S], object] | None = ...,
+    merge: Callable[[list[S]], S] | None = ...,
 ) -> Fold[S, object, object]: ...
 # fmt: on
 def fold(
@@ -152,6 +156,7 @@ def fold(
     reset: Trigger[Moment] | None = None,
     stage: Stage = Stage.REACT,
     publish: Callable[[Any], object] | None = None,
+    merge: Callable[[list[Any]], object] | None = None,
 ) -> Fold[S, Any, Any]:
     """Keep a state, as `state = fn(state, moment)`. Read it with `moment.state` or `result.state`.
 
@@ -164,6 +169,7 @@ def fold(
         stage: Where it runs among the handlers of one event.
         publish: Gives the metric's value from the state. After an iteration's event the value is
             running, until the epoch ends or is cut short. After any other it is final at once.
+        merge: With several processes, joins the ranks' states for each final value.
     """
     example = 'fl.fold("steps", Events.ITERATION_COMPLETED, 0, lambda n, moment: n + 1)'
     arguments.text(name, "A fold's name", example)
@@ -174,7 +180,9 @@ def fold(
         require_trigger(reset, "reset")
     if publish is not None:
         arguments.function(publish, "publish", ("state",), "publish=lambda state: state")
-    return Fold(name, when, initial, fn, reset, stage, publish)
+    if merge is not None:
+        arguments.function(merge, "merge", ("states",), "merge=sum")
+    return Fold(name, when, initial, fn, reset, stage, publish, merge)
 
 
 def scope(
@@ -243,6 +251,12 @@ def alone(*plans: Plan[B, O]) -> Plan[B, O]:
     """
     company = plan(*plans)
     return plan(Alone(company.parts), company)
+
+
+def main_only(*plans: Plan[B, O]) -> Plan[B, O]:
+    """These plans on rank 0 alone. Their metrics and inner runs involve no other rank."""
+    company = plan(*plans)
+    return plan(MainOnly(company.parts), company)
 
 
 class Span(NamedTuple):

@@ -47,6 +47,7 @@ def mean(name: str, fn: Callable[..., Amount], *, with_batch: bool = False) -> P
             reset=Events.EPOCH_STARTED,
             stage=Stage.MEASURE,
             publish=lambda state: state[0] / state[1] if state[1] else math.nan,
+            merge=lambda states: (sum(float(t) for t, _ in states), sum(n for _, n in states)),
         ),
     )
 
@@ -73,7 +74,13 @@ def smoothed(
         return average
 
     return fold(
-        name, Events.ITERATION_COMPLETED, None, blend, stage=Stage.MEASURE, publish=lambda x: x
+        name,
+        Events.ITERATION_COMPLETED,
+        None,
+        blend,
+        stage=Stage.MEASURE,
+        publish=lambda x: x,
+        merge=lambda averages: sum(float(each or 0) for each in averages) / len(averages),
     )
 
 

@@ -26,8 +26,8 @@ def collect(
 def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -> Plan[Any, Any]:
     """Keep `fn(output)` of each batch, detached and on the CPU, such as the predictions.
 
-    When the epoch ends or is cut short, `results[name]` is a list with one item for each batch.
-    With `with_batch=True`, `fn` gets `(batch, output)`.
+    When the epoch ends or is cut short, `results[name]` is a list with one item for each batch,
+    rank after rank. With `with_batch=True`, `fn` gets `(batch, output)`.
     """
     select = selector(name, fn, with_batch, 'fl.collect("logits", lambda out: out.prediction)')
     # The items, and how many of them have been published.
@@ -42,9 +42,9 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
                 items.append(map_tensors(lambda t: t.detach().to("cpu", copy=True), item))
         elif moment.event is Events.EPOCH_STARTED:
             held.value = ([], 0)
-        elif len(items) > shown:
+        elif any(moment.gather(len(items) > shown)):
             held.value = (items, len(items))
-            return Publish({name: list(items)})
+            return Publish({name: [item for each in moment.gather(items) for item in each]})
         return None
 
     when = (

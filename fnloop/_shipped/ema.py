@@ -1,5 +1,6 @@
 """An exponential moving average of a model's weights."""
 
+from collections.abc import Callable
 from itertools import chain
 
 import torch
@@ -36,8 +37,7 @@ def ema(
     if isinstance(average, swa_utils.AveragedModel):
         if decay is not None:
             raise TypeError("An AveragedModel has its own rule. Drop decay=, or pass a plain copy.")
-        own_rule = arguments.labelled("ema", lambda moment: average.update_parameters(model))
-        return on(when, own_rule, stage=Stage.UPDATE)
+        return _updating(average, when, lambda moment: average.update_parameters(model))
     decay = arguments.real(0.999 if decay is None else decay, "decay", _EXAMPLE, least=0, below=1)
     blend = swa_utils.get_ema_multi_avg_fn(decay)  # type: ignore[no-untyped-call]  # torch has none
 
@@ -54,6 +54,13 @@ def ema(
             for means, weights in kinds.values():
                 blend(means, weights, None)
 
+    return _updating(average, when, update)
+
+
+def _updating(
+    average: nn.Module, when: Trigger[Moment], update: Callable[[Moment], None]
+) -> Plan[object, object]:
+    vars(update)["updates"] = [average]  # So that a checkpoint notices if it is left out.
     return on(when, arguments.labelled("ema", update), stage=Stage.UPDATE)
 
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
 from fnloop import _arguments as arguments
 from fnloop._interpreter.loop import Loop
@@ -15,8 +16,10 @@ from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
 from fnloop._shipped.cells import Cell
-from fnloop._support import sources
+from fnloop._support import ranks, sources, wrappers
 from fnloop._support.randomness import kept_random_state
+from fnloop._support.reach import reached
+from fnloop._support.stateful import is_stateful
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -42,10 +45,13 @@ def evaluate(
     models = _modules([model] if isinstance(model, nn.Module) else model)
     _require_rereadable(data)
 
+    wrapped = reached(DistributedDataParallel, loop.step)
+
     def prepare(moment: Moment) -> AbstractContextManager[Cell[int]]:
         loop.check()
         if not _BETWEEN_EPOCHS.issuperset(when.events):
             _refuse_disturbing(name, data, moment.data)
+        _refuse_uneven_shards(models, data, moment)
         return nullcontext(Cell(-1))  # The iteration of the latest evaluation.
 
     held = scope(prepare, name=name)
@@ -55,7 +61,7 @@ def evaluate(
         if latest.value == moment.iteration:
             return None
         latest.value = moment.iteration
-        with _evaluating(models, sources.generators_of(data)):
+        with _evaluating(models, data, wrapped):
             result = loop.run(data, parent=moment)
         values = {**result.metrics, **result.results}
         return Publish({f"{name}/{key}": value for key, value in values.items()})
@@ -73,21 +79,28 @@ def eval_mode(*models: nn.Module) -> Plan[object, object]:
     Afterwards each submodule's mode and the random state are as before.
     """
     checked = _modules(models)
-    return scope(
-        arguments.labelled(
-            "eval_mode", lambda moment: _evaluating(checked, sources.generators_of(moment.data))
-        )
-    )
+
+    def opened(moment: Moment) -> AbstractContextManager[None]:
+        _refuse_uneven_shards(checked, moment.data, moment)
+        return _evaluating(checked, moment.data, reached(DistributedDataParallel, moment.step))
+
+    return scope(arguments.labelled("eval_mode", opened))
 
 
 @contextmanager
-def _evaluating(models: Sequence[nn.Module], generators: list[torch.Generator]) -> Iterator[None]:
+def _evaluating(
+    models: Sequence[nn.Module], data: object, wrapped: Sequence[nn.Module]
+) -> Iterator[None]:
     modes = [(module, module.training) for model in models for module in model.modules()]
     try:
         for model in models:
             model.eval()
         # Not inference_mode: tensors that a model caches under it break a later backward pass.
-        with torch.no_grad(), kept_random_state(generators):
+        with (
+            torch.no_grad(),
+            kept_random_state(sources.generators_of(data)),
+            wrappers.without_buffer_sync([*models, *wrapped], together=ranks.world()[1] > 1),
+        ):
             yield
     finally:
         # Parents come first. train() is called, not the flag set, as modules may override it.
@@ -107,7 +120,7 @@ def _modules(models: object) -> tuple[nn.Module, ...]:
 
 def _require_rereadable(data: object) -> None:
     sources.require_iterable(data, _EXAMPLE)
-    if sources.length_of(data) == 0:
+    if sources.length_of(data) == 0 and ranks.world()[1] == 1:
         raise sources.no_batches()
     if sources.is_one_shot(data):
         raise ValueError(
@@ -116,12 +129,25 @@ def _require_rereadable(data: object) -> None:
         )
 
 
+def _refuse_uneven_shards(models: Sequence[nn.Module], data: object, moment: Moment) -> None:
+    """FSDP gathers its parameters in every forward pass, so all ranks must make as many."""
+    if moment.world_size > 1 and wrappers.sharded(models):
+        lengths = moment.gather(sources.length_of(data))
+        if len(lengths) < moment.world_size or len(set(lengths)) > 1 or None in lengths:
+            raise ValueError(
+                "A sharded model can be evaluated only by all ranks, with the same number of "
+                f"batches on each, but they have {lengths}. Use fl.loader(dataset, batch_size) "
+                "with a batch size above 1, which evens out the batches without padding."
+            )
+
+
 def _refuse_disturbing(name: str, data: object, training_data: object) -> None:
     in_training = {id(piece) for piece in sources.pieces(training_data)}
     for piece in sources.pieces(data):
-        if id(piece) in in_training and getattr(piece, "persistent_workers", False):
+        one_pass_at_a_time = getattr(piece, "persistent_workers", False) or is_stateful(piece)
+        if id(piece) in in_training and one_pass_at_a_time:
             raise ValueError(
                 f"The evaluation {name!r} reads the training loader in mid-epoch, which would "
-                "restart its persistent workers' pass. Give it a loader of its own: "
+                "lose its place in the pass. Give it a loader of its own: "
                 "DataLoader(train_loader.dataset, batch_size=...)."
             )

@@ -79,7 +79,8 @@ def lr_finder(
 
     def smooth(curve: _Curve, moment: AfterStep[object, Any]) -> _Curve:
         first, average, _, lowest = curve
-        value = float(amount(loss(moment.output), "lr_finder()"))
+        own = float(amount(loss(moment.output), "lr_finder()"))
+        value = sum(moment.gather(own)) / moment.world_size
         average = _DECAY * average + (1 - _DECAY) * value
         smoothed = average / (1 - _DECAY**moment.iteration)
         return value if moment.iteration == 1 else first, average, smoothed, min(lowest, smoothed)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, Literal, Protocol, TypeVar, overload
 
+import torch
 from torch import Tensor, nn
 
 from fnloop import _arguments as arguments
@@ -13,6 +14,7 @@ from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
+from fnloop._shipped import metric_states
 from fnloop._shipped.averages import selector
 from fnloop._support.nested import map_tensors
 
@@ -55,12 +57,12 @@ def metric(
             f"The metric {name!r} needs an object with update, compute and reset, got "
             f"{arguments.shown(prototype)}. For example: {example}"
         )
-    held = scope(lambda moment: nullcontext(_Meter(copy.deepcopy(prototype))), name=name)
+    held = scope(lambda moment: nullcontext(_Meter(name, prototype)), name=name)
 
     def measure(moment: Moment) -> Publish | None:
         meter = moment.resource(held)
         if not isinstance(moment, AfterStep):
-            return Publish({name: meter.compute()}) if meter.unpublished else None
+            return meter.final(moment)
         for part in moment.parts:
             inputs = select(part.batch, part.output)
             if not isinstance(inputs, tuple):
@@ -79,10 +81,18 @@ def metric(
 class _Meter:
     """One run's copy of a metric object."""
 
-    def __init__(self, metric: MetricObject) -> None:
-        self._metric = metric
+    def __init__(self, name: str, prototype: MetricObject) -> None:
+        self._name = name
+        self._prototype = prototype
+        self._metric = self._fresh()
         self._epoch: int | None = None
-        self.unpublished = False
+        self._device: torch.device | None = None
+        self._unpublished = False
+
+    def _fresh(self) -> MetricObject:
+        metric = copy.deepcopy(self._prototype)
+        metric_states.keep_to_itself(metric)
+        return metric
 
     def update(self, epoch: int, inputs: tuple[object, ...]) -> None:
         tensors: list[Tensor] = []
@@ -96,17 +106,36 @@ class _Meter:
         if epoch != self._epoch:
             self._epoch = epoch
             self._metric.reset()
-            if tensors and isinstance(self._metric, nn.Module):
-                self._metric.to(tensors[0].device)
+        if self._device is None and tensors and isinstance(self._metric, nn.Module):
+            self._device = tensors[0].device
+            self._metric.to(self._device)
         self._metric.update(*inputs)
-        self.unpublished = True
+        self._unpublished = True
 
-    def compute(self) -> object:
-        self.unpublished = False
-        return self._metric.compute()
+    def final(self, moment: Moment) -> Publish | None:
+        unpublished, self._unpublished = self._unpublished, False
+        metric = self._metric
+        if moment.world_size > 1 and metric_states.can_merge(metric):
+            own = metric_states.state_of(metric) if unpublished else None
+            states = [state for state in moment.gather(own) if state is not None]
+            if unpublished := bool(states):
+                metric = self._fresh()
+                metric.reset()
+                metric_states.merge(metric, states)
+                if isinstance(metric, nn.Module):
+                    metric.to(self._device or "cpu")
+        elif moment.world_size > 1 and len(moment.gather(None)) > 1:
+            arguments.warn(
+                f"The metric {self._name!r} is no torchmetrics object, so its value is each rank's "
+                "own, unless its compute() joins them. Use torchmetrics or fl.fold(merge=)."
+            )
+        return Publish({self._name: metric.compute()}) if unpublished else None
 
     def state_dict(self) -> dict[str, object]:
-        return dict(vars(self))
+        state = metric_states.state_of(self._metric)
+        return {"epoch": self._epoch, "unpublished": self._unpublished, "metric": state}
 
-    def load_state_dict(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._epoch, self._unpublished = state["epoch"], state["unpublished"]
+        self._metric.reset()
+        metric_states.restore(self._metric, state["metric"])

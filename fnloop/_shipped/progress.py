@@ -45,7 +45,8 @@ def progress(
     def opened(moment: Moment) -> closing[_Display]:
         stream = file or sys.stderr
         live = stream.isatty() or type(stream).__module__.startswith("ipykernel")
-        return closing((_Bar if live else _Lines)(stream, label, metrics, moment))
+        kind = _Display if moment.rank else _Bar if live else _Lines
+        return closing(kind(stream, label, metrics, moment))
 
     display = scope(arguments.labelled("progress", opened))
 
@@ -94,7 +95,7 @@ class _Display:
         pass
 
     def _draw(self, moment: Moment, total: int | None) -> None:
-        raise NotImplementedError
+        """Only rank 0 shows anything."""
 
     def _total(self, moment: Moment) -> int | None:
         """The best guess of the run's last iteration."""

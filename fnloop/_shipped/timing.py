@@ -38,10 +38,15 @@ def throughput(*, samples: bool = True) -> Plan[object, object]:
 
     def extend(marks: tuple[_Mark, ...], moment: Moment) -> tuple[_Mark, ...]:
         # Attached in mid-epoch, it counts from the first iteration that it sees.
-        return moment.state(began) or (marks[0] if marks else mark(moment)), mark(moment)
+        first, now = moment.state(began) or (marks[0] if marks else mark(moment)), mark(moment)
+        if moment.world_size > 1 and torch.is_grad_enabled():
+            # Ranks that train show the time that they agreed on before this step.
+            counts = max(first[1:], marks[2][1:]) if marks else first[1:]
+            return first, (now[0], *counts), now
+        return first, now
 
     def rates(marks: tuple[_Mark, ...]) -> dict[str, float]:
-        seconds, *counts = (last - first for first, last in zip(*marks, strict=True))
+        seconds, *counts = (last - first for first, last in zip(*marks[:2], strict=True))
         names = ("iterations", "samples") if samples else ("iterations",)
         pairs = zip(names, counts, strict=False)
         return {name: count / seconds if seconds else math.nan for name, count in pairs}

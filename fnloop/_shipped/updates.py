@@ -1,20 +1,24 @@
 """`train_step`: one update of the weights, from one batch or a group of them."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar, cast, overload
+from contextlib import nullcontext
+from typing import Any, Generic, TypeVar, cast, overload
 
 import attrs
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fnloop import _arguments as arguments
 from fnloop._language.groups import Group
 from fnloop._shipped.forward import Supervised
+from fnloop._support import ranks, wrappers
 from fnloop._support.nested import default_size, map_tensors
 from fnloop._support.outputs import WithLoss, joined, loss_of
+from fnloop._support.reach import reached
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -35,6 +39,8 @@ class TrainStep(Generic[B, O]):
     _scaler: GradScaler | None
     size_of: Callable[[B], int] | None
     """Counts a batch. A `Loop` without a `size=` of its own uses this."""
+    _parallel: bool
+    _sharded: bool
     _mode_checked: bool = False
 
     @overload
@@ -45,7 +51,10 @@ class TrainStep(Generic[B, O]):
         if not self._mode_checked:
             self._check_mode()
         self._optimizer.zero_grad()
-        output = self._accumulate(batch) if isinstance(batch, Group) else self._backward(batch, 1)
+        if isinstance(batch, Group):
+            output = self._accumulate(batch)
+        else:
+            output = self._backward(batch, self._weight(batch) if self._parallel else 1)
         self._update()
         return output
 
@@ -53,10 +62,35 @@ class TrainStep(Generic[B, O]):
         sizes = group.sizes(self.size_of or default_size)
         total = sum(sizes) or 1
         shares = [size / total for size in sizes]
-        outputs = [self._backward(*each) for each in zip(group, shares, strict=True)]
+        weight = self._weight(group, sum(sizes)) if self._parallel else 1
+        if (
+            self._sharded
+            and ranks.world()[1] > 1
+            and len({n for (n,) in ranks.exchange([len(group)])}) > 1
+        ):
+            raise ValueError(
+                "A sharded model needs groups of as many batches on every rank. Use fl.loader, "
+                "which gives the ranks equal numbers of batches."
+            )
+        *earlier, last = [(batch, s * weight) for batch, s in zip(group, shares, strict=True)]
+        with wrappers.without_gradient_sync(self._model) if self._parallel else nullcontext():
+            outputs = [self._backward(*each) for each in earlier]
+        outputs.append(self._backward(*last))
         output = joined(outputs, shares)
         group.report(outputs, output)
         return output
+
+    def _weight(self, batch: Any, size: int | None = None) -> float:
+        """This rank's weight in the average of gradients, so that it is the joined batch's."""
+        rank, world_size = ranks.world()
+        if world_size == 1:
+            return 1
+        sizes = ranks.sizes_of(batch)
+        if sizes is None:
+            if size is None:
+                size = self.size_of(batch) if self.size_of else _size_if_clear(batch)
+            sizes = ranks.exchange_sizes(None, int(size))
+        return sizes[rank] * world_size / (sum(sizes) or 1)
 
     def _backward(self, batch: B, weight: float) -> O:
         output = self._forward(batch)
@@ -65,7 +99,8 @@ class TrainStep(Generic[B, O]):
             raise _unusable(loss)
         if weight != 1:
             loss = loss * weight
-        if weight:  # The mean over a batch of size 0 is NaN.
+        # The mean over a batch of size 0 is NaN, but other ranks wait for this backward pass.
+        if weight or self._parallel:
             torch.autograd.backward(loss if self._scaler is None else self._scaler.scale(loss))
         return _detached(output)
 
@@ -128,7 +163,14 @@ def train_step(
         arguments.instance(scaler, GradScaler, "scaler", "a GradScaler", 'GradScaler("cuda")')
     if size is not None:
         arguments.function(size, "size", ("batch",), "size=lambda batch: len(batch[0])")
-    return TrainStep(forward, model, optimizer, scheduler, clip_norm, scaler, size)
+    # The forward function may hold the wrapper, where `model` is the module inside it.
+    outer = [w for w in reached(DistributedDataParallel, forward) if w.module is model]
+    model = outer[0] if outer else model
+    sharded = bool(wrappers.sharded([model]))
+    parallel = sharded or bool(wrappers.replicated([model]))
+    return TrainStep(
+        forward, model, optimizer, scheduler, clip_norm, scaler, size, parallel, sharded
+    )
 
 
 def require_optimizer(optimizer: Optimizer, model: nn.Module, example: str) -> None:
@@ -149,6 +191,13 @@ def _require_scheduler(scheduler: LRScheduler, optimizer: Optimizer) -> None:
         )
     if scheduler.optimizer is not optimizer:
         raise ValueError("The scheduler belongs to another optimizer. Build it from this one.")
+
+
+def _size_if_clear(batch: object) -> int:
+    try:
+        return default_size(batch)
+    except ValueError:  # The ranks then weigh the same, as in plain DDP.
+        return 1
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -3,12 +3,16 @@
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import attrs
 import numpy as np
 import torch
 from torch import Tensor
+
+PrivateGenerator: TypeAlias = (
+    torch.Generator | random.Random | np.random.Generator | np.random.RandomState
+)
 
 
 @attrs.frozen(eq=False)
@@ -17,19 +21,19 @@ class RandomState:
     numpy: dict[str, Any]
     cpu: Tensor
     accelerators: dict[str, list[Tensor]]
-    private: list[Tensor]
+    private: list[Any]
 
     @classmethod
-    def capture(cls, generators: Sequence[torch.Generator] = ()) -> Self:
+    def capture(cls, generators: Sequence[PrivateGenerator] = (), *, host: bool = False) -> Self:
         return cls(
             random.getstate(),
             np.random.get_state(legacy=False),  # noqa: NPY002 - users draw from the global one
             torch.get_rng_state(),
-            _accelerator_states(),
-            [generator.get_state() for generator in generators],
+            {} if host else _accelerator_states(),
+            [_state_of(generator) for generator in generators],
         )
 
-    def restore(self, generators: Sequence[torch.Generator] = ()) -> None:
+    def restore(self, generators: Sequence[PrivateGenerator] = ()) -> None:
         random.setstate(self.python)
         np.random.set_state(self.numpy)  # noqa: NPY002 - as above
         torch.set_rng_state(self.cpu)
@@ -38,7 +42,43 @@ class RandomState:
             for index, state in enumerate(states[: module.device_count()]):
                 module.set_rng_state(state, index)
         for generator, state in zip(generators, self.private, strict=False):
-            generator.set_state(state)
+            _set_state(generator, state)
+
+    def shares_draws(self, before: Self, truly: Self) -> bool:
+        """Whether a global generator has moved since `before`, but not to where it `truly` went."""
+        triples = zip(self._globals(), before._globals(), truly._globals(), strict=True)
+        return any(now != earlier and now != true for now, earlier, true in triples)
+
+    def _globals(self) -> tuple[object, ...]:
+        numpy = {key: np.asarray(value).tolist() for key, value in self.numpy["state"].items()}
+        return self.python, numpy, self.cpu.tolist()
+
+
+def seed_globals(seed: int) -> None:
+    """Seed the host's generators. `torch.manual_seed` is slow, and reseeds accelerators too."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    # NumPy's generator is the same kind as torch's, and must not draw the same numbers.
+    np.random.seed(seed ^ 0x9E3779B9)  # noqa: NPY002 - users draw from the global one
+
+
+def _state_of(generator: PrivateGenerator) -> object:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.get_state()
+
+
+def _set_state(generator: PrivateGenerator, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        generator.set_state(state)
 
 
 def _accelerator_states() -> dict[str, list[Tensor]]:
@@ -54,7 +94,7 @@ def _accelerator_states() -> dict[str, list[Tensor]]:
 
 
 @contextmanager
-def kept_random_state(generators: Sequence[torch.Generator] = ()) -> Iterator[None]:
+def kept_random_state(generators: Sequence[PrivateGenerator] = ()) -> Iterator[None]:
     state = RandomState.capture(generators)
     try:
         yield

@@ -1,16 +1,19 @@
 """Finding the optimizers, schedulers and scalers that a function uses."""
 
 import contextlib
+import dis
 import functools
 import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType
-from typing import Final, TypeAlias
+from typing import Final, TypeAlias, TypeVar
 
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+
+T = TypeVar("T")
 
 Trainer: TypeAlias = Optimizer | LRScheduler | GradScaler
 
@@ -19,8 +22,23 @@ _LARGEST_CONTAINER: Final = 32
 
 
 def trainers_in(*functions: object) -> list[Trainer]:
+    return [
+        *reached(Optimizer, *functions),
+        *reached(LRScheduler, *functions),
+        *(scaler for scaler in reached(GradScaler, *functions) if scaler.is_enabled()),
+    ]
+
+
+def schedulers_within(objects: Iterable[object]) -> list[LRScheduler]:
+    """The schedulers among the objects, and those that they chain."""
+    outer = [each for each in objects if isinstance(each, LRScheduler)]
+    inner = [each for scheduler in outer for each in getattr(scheduler, "_schedulers", ())]
+    return outer + schedulers_within(inner) if inner else outer
+
+
+def reached(kind: type[T], *functions: object) -> list[T]:
     """Those that the functions name, close over or hold as attributes, a few levels down."""
-    found: list[Trainer] = []
+    found: list[T] = []
     seen: dict[int, object] = {}
     level = list(functions)
     for _ in range(_DEEPEST + 1):
@@ -28,12 +46,12 @@ def trainers_in(*functions: object) -> list[Trainer]:
         for value in level:
             if id(value) not in seen:
                 seen[id(value)] = value
-                if isinstance(value, Trainer):
+                if isinstance(value, kind):
                     found.append(value)
-                else:
+                elif not isinstance(value, Trainer):
                     deeper += _referents(value)
         level = deeper
-    return [each for each in found if not isinstance(each, GradScaler) or each.is_enabled()]
+    return found
 
 
 def _referents(value: object) -> Iterable[object]:
@@ -42,6 +60,10 @@ def _referents(value: object) -> Iterable[object]:
     if inspect.ismethod(value):
         return (value.__func__, *_attributes(value.__self__, _names(value.__func__)))
     if isinstance(value, FunctionType):
+        if value.__globals__.get("__name__", "").startswith(
+            ("torch.", "fnloop._interpreter", "fnloop._language")
+        ):
+            return [getattr(value, "__wrapped__", None)]  # Under no_grad or compile, say.
         return _variables(value)
     if isinstance(value, tuple | list | Mapping) and len(value) <= _LARGEST_CONTAINER:
         return list(value.values() if isinstance(value, Mapping) else value)
@@ -53,8 +75,14 @@ def _referents(value: object) -> Iterable[object]:
 
 
 def _variables(function: FunctionType) -> Iterator[object]:
-    names = sorted(_names(function))
-    values = [function.__globals__[name] for name in names if name in function.__globals__]
+    names = _names(function)
+    loaded = (
+        op.argval
+        for code in _codes(function)
+        for op in dis.get_instructions(code)
+        if op.opname == "LOAD_GLOBAL"
+    )
+    values = [function.__globals__.get(name) for name in loaded]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             values.append(cell.cell_contents)
@@ -78,8 +106,12 @@ def _attributes(holder: object, names: Iterable[str]) -> Iterator[object]:
 
 def _names(function: object) -> set[str]:
     """The globals and attributes that a function's code mentions."""
+    return {name for code in _codes(function) for name in code.co_names}
+
+
+def _codes(function: object) -> Iterator[CodeType]:
     code = function if isinstance(function, CodeType) else getattr(function, "__code__", None)
-    if code is None:
-        return set()
-    inner = (_names(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*inner)
+    if code is not None:
+        yield code
+        for constant in code.co_consts:
+            yield from _codes(constant)

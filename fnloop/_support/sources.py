@@ -1,12 +1,16 @@
 """What can be learnt about the user's data without reading any."""
 
+import random
 from collections.abc import Iterable, Iterator, Sized
+from typing import cast
 
-import torch
+from torch.utils.data import DataLoader, IterableDataset
 
 from fnloop import _arguments as arguments
+from fnloop._support.randomness import PrivateGenerator
+from fnloop._support.stateful import Stateful, is_stateful
 
-_INNER = ("source", "sampler", "batch_sampler", "dataset", "datasets")
+_INNER = ("source", "sampler", "batch_sampler", "dataset", "datasets", "loader", "dataloader")
 
 
 class Wrapper:
@@ -77,10 +81,41 @@ def set_epoch(data: object, epoch: int) -> None:
             setter(epoch)
 
 
-def generators_of(data: object) -> list[torch.Generator]:
-    """The private random generators that order the data."""
-    found = (getattr(piece, "generator", None) for piece in pieces(data))
-    return [generator for generator in found if isinstance(generator, torch.Generator)]
+def generators_of(data: object) -> list[PrivateGenerator]:
+    """The random generators that the data's pieces hold as attributes."""
+    found = (value for piece in pieces(data) for value in getattr(piece, "__dict__", {}).values())
+    return [
+        value
+        for value in found
+        if isinstance(value, PrivateGenerator) and not isinstance(value, random.SystemRandom)
+    ]
+
+
+def stateful(data: object) -> Stateful | None:
+    """The data inside our wrappers, if it has a state of its own."""
+    while isinstance(data, Wrapper):
+        data = data.source
+    return cast("Stateful", data) if is_stateful(data) else None
+
+
+def is_drained(data: object) -> bool:
+    return any(isinstance(piece, Wrapper) and piece.drained for piece in pieces(data))
+
+
+def is_stream(data: object) -> bool:
+    """Whether any length that it has is only a claim."""
+    return any(isinstance(piece, IterableDataset | Iterator) for piece in pieces(data))
+
+
+def has_workers(data: object) -> bool:
+    return any(getattr(piece, "num_workers", 0) for piece in pieces(data))
+
+
+def drop_workers(data: object) -> None:
+    """Have persistent workers, which a signal may have killed, started anew for the next pass."""
+    for piece in pieces(data):
+        if isinstance(piece, DataLoader) and piece.num_workers:
+            piece._iterator = None
 
 
 def varies(data: object) -> bool:

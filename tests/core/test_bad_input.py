@@ -83,7 +83,7 @@ WRONG_TYPES = [
     (lambda: run(generator), "Call it"),
     (lambda: run("text"), "iterable of batches"),
     (lambda: run(1, iterations=1e3), "iterations=10"),
-    (lambda: run(1, start="runs/a"), "start=result"),
+    (lambda: run(1, start=3), "start=result"),
     (lambda: run(1, parent=1), "parent=moment"),
 ]
 WRONG_VALUES = [

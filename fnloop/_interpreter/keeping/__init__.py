@@ -1,0 +1,1 @@
+"""Checkpoints: taking them at a run's boundaries, and resuming from them."""

@@ -1,0 +1,124 @@
+"""The stores that a run has reserved, and the file in them that it starts from."""
+
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import TypeAlias
+
+import attrs
+from torch.optim import Optimizer
+
+from fnloop import _arguments as arguments
+from fnloop._interpreter.job import Job
+from fnloop._interpreter.keeping import resuming
+from fnloop._interpreter.keeping.specs import Keeper
+from fnloop._interpreter.result import Result
+from fnloop._language.clock import Limits
+from fnloop._language.plan import AnyPlan
+from fnloop._storage import files, settings, shelves
+from fnloop._storage.remote import local_file
+from fnloop._support import ranks
+
+Start: TypeAlias = Result | str | os.PathLike[str] | None
+
+
+class Post:
+    """A keeper at work in one run."""
+
+    def __init__(self, keeper: Keeper) -> None:
+        self.keeper = keeper
+        self.prefix = shelves.prefix_for(*keeper.ranking) if keeper.ranking else shelves.LATEST
+        held = keeper.objects.items()
+        self._optimizers = {key: each for key, each in held if isinstance(each, Optimizer)}
+        self.settings = {key: settings.of(o.param_groups) for key, o in self._optimizers.items()}
+        """Of each optimizer, as the very first run began."""
+        self.asked: float | None = None
+        """The score of a save that is waiting for the boundary."""
+        self.shelf: shelves.Shelf | None = None
+        """Rank 0's alone."""
+        with ExitStack() as stack:
+            if ranks.world()[0] == 0:
+                stack.enter_context(keeper.store.reserve(self.prefix))
+                self.shelf = shelves.Shelf(keeper.store, self.prefix, keeper.keep)
+            self._reservation = stack.pop_all()
+
+    def close(self) -> None:
+        for optimizer in self._optimizers.values():
+            settings.remember(optimizer)
+        self._reservation.close()
+
+    @property
+    def entries(self) -> list[shelves.Entry]:
+        return self.shelf.entries if self.shelf else []
+
+    def later_file(self, begun: int | None) -> files.File | None:
+        """The newest sound file, if that is ahead of the given start."""
+        name, file = None, None
+        if self.shelf and self.entries and (begun is None or self.entries[0].iteration > begun):
+            name, file = self.shelf.newest_sound()
+        name = ranks.gather(name)[0]
+        if name and file is None:
+            file = files.read(self.keeper.store.fetch(name), verified=True)
+        return file if file and (begun is None or file.ours["iteration"] > begun) else None
+
+    def refuse_another_runs_files(self, begun: int | None) -> None:
+        if not self.entries or self.entries[0].iteration == begun:
+            return
+        found = f"{self.keeper.store} holds {self.entries[0].name} of an earlier run"
+        if not self.keeper.ranking:
+            raise FileExistsError(
+                f"{found}. To carry that on, add the checkpoint before the run, with resume=True. "
+                "To begin anew, name another folder."
+            )
+        if begun is None:
+            raise FileExistsError(
+                f"{found}, which this new one might delete. Name another folder, remove the best "
+                "files, or resume that run with fl.checkpoint(..., resume=True)."
+            )
+
+
+@attrs.frozen
+class Found:
+    """What a run carries on from."""
+
+    result: Result
+    saved_limits: Limits | None = None
+    """If it is from a file: the limits of the run that wrote that."""
+
+
+def find_start(
+    posts: Sequence[Post], job: Job, parts: Sequence[AnyPlan], start: Start
+) -> Found | None:
+    """If the start is a file, the objects are loaded from it."""
+    file = None if isinstance(start, Result | None) else files.read(local_file(start))
+    begun = start.iteration if isinstance(start, Result) else None
+    begun = file.ours.get("iteration", 0) if file else begun
+    owners = [post for post in posts if not post.keeper.ranking] or posts
+    for post in posts:
+        if post.keeper.resume and (later := post.later_file(begun)):
+            file, begun, owners = later, later.ours["iteration"], [post]
+            if start is not None:
+                arguments.warn(
+                    f"The run resumes from {file.path}, which is ahead of start=. To go back to "
+                    "start=, name another folder for the checkpoints."
+                )
+    for post in posts:
+        if not post.keeper.resume:
+            post.refuse_another_runs_files(begun)
+    if file is None:
+        return Found(start) if isinstance(start, Result) else None
+
+    if not posts and file.contents and file.ours:
+        arguments.warn(
+            f"The run carries on from {file.path}, but no plan says which objects take "
+            f"{[*file.contents]}, so none is loaded. Add fl.checkpoint(to, state, resume=True)."
+        )
+    held = {key: each for post in owners for key, each in post.keeper.objects.items()}
+    changes = owners[0].keeper.changes if owners else "refuse"
+    result = resuming.resume(file, job, parts, held, changes)
+    for post in posts:
+        if changes != "apply":
+            post.settings |= {k: v for k, v in file.ours["settings"].items() if k in held}
+        if post.shelf and all(entry.iteration != begun for entry in post.entries):
+            post.asked = file.ours["owed"].get(post.prefix)
+    return Found(result, Limits(**file.ours["limits"]))

@@ -1,0 +1,105 @@
+"""Refusing, before the first step, a checkpoint that could not bring the run back."""
+
+import gc
+import threading
+from collections.abc import Iterable, Sequence
+from weakref import WeakSet
+
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
+
+from fnloop import _arguments as arguments
+from fnloop._interpreter.job import Job
+from fnloop._interpreter.keeping.specs import Keeper
+from fnloop._interpreter.snapshot import Snapshot
+from fnloop._language.plan import AnyPlan, Handler
+from fnloop._storage import objects, plain
+from fnloop._storage.stores import Folder
+from fnloop._support import ranks, sources, wrappers
+from fnloop._support.reach import reached, schedulers_within, trainers_in
+
+
+def require_savable(keeper: Keeper, snapshot: Snapshot, data: object) -> None:
+    def look(tensor: Tensor, path: plain.Path) -> None:
+        if ranks.is_sharded(tensor) and not isinstance(keeper.store, Folder):
+            raise ValueError(
+                f"{path[0]!r} is sharded, and each rank writes its own shards, which "
+                f"{keeper.store} cannot take. Name a folder that all ranks share."
+            )
+
+    states = {
+        **{f"state[{key!r}]": objects.state_of(held) for key, held in keeper.objects.items()},
+        **{f"The fold {name!r}": state for name, (state, _) in snapshot.folds.items()},
+        **{f"The scope {name!r}": state for name, state in snapshot.scopes.items()},
+    }
+    holder = sources.stateful(data)
+    if holder is not None and not isinstance(holder, DataLoader):  # That would begin a pass.
+        states["The data's state"] = holder.state_dict()
+    for label, state in states.items():
+        plain.encode(state, (label,), look)
+
+
+def require_complete(keeper: Keeper, job: Job, parts: Sequence[AnyPlan]) -> None:
+    """All that the step and the handlers change must be saved."""
+    handlers = [part.fn for part in parts if isinstance(part, Handler)]
+    updated = [model for fn in handlers for model in getattr(fn, "updates", ())]
+    require_listed(keeper, [*trainers_in(job.step, *handlers), *updated])
+    held = keeper.objects.values()
+    if all(isinstance(each, nn.Module | Optimizer | LRScheduler | GradScaler) for each in held):
+        saved = {id(p) for each in held if isinstance(each, nn.Module) for p in each.parameters()}
+        for key, each in keeper.objects.items():
+            groups = each.param_groups if isinstance(each, Optimizer) else []
+            if groups and saved.isdisjoint(id(p) for group in groups for p in group["params"]):
+                arguments.warn(
+                    f"The state has the optimizer {key!r} but not the weights that it trains, so "
+                    'a resumed run would not have them. Add them: {"model": model, ...}.'
+                )
+
+
+def require_listed(keeper: Keeper, used: Iterable[object]) -> None:
+    listed: list[object] = [*keeper.objects.values(), *keeper.unsaved]
+    # An object of the user's own may save others as part of its state, as a wrapper does.
+    holders = [each for each in listed if not isinstance(each, LRScheduler)]
+    inside = [value for each in holders for value in getattr(each, "__dict__", {}).values()]
+    inside = [value for value in inside if isinstance(value, Optimizer | LRScheduler | GradScaler)]
+    modules = [m for each in listed if isinstance(each, nn.Module) for m in each.modules()]
+    covered = {*map(id, [*listed, *inside, *modules, *schedulers_within([*listed, *inside])])}
+    for each in used:
+        if id(each) not in covered:
+            kinds = {Optimizer: "optimizer", LRScheduler: "scheduler", GradScaler: "scaler"}
+            key = next((key for kind, key in kinds.items() if isinstance(each, kind)), "average")
+            raise ValueError(
+                f"The run uses a {type(each).__name__} that is not in the state of {keeper!r}, so "
+                f'a resumed run would begin it anew. Add it: {{..., "{key}": {key}}}. '
+                f"If it is meant to be left out, say so with unsaved=[{key}]."
+            )
+
+
+class Stepped:
+    """Notes the optimizers that step, to catch those that reading the step's code did not."""
+
+    def __init__(self) -> None:
+        self._seen: WeakSet[Optimizer] = WeakSet()
+        thread = threading.get_ident()
+        self.close = register_optimizer_step_post_hook(
+            lambda optimizer, *_: (
+                self._seen.add(optimizer) if threading.get_ident() == thread else None
+            )
+        ).remove
+
+    def require_listed_in(self, keeper: Keeper) -> None:
+        if not set(map(id, self._seen)) <= set(map(id, keeper.objects.values())):
+            gc.collect()  # One that lived for just a step has nothing to save.
+            require_listed(keeper, self._seen)
+
+
+def settle_gradient_sums(keeper: Keeper, job: Job) -> None:
+    if ranks.world()[1] > 2:
+        models = [each for each in keeper.objects.values() if isinstance(each, nn.Module)]
+        for wrapper in wrappers.replicated([*models, *reached(DistributedDataParallel, job.step)]):
+            wrappers.fix_buckets(wrapper)

@@ -1,0 +1,99 @@
+"""Copying all that a checkpoint holds, and the write that is left for the background."""
+
+import secrets
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fnloop._interpreter.keeping import record
+from fnloop._interpreter.keeping.posts import Post
+from fnloop._interpreter.keeping.specs import Keeper
+from fnloop._interpreter.snapshot import Snapshot
+from fnloop._storage import files, objects, plain, shards
+from fnloop._storage.shelves import name_for
+from fnloop._storage.staging import Scribe
+from fnloop._storage.stores import Folder
+from fnloop._support import ranks
+
+
+def staged_write(
+    post: Post,
+    scribe: Scribe,
+    snapshot: Snapshot,
+    header: Mapping[str, object],
+) -> Callable[[], object]:
+    """All ranks call this together. Only rank 0 has the shelf."""
+    keeper, shelf, score = post.keeper, post.shelf, post.asked or 0.0
+    iteration = snapshot.clock.iteration
+    run, note = record.encoded(snapshot)
+    by_rank = ranks.gather({"run": run, "note": note, "buffers": _own_buffers(keeper)})
+    sharded: dict[str, Tensor] = {}
+
+    def keep(held: object, tensor: Tensor, path: plain.Path) -> object:
+        if ranks.is_sharded(tensor):
+            entry = objects.stand_in(tensor, path)
+            sharded[str(entry["shard"])] = tensor
+            return entry
+        return None if shelf is None else scribe.stage((id(held), path[1:]), tensor)
+
+    contents, notes = {}, {}
+    for key, held in keeper.objects.items():
+        contents[key], notes[key] = plain.encode(
+            objects.state_of(held), (key,), partial(keep, held)
+        )
+    name = "" if shelf is None else name_for(shelf.prefix, iteration, score)
+    finish_shards = _begin_shards(keeper, name, sharded) if sharded else lambda: None
+    if shelf is None:
+        return finish_shards
+
+    _drop_repeated_buffers(by_rank, contents)
+    ours = {**header, "iteration": iteration, "notes": notes, "ranks": by_rank}
+    metadata: dict[str, object] = {"iteration": iteration, "epoch": snapshot.clock.epoch}
+    if keeper.ranking:
+        metadata |= {"metric": keeper.ranking.metric, "score": score}
+    replaced = shelf.add(name)
+
+    def write() -> None:
+        try:
+            # The file comes last: a sharded checkpoint counts only once it exists.
+            ours["shards"] = manifest = finish_shards()
+            shelf.store.save(name, lambda file: files.write(file, contents, ours), metadata)
+            if manifest and isinstance(shelf.store, Folder):
+                shards.remove(shelf.store.path, name, but=[manifest["folder"]])
+            for old in replaced:
+                shelf.remove(old)
+        except Exception as error:
+            error.add_note(f"fnloop: raised while writing {name} to {shelf.store}")
+            raise
+
+    return write
+
+
+def _begin_shards(
+    keeper: Keeper, name: str, tensors: dict[str, Tensor]
+) -> Callable[[], shards.Manifest | None]:
+    assert isinstance(keeper.store, Folder)  # Checked before the first step.
+    # A name of its own, so that saving an iteration again cannot spoil the earlier save.
+    folder = ranks.gather(f"{name}{shards.SUFFIX}{secrets.token_hex(4)}")[0]
+    return shards.begin_saving(tensors, keeper.store.path / folder)
+
+
+def _own_buffers(keeper: Keeper) -> dict[str, dict[str, Tensor]]:
+    """Batch norm's statistics, say, which differ from rank to rank."""
+    if ranks.world()[0] == 0:
+        return {}
+    modules = {key: held for key, held in keeper.objects.items() if isinstance(held, nn.Module)}
+    return {key: objects.buffers_of(module) for key, module in modules.items()}
+
+
+def _drop_repeated_buffers(by_rank: list[dict[str, Any]], contents: Mapping[str, Any]) -> None:
+    for each in by_rank:
+        for key, buffers in each["buffers"].items():
+            for name, value in [*buffers.items()]:
+                main = contents[key].get(name)
+                # A copy from a GPU may not have arrived yet, and so cannot be compared.
+                if main is None or (not main.is_pinned() and torch.equal(main, value)):
+                    del buffers[name]

@@ -1,0 +1,115 @@
+"""Keeping the ranks of a run in step. With one process, nothing here does anything."""
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Final, NamedTuple
+
+import torch
+from torch.utils.data import DistributedSampler
+
+from fnloop import _arguments as arguments
+from fnloop._interpreter.job import Job
+from fnloop._interpreter.odometer import Odometer
+from fnloop._interpreter.snapshot import Ending, Phase, Status
+from fnloop._support import ranks, sources
+
+_NOTHING: Final = object()
+_BY_PRIORITY: Final = (None, Status.FINISHED, Status.EXHAUSTED, Status.SUSPENDED, Status.STOPPED)
+
+
+class Verdict(NamedTuple):
+    """What is to happen at a boundary."""
+
+    end: Ending | None
+    phase: Phase
+    signal: int
+    saves: int
+    """A bit for each checkpoint plan that is due."""
+
+
+class Team:
+    def __init__(self, job: Job, odometer: Odometer) -> None:
+        self._job = job
+        self._odometer = odometer
+        self.rank, self._size = ranks.world()
+        self.in_step = False
+        """Whether the ranks train, and so take each iteration together."""
+        self.evaluating = False
+        """Whether each goes through its own batches, to meet the others at the end."""
+        self._length_holds = False
+        """Whether every rank is sure to have a batch until the epoch's agreed length."""
+
+    def open(self) -> None:
+        if self._size > 1:
+            self.in_step = torch.is_grad_enabled()
+            self.evaluating = not self.in_step
+        if self.evaluating:
+            _warn_of_padding(self._job.data)
+
+    def give_up(self, error: BaseException) -> None:
+        if self._size > 1:
+            ranks.give_up(error)
+
+    def epoch_length(self, own: int | None) -> int | None:
+        """That of the shortest rank, in training."""
+        if not self.in_step:
+            return own
+        sure = bool(sources.length_of(self._job.data)) and not sources.is_stream(self._job.data)
+        lengths, sures = zip(*ranks.exchange([-1 if own is None else own, sure]), strict=True)
+        self._length_holds = all(sures)
+        return None if min(lengths) < 0 else int(min(lengths))
+
+    def next_batch(self, batches: Iterator[object]) -> Iterator[object]:
+        """One batch if every rank has one, with the samples of all counted."""
+        odometer = self._odometer
+        batch = next(batches, _NOTHING)
+        if self._length_holds:
+            if odometer.epoch_iteration == odometer.frame.epoch_length:
+                return
+            if batch is _NOTHING:
+                raise ValueError(
+                    f"The data ended after {odometer.epoch_iteration} batches, short of its len(), "
+                    "which the other ranks rely on. Correct its __len__, or remove that."
+                )
+        counted = odometer.samples is not None
+        if counted or not self._length_holds:
+            size = -1 if batch is _NOTHING else self._job.size_of(batch) if counted else 0
+            sizes = ranks.exchange_sizes(batch if counted else None, size)
+            if min(sizes) < 0:
+                return
+            if odometer.samples is not None:
+                odometer.size = size
+                odometer.samples += sum(sizes)
+        yield batch
+
+    def agree(self, own: Verdict) -> Verdict:
+        if self._size == 1:
+            return own
+        if self.evaluating and own.phase is Phase.IN_EPOCH and not own.end:
+            return own._replace(signal=0, saves=0)
+        priority = _BY_PRIORITY.index(own.end and own.end.status)
+        over = own.phase is Phase.EPOCH_OVER
+        rows = ranks.exchange([priority, over, own.signal, own.saves, self._odometer.own_seconds()])
+        priorities, overs, signals, saves, seconds = zip(*rows, strict=True)
+        if self.in_step:
+            self._odometer.hold_at(seconds[0])
+        status, end = _BY_PRIORITY[int(max(priorities))], None
+        # An epoch that is over on any rank completes on all, before a limit ends the run.
+        if status in (Status.STOPPED, Status.SUSPENDED) or (status and not any(overs)):
+            end = ranks.gather(own.end)[priorities.index(max(priorities))]
+        phase = Phase.EPOCH_OVER if any(overs) else own.phase
+        due = functools.reduce(operator.or_, map(int, saves))
+        return Verdict(end, phase, int(max(signals)), due)
+
+
+def _warn_of_padding(data: object) -> None:
+    for piece in sources.pieces(data):
+        if isinstance(piece, DistributedSampler):
+            extra = piece.total_size - (sources.length_of(piece.dataset) or 0)
+            if extra:
+                arguments.warn(
+                    f"This evaluation's DistributedSampler {'repeats' if extra > 0 else 'drops'} "
+                    f"{abs(extra)} of the samples to even out the ranks, which skews the metrics. "
+                    "Use fl.loader(dataset, batch_size), which shards without padding."
+                )

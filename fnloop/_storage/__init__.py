@@ -1,0 +1,1 @@
+"""Checkpoint files, and where they are kept. Nothing here knows about runs."""

@@ -1,0 +1,89 @@
+"""The checkpoint file: the user's objects under their own keys, and ours under one."""
+
+import pickle
+import struct
+import zipfile
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO, Final
+
+import attrs
+import torch
+
+from fnloop._storage import shards
+from fnloop._storage.plain import Note
+
+RESERVED: Final = "__fnloop__"
+FORMAT: Final = 1
+
+
+class DamagedError(ValueError):
+    """A file that is cut short or altered."""
+
+
+@attrs.frozen
+class File:
+    path: Path
+    contents: Mapping[str, Any]
+    """All but the reserved key. For a file that is not ours, the whole of it."""
+    ours: Mapping[str, Any]
+    """What is under the reserved key, if anything."""
+
+    def note(self, key: str) -> Note:
+        note: Note = self.ours.get("notes", {}).get(key)
+        return note
+
+
+def write(file: BinaryIO, objects: Mapping[str, object], ours: Mapping[str, object]) -> None:
+    try:
+        torch.save({**objects, RESERVED: {"format": FORMAT, **ours}}, file)
+    except RuntimeError as error:
+        # torch answers a full disk with an error of its own, which hides the cause.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def read(path: Path, *, verified: bool = False) -> File:
+    """Verify a file and load it onto the CPU, without running any code that it names."""
+    if not verified:
+        verify(path)
+    try:
+        loaded = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        if not zipfile.is_zipfile(path) and "Unsupported global" not in str(error):
+            raise DamagedError(f"{path} is damaged, or is not a file of torch.save.") from error
+        raise ValueError(
+            f"{path} holds Python objects that are not safe to load. If you trust it, load it with "
+            "torch.load(weights_only=False) and save just the state dicts."
+        ) from error
+    except (RuntimeError, EOFError, KeyError, IndexError, ValueError, struct.error) as error:
+        raise DamagedError(f"{path} is damaged, or is not a file of torch.save.") from error
+    if not isinstance(loaded, dict):
+        raise ValueError(f"{path} holds a {type(loaded).__name__}. Pass a file of state dicts.")
+    ours = loaded.pop(RESERVED, {})
+    if ours and ours["format"] > FORMAT:
+        raise RuntimeError(
+            f"{path} is of format {ours['format']}, and this fnloop reads up to {FORMAT}. "
+            "Upgrade fnloop to go on from it."
+        )
+    manifest = None if verified else ours.get("shards")
+    if manifest and (damaged := shards.first_damaged(path, manifest)):
+        raise DamagedError(f"{path} is incomplete: its shard {damaged} is missing or altered.")
+    return File(path, loaded, ours)
+
+
+def verify(path: Path) -> None:
+    """Check the archive's checksums, which `torch.load` ignores."""
+    with path.open("rb") as file:
+        if file.read(1) == b"\x80":  # torch's format before 1.6, which has none.
+            return
+        try:
+            with zipfile.ZipFile(file) as archive:
+                # torch can be told to leave the checksums out.
+                damaged = archive.testzip() if any(i.CRC for i in archive.infolist()) else None
+        except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, ValueError) as error:
+            raise DamagedError(f"{path} is damaged or cut short ({error}).") from error
+    if damaged:
+        raise DamagedError(f"{path} is damaged: the checksum of {damaged} is wrong.")

@@ -1,0 +1,194 @@
+"""The user's objects: their state under plain keys, and loading it back."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from fnloop import _arguments as arguments
+from fnloop._storage import plain, shards
+from fnloop._storage.files import RESERVED, File
+from fnloop._support.ranks import is_sharded
+from fnloop._support.stateful import Stateful, require_stateful
+
+
+def named(state: Mapping[str, Stateful], example: str) -> dict[str, Stateful]:
+    arguments.instance(state, Mapping, "The state", "a dict of named objects", example)
+    for key, value in state.items():
+        require_stateful(value, f"state[{arguments.text(key, 'A key of the state', example)!r}]")
+    if RESERVED in state:
+        raise ValueError(f"The key {RESERVED!r} is reserved. Give that object another.")
+    return dict(state)
+
+
+def state_of(held: Stateful) -> object:
+    """Its `state_dict`, without the prefixes of DDP and `torch.compile`."""
+    state = held.state_dict()
+    if not isinstance(held, nn.Module) or not isinstance(state, dict):
+        return state
+    wrappers = _wrappers(held)
+    bare = OrderedDict((_bare(key, wrappers), value) for key, value in state.items())
+    versions = getattr(state, "_metadata", {})
+    vars(bare)["_metadata"] = {_bare(key, wrappers): value for key, value in versions.items()}
+    return bare
+
+
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """Those that are not sharded, under their keys in the file."""
+    wrappers = _wrappers(model)
+    return {
+        _bare(key, wrappers): each for key, each in model.named_buffers() if not is_sharded(each)
+    }
+
+
+def load(file: File, objects: Mapping[str, Stateful], *, strict: bool = True) -> None:
+    """Load each object from its key. Shapes are checked for all before any is changed."""
+    sharded: dict[str, Tensor] = {}
+    states = {key: _decoded(file, key, held, sharded) for key, held in objects.items()}
+    for key, held in objects.items():
+        if isinstance(held, nn.Module):
+            states[key] = _fitted(f"{key!r} in {file.path}", held, states[key], strict)
+        elif isinstance(held, Optimizer):
+            _require_same_groups(f"{key!r} in {file.path}", held, states[key])
+    if sharded:
+        shards.load(file.path, file.ours["shards"], sharded)
+    for key, held in objects.items():
+        if isinstance(held, nn.Module) and not strict:
+            held.load_state_dict(states[key], strict=False)
+        elif isinstance(held, Optimizer):
+            _load_optimizer(held, states[key])
+        else:
+            held.load_state_dict(states[key])
+
+
+def stand_in(tensor: Tensor, path: plain.Path) -> dict[str, object]:
+    """What the file holds in place of a sharded tensor."""
+    key = ".".join(map(str, path))
+    return {"shard": key, "path": path[1:], "shape": tuple(tensor.shape), "dtype": tensor.dtype}
+
+
+def _decoded(file: File, key: str, held: Stateful, sharded: dict[str, Tensor]) -> Any:
+    live: list[Any] = []
+
+    def empty(entry: Mapping[str, Any]) -> Tensor:
+        """A tensor to fill, sharded as the live one is."""
+        live[:] = live or [_likenesses(held)]
+        like = live[0]
+        for step in entry["path"][: 2 if isinstance(held, Optimizer) else None]:
+            like = like.get(step) if isinstance(like, dict) else None
+        if isinstance(like, Tensor) and like.shape == entry["shape"]:
+            tensor = torch.empty_like(like, dtype=entry["dtype"], requires_grad=False)
+        else:
+            tensor = torch.empty(entry["shape"], dtype=entry["dtype"])
+        return sharded.setdefault(entry["shard"], tensor)
+
+    return plain.decode(file.contents[key], file.note(key), shard=empty)
+
+
+def _likenesses(held: Stateful) -> object:
+    if isinstance(held, Optimizer):
+        return {"state": dict(enumerate(_parameters(held)))}
+    return state_of(held)
+
+
+def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
+    return (parameter for group in optimizer.param_groups for parameter in group["params"])
+
+
+def _wrappers(model: nn.Module) -> set[str]:
+    """The paths of the submodules that a wrapper has put one level down."""
+    return {
+        f"{path}.module".lstrip(".")
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, DistributedDataParallel | nn.DataParallel)
+    }
+
+
+def _bare(key: str, wrappers: set[str]) -> str:
+    if not wrappers and "_orig_mod" not in key:
+        return key
+    steps = key.split(".")
+    return ".".join(
+        step
+        for depth, step in enumerate(steps, 1)
+        if step != "_orig_mod" and ".".join(steps[:depth]) not in wrappers
+    )
+
+
+def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDict[str, object]:
+    """A saved state dict, under the keys of this model in its wrappers."""
+    arguments.instance(saved, Mapping, where, "a state dict", "model.state_dict()")
+    live, wrappers = model.state_dict(), _wrappers(model)
+    keys = {_bare(key, wrappers): key for key in live}
+    found = {_bare(str(key), set()): value for key, value in saved.items()}
+    if keys.keys().isdisjoint(found):  # Another library may have saved the DDP wrapper.
+        found = {key.removeprefix("module."): value for key, value in found.items()}
+    misfits = {key: "is not in the model" for key in found if key not in keys}
+    misfits |= {key: "is not in the file" for key in keys if key not in found}
+    for key in keys.keys() & found.keys():
+        ours, theirs = live[keys[key]], found[key]
+        comparable = isinstance(ours, Tensor) and not nn.parameter.is_lazy(ours)
+        if comparable and isinstance(theirs, Tensor) and ours.shape != theirs.shape:
+            misfits[key] = f"was {tuple(theirs.shape)} and is now {tuple(ours.shape)}"
+    if misfits and (strict or misfits.keys() >= found.keys()):
+        listed = "; ".join(f"{key} {how}" for key, how in [*misfits.items()][:4])
+        raise ValueError(
+            f"The shapes of {where} differ from the model's, in {len(misfits)} places: {listed}. "
+            "Build the model as before. Or start a run in a new folder from the weights that fit: "
+            'fl.load_checkpoint(path, {"model": model}, strict=False).'
+        )
+    fitted = OrderedDict(
+        (keys[key], _placed(value, live[keys[key]]))
+        for key, value in found.items()
+        if key not in misfits
+    )
+    versions = getattr(saved, "_metadata", {})
+    vars(fitted)["_metadata"] = {
+        path: versions.get(_bare(path, wrappers), {}) for path in getattr(live, "_metadata", ())
+    }
+    return fitted
+
+
+def _placed(value: object, like: Any) -> object:
+    """A whole tensor from the file, sharded if the live one is."""
+    if isinstance(value, Tensor) and is_sharded(like) and not is_sharded(value):
+        from torch.distributed.tensor import distribute_tensor
+
+        if value.shape == like.shape:
+            return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+    return value
+
+
+def _require_same_groups(where: str, optimizer: Optimizer, saved: Any) -> None:
+    if not isinstance(saved, Mapping) or "param_groups" not in saved:
+        raise ValueError(f"{where} is not an optimizer's state. Check the keys.")
+    groups = (saved["param_groups"], optimizer.param_groups)
+    before, now = ([len(group["params"]) for group in each] for each in groups)
+    if before != now:
+        raise ValueError(
+            f"The parameter groups of {where} had {before} parameters, and now have {now}. Build "
+            "the optimizer as before; for a group that is added during the run, use fl.since."
+        )
+
+
+def _load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    indices = (index for group in saved["param_groups"] for index in group["params"])
+    states = {
+        parameter: saved["state"][index]
+        for index, parameter in zip(indices, _parameters(optimizer), strict=True)
+        if index in saved["state"]
+    }
+    for parameter, state in states.items():
+        if isinstance(state, dict):
+            state.update({key: _placed(value, parameter) for key, value in state.items()})
+    optimizer.load_state_dict(saved)
+    # torch casts all state to each parameter's dtype, which would round wider state.
+    for parameter, state in states.items():
+        for key, value in state.items() if isinstance(state, dict) else ():
+            cast = optimizer.state[parameter].get(key)
+            if isinstance(value, Tensor) and isinstance(cast, Tensor) and cast.dtype != value.dtype:
+                optimizer.state[parameter][key] = value.to(cast.device)

@@ -1,0 +1,121 @@
+"""Sharded tensors, in a `torch.distributed.checkpoint` folder beside the file that names it."""
+
+import pickle
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Final, TypedDict, cast
+
+import torch
+from torch import Tensor
+
+from fnloop._storage.stores import sync_folder
+from fnloop._support import ranks
+
+SUFFIX: Final = ".shards-"
+
+
+class Manifest(TypedDict):
+    folder: str
+    checksums: dict[str, int]
+
+
+def begin_saving(tensors: dict[str, Tensor], folder: Path) -> Callable[[], Manifest]:
+    """Copy this rank's shards and start writing. The result waits until every rank has written."""
+    from torch.distributed.checkpoint.state_dict_saver import async_save
+
+    group = ranks.group("writing")
+    written = cast("Future[object]", async_save(tensors, checkpoint_id=folder, process_group=group))
+    rank = torch.distributed.get_rank()
+
+    def finish() -> Manifest:
+        try:
+            written.result()
+        except Exception:
+            raise
+        except BaseException as error:  # torch's CheckpointException is not an Exception.
+            raise OSError(f"The shards could not be written to {folder}: {error}") from error
+        sync_folder(folder)
+        mine = [*folder.glob(f"__{rank}_*"), *([folder / ".metadata"] if rank == 0 else [])]
+        sums = ranks.gather_on(group, {path.name: _checksum(path) for path in mine})
+        return {"folder": folder.name, "checksums": {k: v for s in sums for k, v in s.items()}}
+
+    return finish
+
+
+def first_damaged(file: Path, manifest: Manifest) -> Path | None:
+    for name, expected in manifest["checksums"].items():
+        path = _folder(file, manifest) / Path(name).name
+        if not path.is_file() or _checksum(path) != expected:
+            return path
+    return None
+
+
+def load(file: Path, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
+    """Fill the tensors, however they are sharded now."""
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+    from torch.distributed.checkpoint.metadata import Metadata
+    from torch.distributed.checkpoint.state_dict_loader import load as fill
+
+    folder = _folder(file, manifest)
+
+    class Reader(FileSystemReader):
+        def read_metadata(self, *arguments: object, **keywords: object) -> Metadata:
+            with (folder / ".metadata").open("rb") as index:
+                return cast("Metadata", _IndexUnpickler(index).load())
+
+    # Each rank reads just what it needs, so none has to wait for another.
+    fill(dict(tensors), storage_reader=Reader(folder), no_dist=True)
+
+
+def remove(folder: Path, prefix: str, *, but: Iterable[str] = ()) -> None:
+    """Delete the folders of shards whose names begin so, unless they begin with one of `but`."""
+    spared = tuple(but)
+    for path in folder.iterdir():
+        stem, _, token = path.name.rpartition(SUFFIX)
+        ours = stem.endswith(".pt") and len(token) == 8 and path.name.startswith(prefix)
+        if ours and not path.name.startswith(spared):
+            shutil.rmtree(path)
+
+
+def _folder(file: Path, manifest: Manifest) -> Path:
+    return file.parent / Path(manifest["folder"]).name
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """torch unpickles its index without limits. This admits only what an index consists of."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        if name in _INDEX_PARTS.get(module, ()):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"The shards' index names {module}.{name}, which is unsafe.")
+
+
+_INDEX_PARTS: Final = {
+    "pathlib": {"PosixPath", "WindowsPath"},
+    "pathlib._local": {"PosixPath", "WindowsPath"},
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}

@@ -1,0 +1,145 @@
+"""The `Store` protocol, and the store that is a local folder."""
+
+import errno
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, Final, Protocol, runtime_checkable
+
+import attrs
+
+from fnloop import _arguments as arguments
+
+PARTIAL: Final = ".partial"
+
+
+@runtime_checkable
+class Store(Protocol):
+    """Where checkpoints go. `save` and `remove` are called from a background thread."""
+
+    def reserve(self, prefix: str, /) -> AbstractContextManager[object]:
+        """Hold the names that begin so for one run. Raise if another live run holds them."""
+
+    def names(self) -> Iterable[str]:
+        """Those of the complete files."""
+
+    def save(
+        self, name: str, write: Callable[[BinaryIO], None], metadata: Mapping[str, object], /
+    ) -> None:
+        """Store what `write` writes: all of it, or nothing, leaving any earlier file as it was."""
+
+    def fetch(self, name: str, /) -> Path:
+        """A local file with that content."""
+
+    def remove(self, name: str, /) -> None: ...
+
+
+def in_use(store: object) -> RuntimeError:
+    return RuntimeError(
+        f"Another live run, or another plan of this one, keeps its checkpoints in {store}. "
+        "Wait for it to end, or give this one a folder of its own."
+    )
+
+
+_locked: set[Path] = set()
+"""The system's locks belong to a process, and so cannot keep its own runs apart."""
+
+
+@attrs.frozen
+class Folder:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @contextmanager
+    def reserve(self, prefix: str, /) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            error.add_note(f"fnloop: {self} cannot hold checkpoints. Name a folder that can.")
+            raise
+        lock = self.path.resolve() / f".{prefix}lock"
+        if lock in _locked:
+            raise in_use(self)
+        descriptor = self._lock(lock)
+        _locked.add(lock)
+        try:
+            for leftover in self.path.iterdir():
+                if leftover.name.startswith(f".{prefix}") and leftover.suffix == PARTIAL:
+                    leftover.unlink()
+            yield
+        finally:
+            with suppress(OSError):
+                lock.unlink()
+            os.close(descriptor)
+            _locked.discard(lock)
+
+    def _lock(self, lock: Path) -> int:
+        while True:
+            descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                _lock_or_fail(descriptor)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    os.close(descriptor)
+                    raise in_use(self) from None
+                arguments.warn(
+                    f"{self} cannot be locked ({error}), so a second run in it would go "
+                    "unnoticed. Take care to start only one."
+                )
+            # The last holder may have removed this file just before letting go of it.
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(descriptor), lock.stat()):
+                    return descriptor
+            os.close(descriptor)
+
+    def names(self) -> list[str]:
+        try:
+            return os.listdir(self.path)
+        except FileNotFoundError:
+            return []
+
+    def save(
+        self, name: str, write: Callable[[BinaryIO], None], metadata: Mapping[str, object], /
+    ) -> None:
+        partial = self.path / f".{name}{PARTIAL}"
+        try:
+            with partial.open("wb") as file:
+                write(file)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
+        finally:
+            partial.unlink(missing_ok=True)
+        sync_folder(self.path)
+
+    def fetch(self, name: str, /) -> Path:
+        return self.path / name
+
+    def remove(self, name: str, /) -> None:
+        (self.path / name).unlink(missing_ok=True)
+
+
+def sync_folder(path: Path) -> None:
+    """Make its entries last, before anything older is deleted."""
+    with suppress(OSError):  # Not every system can open or sync a folder.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _lock_or_fail(descriptor: int) -> None:
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        # Not flock, which a killed run's loader workers would inherit and go on holding.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

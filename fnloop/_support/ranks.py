@@ -1,0 +1,135 @@
+"""Talking to the other processes, on gloo groups of our own so that no accelerator waits."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Literal, ParamSpec, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from fnloop._support.nested import map_tensors
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_alone = ContextVar("fnloop.alone", default=False)
+_latest_sizes = ContextVar[tuple[int, list[int] | None]]("fnloop.sizes", default=(0, None))
+_groups: dict[str, tuple[object, dist.ProcessGroup]] = {}
+"""By purpose: the default group that it was made under, and ours."""
+
+
+def world() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    if _alone.get() or not (dist.is_available() and dist.is_initialized()):
+        return 0, 1
+    return dist.get_rank(), dist.get_world_size()
+
+
+class Alone:
+    """Inside this, the process acts as if it were the only one."""
+
+    def __enter__(self) -> None:
+        self._token = _alone.set(True)
+
+    def __exit__(self, *error: object) -> None:
+        _alone.reset(self._token)
+
+
+def alone(fn: Callable[P, T]) -> Callable[P, T]:
+    def called_alone(*arguments: P.args, **keywords: P.kwargs) -> T:
+        with Alone():
+            return fn(*arguments, **keywords)
+
+    return called_alone
+
+
+def is_sharded(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # Slow to import.
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def group(purpose: Literal["agreeing", "writing"] = "agreeing") -> dist.ProcessGroup:
+    """Made when first needed, which all ranks must do together."""
+    held = _groups.get(purpose)
+    if held is None or held[0] is not dist.group.WORLD:
+        held = _groups[purpose] = (dist.group.WORLD, dist.new_group(backend="gloo"))
+    return held[1]
+
+
+def gather(value: T) -> list[T]:
+    """Each rank's value, by rank. With several, its tensors arrive on the CPU."""
+    if world()[1] == 1:
+        return [value]
+    with _hearing_of_failures():
+        return gather_on(group(), map_tensors(lambda tensor: tensor.detach().cpu(), value))
+
+
+def gather_on(among: dist.ProcessGroup, value: T) -> list[T]:
+    values: list[object] = [None] * among.size()
+    dist.all_gather_object(values, value, group=among)
+    return cast("list[T]", values)
+
+
+def exchange(row: Sequence[float]) -> list[list[float]]:
+    """Each rank's row of numbers, by rank. Far cheaper than `gather`."""
+    mine = torch.tensor(row, dtype=torch.float64, device="cpu")
+    with _hearing_of_failures():
+        rows = mine.new_empty(group().size(), len(row))
+        dist.all_gather([*rows], mine, group=group())
+    return cast("list[list[float]]", rows.tolist())
+
+
+def exchange_sizes(batch: object, size: int) -> list[int]:
+    """Each rank's size of its batch. The step can ask again with `sizes_of`, at no cost."""
+    sizes = [int(size) for (size,) in exchange([size])]
+    _latest_sizes.set((id(batch), sizes))
+    return sizes
+
+
+def sizes_of(batch: object) -> list[int] | None:
+    """What the loop has just exchanged for this batch, if anything. It can be taken once."""
+    known, sizes = _latest_sizes.get()
+    _latest_sizes.set((0, None))
+    return sizes if known == id(batch) else None
+
+
+def give_up(error: BaseException) -> None:
+    """Leave word of this rank's error and hang up, so that no rank waits for this one."""
+    if "agreeing" in _groups:
+        with suppress(RuntimeError, ValueError):  # The store may have gone with its rank.
+            told = f"Rank {dist.get_rank()} raised {type(error).__name__}: {error}"
+            _store().compare_set(_failure_key(), "", told[:2000])
+    while _groups:
+        with suppress(RuntimeError, ValueError, AssertionError):
+            dist.destroy_process_group(_groups.popitem()[1][1])
+
+
+@contextmanager
+def _hearing_of_failures() -> Iterator[None]:
+    key = _failure_key()
+    try:
+        yield
+    except RuntimeError as error:
+        told = "Another rank has died or stopped answering. Its own output says why."
+        with suppress(RuntimeError):
+            if _store().check([key]):
+                told = _store().get(key).decode()
+        # Without its traceback, which would keep the group, and so its connections, alive.
+        raise RuntimeError(f"This rank cannot go on. {told}") from error.with_traceback(None)
+
+
+def _store() -> Store:
+    return group().get_group_store()
+
+
+def _failure_key() -> str:
+    # torchrun keeps its store when it restarts the ranks.
+    return f"fnloop/failure/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"

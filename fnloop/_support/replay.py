@@ -1,0 +1,124 @@
+"""Finding a place in data that has no state of its own, by reading up to it again."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import count, islice, repeat
+from typing import Final
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from fnloop import _arguments as arguments
+from fnloop._support import ranks, sources
+from fnloop._support.nested import map_tensors
+from fnloop._support.randomness import RandomState, seed_globals
+
+_TRIAL_BATCHES: Final = 4
+
+
+def why_inexact(data: object) -> str | None:
+    """Why a run on this data may not resume bit for bit, with the remedy."""
+    holder = sources.stateful(data)
+    if getattr(holder, "resumes_anywhere", False):
+        return None
+    remedy = "Use fl.loader, which is exact with any workers; or num_workers=0."
+    if getattr(holder, "num_workers", 0):
+        return f"the loader's state lacks its workers' random state, if they draw any. {remedy}"
+    for piece in sources.pieces(data):
+        if getattr(piece, "persistent_workers", False):
+            return f"persistent workers keep a random state that cannot be saved. {remedy}"
+        if getattr(piece, "num_workers", 0) and not getattr(piece, "in_order", True):
+            return f"with in_order=False the batches come in no fixed order. {remedy}"
+    repeatable = isinstance(sources.root(data), count | repeat)
+    if holder is None and sources.is_one_shot(data) and not repeatable:
+        return (
+            "the data can be read only once, so the batches already seen are skipped in a new "
+            "stream, which may differ. Pass an iterable that can be read again, or give it "
+            "state_dict() and load_state_dict()."
+        )
+    return None
+
+
+def replayed(
+    data: Iterable[object], at_start: RandomState, seen: int, strict: bool
+) -> Iterator[object]:
+    """Begin a pass as it was begun before, and skip the batches that were seen."""
+    at_the_save = RandomState.capture()
+    batches = _skipping(data, at_start, seen, strict)
+    if (
+        _is_read_here(data)
+        and seen > 1
+        and RandomState.capture().shares_draws(at_start, at_the_save)
+    ):
+        del batches
+        if _carries_draws(data, at_start):
+            arguments.warn(
+                "This run may not resume bit for bit: the data keeps global random draws for later "
+                "batches, as a shuffle buffer does, and the step drew from the same generator. "
+                "Give the data a generator of its own, as an attribute, or a state_dict()."
+            )
+        return _skipping(data, at_start, seen, strict)
+    return batches
+
+
+def _skipping(
+    data: Iterable[object], at_start: RandomState, seen: int, strict: bool
+) -> Iterator[object]:
+    at_start.restore(sources.generators_of(data))
+    batches = iter(data)
+    found = sum(1 for _ in _shown(islice(batches, seen), seen))
+    if found < seen and strict:
+        raise ValueError(
+            f"The run to carry on had taken {seen} batches from its data, but this data has only "
+            f"{found}. Pass the same data, or begin anew: without start=, or in a new folder."
+        )
+    return batches
+
+
+def _shown(batches: Iterator[object], total: int) -> Iterable[object]:
+    from tqdm.auto import tqdm
+
+    if not total or ranks.world()[0]:
+        return batches
+    live = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+    title = "Finding the place in the data"
+    return tqdm(batches, title, total, leave=not live, mininterval=0.1 if live else 30)
+
+
+def _is_read_here(data: object) -> bool:
+    """Whether it is a stream that this process reads, and can read again."""
+    inner = sources.root(data)
+    if isinstance(inner, DataLoader):
+        return not inner.num_workers and isinstance(inner.dataset, IterableDataset)
+    return not sources.is_one_shot(data) and not sources.has_workers(data)
+
+
+def _carries_draws(data: Iterable[object], at_start: RandomState) -> bool:
+    """Whether a batch depends on what was drawn for earlier ones, which a replay cannot repeat."""
+    trials = []
+    for other_draws in (1, 2):
+        at_start.restore(sources.generators_of(data))
+        batches = iter(data)
+        next(batches, None)
+        seed_globals(other_draws)
+        for _ in islice(batches, _TRIAL_BATCHES):
+            pass
+        seed_globals(0)
+        trials.append([_outline(batch) for batch in islice(batches, _TRIAL_BATCHES)])
+    return trials[0] != trials[1]
+
+
+def _outline(batch: object) -> list[object]:
+    parts = batch if isinstance(batch, Iterable) and not hasattr(batch, "keys") else [batch]
+    found: list[object] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor.double().nan_to_num().sum().item())
+        return tensor
+
+    for part in [batch] if isinstance(batch, torch.Tensor | np.ndarray | str) else parts:
+        if isinstance(part, int | float | str | np.ndarray):
+            found.append(repr(part))
+        map_tensors(note, part)
+    return found

@@ -1,0 +1,87 @@
+import math
+
+import pytest
+import torch
+from models import echo, linear, scripted
+
+import fnloop as fl
+from fnloop import Events
+
+
+def run(folder, scores, *plans, mode="max", keep=2, resume=True, **limits):
+    model = linear()
+    state = {"model": model}
+    return fl.Loop.with_clock(lambda batch, clock: model.bias.data.fill_(clock.epoch)).run(
+        [0],
+        scripted("val/score", *scores),
+        fl.keep_best(folder, state, "val/score", mode=mode, keep=keep),
+        *[fl.checkpoint(folder, state, resume=True)] * resume,
+        *plans,
+        **{"epochs": len(scores), **limits},
+    )
+
+
+def kept(folder):
+    """The epochs whose weights the best files hold."""
+    return sorted(torch.load(path)["model"]["bias"][0].item() for path in folder.glob("best-*"))
+
+
+@pytest.mark.parametrize(
+    ("scores", "mode", "epochs", "best"),
+    [
+        ([math.nan, 0.1, 0.5, 0.9, 0.95], "max", [4, 5], "0.95-iteration-00000005"),
+        ([-1e-7, 3, -math.inf, 1e20], "min", [1, 3], "-inf-iteration-00000003"),
+        ([1, 1, 1], "min", [1, 2], "1-iteration-00000001"),
+    ],
+)
+def test_the_best_are_kept_and_named(tmp_path, scores, mode, epochs, best):
+    run(tmp_path, scores, mode=mode)
+    assert kept(tmp_path) == epochs
+    assert fl.best_checkpoint(tmp_path).name == f"best-{mode}-val_score={best}.pt"
+
+
+def test_the_list_survives_a_resumption(tmp_path):
+    run(tmp_path, [0.9, 0.8])
+    run(tmp_path, [0.9, 0.8, 0.7])
+    assert kept(tmp_path) == [1, 2]
+
+
+def test_a_best_file_that_a_kill_cut_off_is_written_on_resuming(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        run(tmp_path, [0.9, 0.1], fl.on(Events.EPOCH_STARTED(fl.at(2)), lambda m: 1 / 0))
+    fl.best_checkpoint(tmp_path).unlink()
+    run(tmp_path, [0.9, 0.1], keep=1)
+    assert kept(tmp_path) == [1]
+
+
+def test_a_score_at_the_very_end_counts(tmp_path):
+    late = fl.on(Events.COMPLETED, lambda m: fl.Publish({"x": 1}))
+    fl.Loop(echo).run([1], late, fl.keep_best(tmp_path, {}, "x", mode="min"))
+    assert fl.best_checkpoint(tmp_path).name == "best-min-x=1-iteration-00000001.pt"
+
+
+def test_a_new_run_does_not_touch_anothers_best(tmp_path):
+    run(tmp_path, [0.1], resume=False)
+    with pytest.raises(FileExistsError, match="might delete"):
+        run(tmp_path, [0.9], resume=False, keep=1)
+
+
+def test_a_run_can_start_from_a_best_file(tmp_path):
+    run(tmp_path / "a", [0.1, 0.9, 0.2])
+    result = run(tmp_path / "b", [0, 0, 0.5], start=fl.best_checkpoint(tmp_path / "a"))
+    assert [point.value for point in result.history["val/score"]] == [0.1, 0.9, 0.5]
+
+
+def test_a_metrics_name_stays_a_name(tmp_path):
+    plans = [
+        part
+        for name in ("../a b*", "x")
+        for part in (scripted(name, 1), fl.keep_best(tmp_path / "in", {}, name, mode="min"))
+    ]
+    fl.Loop(echo).run([1], *plans)
+    assert fl.best_checkpoint(tmp_path / "in", "../a b*").parent == tmp_path / "in"
+    with pytest.raises(ValueError, match="several metrics"):
+        fl.best_checkpoint(tmp_path / "in")
+    for find in (fl.best_checkpoint, fl.latest_checkpoint):
+        with pytest.raises(FileNotFoundError, match="holds no"):
+            find(tmp_path / "nowhere")

@@ -1,0 +1,238 @@
+"""Resuming in this process, with new objects: the result is that of an unbroken run."""
+
+import functools
+import itertools
+import operator
+import random
+import tempfile
+import warnings
+
+import pytest
+import torch
+from checkpoints.job import DATA, Augmented, Job, X, Y, stateful
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from models import assert_identical, echo
+from torch.utils.data import DataLoader, IterableDataset
+
+import fnloop as fl
+from fnloop import Events, at
+from fnloop.testing import FakeTimer, triggers
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*the trigger (cannot fire|waits for an epoch)")
+BOUNDARIES = Events.STARTED | Events.EPOCH_STARTED | Events.ITERATION_COMPLETED
+BOUNDARIES |= Events.EPOCH_COMPLETED
+
+
+class CrashError(Exception):
+    pass
+
+
+def crash(moment):
+    raise CrashError
+
+
+def attempt(data, folder, *plans, limits, **options):
+    job = Job(data)
+    if callable(make_data := options.pop("make_data", None)):
+        job.data = make_data()
+    if any(folder.iterdir()):  # A new process starts with other random states.
+        torch.seed()
+        random.seed()
+    saving = fl.checkpoint(folder, job.state, resume=True, **options)
+    result = job.loop.run(job.data, saving, *plans, **limits)
+    return result, job.outcome(result)
+
+
+def unbroken(data, *plans, limits, make_data=None):
+    job = Job(data)
+    return job.outcome(job.loop.run(make_data() if make_data else job.data, *plans, **limits))
+
+
+@pytest.mark.parametrize("data", DATA)
+@pytest.mark.parametrize("cut", [None, 4])
+def test_suspended_at_every_boundary(tmp_path, data, cut):
+    limits = {"epochs": 3, "epoch_length": cut}
+    pause = fl.on(BOUNDARIES, lambda moment: fl.Suspend())
+    attempts = 0
+    while True:
+        attempts += 1
+        result, outcome = attempt(data, tmp_path, pause, limits=limits)
+        if result.status is not fl.Status.SUSPENDED:
+            break
+    assert attempts == result.iteration + 8
+    assert_identical(outcome, unbroken(data, limits=limits))
+
+
+@pytest.mark.parametrize("data", ["plain", "stateful", "loader", "counted"])
+def test_epochs_that_a_handler_ends_early(tmp_path, data):
+    limits = {"epochs": 3}
+    early = fl.on(Events.ITERATION_COMPLETED(fl.per_epoch(at(2))), lambda moment: fl.EndEpoch())
+    pause = fl.on(BOUNDARIES, lambda moment: fl.Suspend())
+    while True:
+        result, outcome = attempt(data, tmp_path, early, pause, limits=limits)
+        if result.status is not fl.Status.SUSPENDED:
+            break
+    assert_identical(outcome, unbroken(data, early, limits=limits))
+
+
+@pytest.mark.parametrize("data", ["workers", "persistent loader"])
+@pytest.mark.parametrize("iteration", [6, 9])
+def test_workers_that_augment(tmp_path, data, iteration):
+    limits, when = {"epochs": 3}, Events.ITERATION_COMPLETED(at(iteration))
+    with pytest.raises(CrashError):
+        attempt(
+            data, tmp_path, fl.on(Events.ITERATION_STARTED(at(11)), crash), limits=limits, when=when
+        )
+    assert_identical(attempt(data, tmp_path, limits=limits)[1], unbroken(data, limits=limits))
+
+
+@pytest.mark.parametrize("when", [Events.ITERATION_COMPLETED(at(8)), Events.EPOCH_COMPLETED(at(1))])
+def test_a_stateful_loader_with_workers_is_exact_if_they_draw_nothing(tmp_path, when):
+    data, limits = "stateful workers", {"epochs": 3}
+    for plans in ([fl.on(when, lambda moment: fl.Suspend())], []):
+        with pytest.warns(fl.LoopWarning, match="workers' random state.*fl.loader"):
+            _, outcome = attempt(data, tmp_path, *plans, limits=limits)
+    assert_identical(outcome, unbroken(data, limits=limits))
+
+
+def test_a_higher_limit_carries_a_finished_run_on(tmp_path):
+    attempt("plain", tmp_path, limits={"epochs": 1})
+    _, outcome = attempt("plain", tmp_path, limits={"epochs": 3})
+    assert_identical(outcome, unbroken("plain", limits={"epochs": 3}))
+
+
+def test_stateful_data_loads_nothing_that_it_skips(tmp_path):
+    loaded = []
+
+    class Noting(Augmented):
+        def __getitem__(self, index):
+            loaded.append(index)
+            return super().__getitem__(index)
+
+    for name, make in {"torchdata": stateful, "ours": lambda d: fl.loader(d, 8)}.items():
+        (folder := tmp_path / name).mkdir()
+        loaded.clear()
+        for iterations in (1, 3):
+            options = {"make_data": lambda make=make: fl.grouped(make(Noting()), 2)}
+            attempt("plain", folder, limits={"iterations": iterations}, **options)
+        assert loaded == list(range(46))
+
+
+def test_a_replay_shows_its_progress(tmp_path, capsys):
+    for iterations in (4, 5):
+        attempt("plain", tmp_path, limits={"iterations": iterations})
+    assert "Finding the place in the data: 100%" in capsys.readouterr().err
+
+
+class Buffered(IterableDataset):
+    def __iter__(self):
+        buffer = []
+        for index in range(len(X)):
+            buffer.append((X[index], Y[index]))
+            if len(buffer) > 10:
+                yield buffer.pop(torch.randint(len(buffer), ()))
+
+
+@pytest.mark.parametrize(
+    ("make_data", "message"),
+    [
+        (lambda: DataLoader(Augmented(), 8, num_workers=1, persistent_workers=True), "fl.loader"),
+        (lambda: iter([(X, Y)] * 9), "read only once.*can be read again"),
+        (lambda: DataLoader(Buffered(), 4), "shuffle buffer.*generator of its own"),
+    ],
+)
+def test_where_exactness_cannot_be_had_one_warning_says_why(tmp_path, make_data, message):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", fl.LoopWarning)
+        attempt("plain", tmp_path, limits={"iterations": 3}, make_data=make_data)
+    with pytest.warns(fl.LoopWarning, match=message) as caught:
+        attempt("plain", tmp_path, limits={"iterations": 5}, make_data=make_data)
+    assert sum("bit for bit" in str(warning.message) for warning in caught) == 1
+
+
+PING = fl.Event[int]("ping")
+REPLIES = {
+    "nothing": lambda m: None,
+    "end": lambda m: fl.EndEpoch(),
+    "detach": lambda m: fl.Detach(),
+    "emit": lambda m: fl.Emit(PING, m.iteration),
+    "publish": lambda m: fl.Publish({"score": random.random()}),
+    "stop": lambda m: fl.Stop() if m.iteration > 6 else None,
+}
+FOLLOWERS = [PING(fl.every(2)), fl.published()(fl.every(3)), fl.improved("x", mode="max")]
+
+
+@pytest.mark.filterwarnings("ignore::fnloop.LoopWarning")
+@settings(max_examples=settings.default.max_examples * 3 // 5)
+@given(
+    handlers=st.lists(st.tuples(triggers(max_count=6), st.sampled_from([*REPLIES])), max_size=4),
+    saves=triggers(max_count=4),
+    length=st.integers(1, 5),
+    sized=st.booleans(),
+    limits=st.fixed_dictionaries(
+        {"epochs": st.integers(1, 4)},
+        optional={"iterations": st.integers(1, 12), "epoch_length": st.integers(1, 4)},
+    ),
+    breaks=st.lists(st.tuples(st.integers(1, 25), st.booleans()), max_size=3),
+)
+def test_any_plan_interrupted_anywhere_joins_up(handlers, saves, length, sized, limits, breaks):
+    """Each break suspends or crashes. The trace is a fold, so a crash loses its unsaved part."""
+
+    class Shuffled:
+        def __iter__(self):
+            return iter(random.sample(range(100), length))
+
+    class Sized(Shuffled):
+        def __len__(self):
+            return length
+
+    def noting(label):
+        def note(trace, m):
+            return [*trace, (label, repr(m.event), tuple(m.clock), dict(m.metrics))]
+
+        return note
+
+    def run(*extra):
+        timer = FakeTimer()
+
+        def step(batch):
+            timer.advance(1)
+            return batch + torch.rand(1).item()
+
+        whens = [*(when for when, _ in handlers), *FOLLOWERS, BOUNDARIES | Events.COMPLETED]
+        traces = [fl.fold(f"t{i}", when, [], noting(i)) for i, when in enumerate(whens)]
+        acting = [fl.on(when, REPLIES[reply]) for when, reply in handlers]
+        score = fl.on(Events.STARTED, lambda m: fl.Publish({"x": 0}))
+        plans = (
+            score,
+            fl.mean("y", echo),
+            fl.on(fl.published("y"), lambda m: fl.Publish({"x": m.value})),
+        )
+        result = fl.Loop(step, timer=timer).run(
+            Sized() if sized else Shuffled(), *plans, *acting, *traces, *extra, **limits
+        )
+        return result, [[result.state(t) for t in traces], dict(result.history), result.status]
+
+    def seed():
+        random.seed(0)
+        torch.manual_seed(0)
+
+    seed()
+    _, expected = run()
+    with tempfile.TemporaryDirectory() as folder:
+        saving = fl.checkpoint(folder, {}, resume=True, when=saves)
+        for count, crashes in [*breaks, (0, False)]:
+            seen = itertools.count(1)
+
+            def interrupt(m, seen=seen, count=count, crashes=crashes):
+                if next(seen) == count:
+                    return crash(m) if crashes else fl.Suspend()
+
+            seed()
+            anywhere = functools.reduce(operator.or_, [BOUNDARIES, Events.ITERATION_STARTED, PING])
+            try:
+                _, actual = run(saving, fl.on(anywhere, interrupt))
+            except CrashError:
+                continue
+        assert actual == expected
