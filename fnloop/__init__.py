@@ -27,6 +27,7 @@ from fnloop._language.schedules import (
 )
 from fnloop._shipped.averages import mean, smoothed
 from fnloop._shipped.evaluation import eval_mode, evaluate
+from fnloop._shipped.grad_hooks import log_grad_histograms
 from fnloop._shipped.log import log
 from fnloop._shipped.metric_objects import metric
 from fnloop._shipped.progress import progress
@@ -81,6 +82,7 @@ __all__ = [
     "geometric",
     "improved",
     "log",
+    "log_grad_histograms",
     "mean",
     "metric",
     "never",

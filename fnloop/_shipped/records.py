@@ -1,8 +1,10 @@
 """The language between probes, which measure, and sinks, which store."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fnloop._language.moments import Moment
 
@@ -16,25 +18,47 @@ class Scalar(NamedTuple):
     value: float
 
 
-Record: TypeAlias = Scalar
+class Histogram(NamedTuple):
+    """Finite values in bins. There is one more edge than there are counts."""
+
+    tag: str
+    edges: tuple[float, ...]
+    counts: tuple[int, ...]
+    mean: float
+    std: float
+
+
+class Text(NamedTuple):
+    """Plain text. No sink reads it as markup."""
+
+    tag: str
+    text: str
+
+
+class Image(NamedTuple):
+    """Pixels from 0 to 255, as height by width by RGB."""
+
+    tag: str
+    pixels: NDArray[np.uint8]
+
+
+class Parameter(NamedTuple):
+    """One hyper-parameter. It is written again only if it changes."""
+
+    tag: str
+    value: bool | int | float | str | None
+
+
+Record: TypeAlias = Scalar | Histogram | Text | Image | Parameter
+
+
+class Notice(NamedTuple):
+    """What a probe gives in place of a record, to warn once in a run."""
+
+    message: str
 
 
 class Probe(Protocol[M_contra]):
     """What is measured: a function from a moment to records."""
 
-    def __call__(self, moment: M_contra, /) -> Iterable[Record]: ...
-
-
-class Writer(Protocol):
-    """An open sink."""
-
-    def write(self, step: int, records: Sequence[Record], /) -> None: ...
-
-    def flush(self) -> None:
-        """Return once all that was written is stored."""
-
-
-class Sink(Hashable, Protocol):
-    """Where records go: a frozen, hashable value. Equal sinks open once for an outermost run."""
-
-    def open(self, moment: Moment, /) -> AbstractContextManager[Writer]: ...
+    def __call__(self, moment: M_contra, /) -> Iterable[Record | Notice]: ...

@@ -1,7 +1,42 @@
 """Probes say what `fl.log` measures. Every probe works with every sink."""
 
-from fnloop._shipped.records import Probe, Record, Scalar
+from fnloop._shipped.records import (
+    Histogram,
+    Image,
+    Notice,
+    Parameter,
+    Probe,
+    Record,
+    Scalar,
+    Text,
+)
+from fnloop.probes._hyperparameters import hyperparameters
+from fnloop.probes._media import figure, histogram, image, text
+from fnloop.probes._model import grad_histograms, grads, weight_histograms, weights
 from fnloop.probes._optimizer import optimizer
-from fnloop.probes._values import metrics, output
+from fnloop.probes._values import clock, fold, metrics, output
 
-__all__ = ["Probe", "Record", "Scalar", "metrics", "optimizer", "output"]
+__all__ = [
+    "Histogram",
+    "Image",
+    "Notice",
+    "Parameter",
+    "Probe",
+    "Record",
+    "Scalar",
+    "Text",
+    "clock",
+    "figure",
+    "fold",
+    "grad_histograms",
+    "grads",
+    "histogram",
+    "hyperparameters",
+    "image",
+    "metrics",
+    "optimizer",
+    "output",
+    "text",
+    "weight_histograms",
+    "weights",
+]

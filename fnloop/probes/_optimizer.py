@@ -7,8 +7,8 @@ import attrs
 
 from fnloop import _arguments as arguments
 from fnloop._language.moments import Moment
-from fnloop._shipped.records import Probe, Record, Scalar
-from fnloop._support.scalars import Whole, leaves
+from fnloop._shipped.records import Notice, Probe, Record, Scalar
+from fnloop.probes._values import records_of
 
 
 class HasParamGroups(Protocol):
@@ -24,8 +24,8 @@ def optimizer(optimizer: HasParamGroups, parameter: str = "lr") -> Probe[Moment]
             f"Expected an optimizer, or anything with param_groups, got "
             f"{arguments.shown(optimizer)}. For example: {example}"
         )
-    if not any(parameter in group for group in optimizer.param_groups):
-        known = [key for key in optimizer.param_groups[0] if key != "params"]
+    if parameter == "params" or not any(parameter in group for group in optimizer.param_groups):
+        known = sorted({key for group in optimizer.param_groups for key in group} - {"params"})
         raise ValueError(f"The optimizer has no setting {parameter!r}. Choose one of {known}.")
     return _Setting(optimizer, parameter)
 
@@ -35,12 +35,12 @@ class _Setting:
     optimizer: HasParamGroups
     parameter: str
 
-    def __call__(self, moment: Moment, /) -> list[Record]:
-        records = []
+    def __call__(self, moment: Moment, /) -> list[Record | Notice]:
+        records: list[Record | Notice] = []
         for index, group in enumerate(self.optimizer.param_groups):
-            value = group.get(self.parameter)
-            flat = dict(enumerate(value)) if isinstance(value, tuple | list) else value
-            for tag, leaf in leaves(f"{self.parameter}/group_{index}", flat):
-                if not isinstance(leaf, Whole):
-                    records.append(Scalar(tag, float(leaf)))
+            tag, value = f"{self.parameter}/group_{index}", group.get(self.parameter)
+            if type(value) is float:
+                records.append(Scalar(tag, value))
+            elif value is not None:
+                records += records_of(tag, value)
         return records

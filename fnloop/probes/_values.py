@@ -1,16 +1,21 @@
-"""Probes of the run's own values: metrics, and the step's output."""
+"""Probes of the run's own values: metrics, the step's output, the clock and folds."""
 
-from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+import fnmatch
+from collections.abc import Callable, Collection, Mapping
+from typing import Generic, Literal, Never, Protocol, TypeVar
 
 import attrs
 
 from fnloop import _arguments as arguments
+from fnloop._language.clock import Clock
 from fnloop._language.moments import AfterStep, Moment
-from fnloop._shipped.records import Probe, Record, Scalar
+from fnloop._language.plan import Fold
+from fnloop._shipped.records import Notice, Probe, Record, Scalar, Text
+from fnloop._support.nested import field_names
 from fnloop._support.scalars import Whole, fetch, leaves
 
 O = TypeVar("O")
+S = TypeVar("S")
 M_contra = TypeVar("M_contra", bound=Moment, contravariant=True)
 
 
@@ -22,42 +27,126 @@ class OutputProbe(Probe[M_contra], Protocol[M_contra]):
 
 
 def metrics(*names: str) -> Probe[Moment]:
-    """All metrics, or those named: running values when the log fires, final ones as they come."""
-    example = 'probes.metrics("loss", "val/accuracy")'
-    return Metrics(tuple(arguments.text(name, "A metric's name", example) for name in names))
+    """All metrics, or some: running values when the log fires, final ones as they come.
+
+    A name such as `"val"` also chooses all under it. One with `*`, `?` or `[` is a shell pattern.
+    """
+    example = 'probes.metrics("loss", "val/*")'
+    given = [arguments.text(name, "A metric's name", example) for name in names]
+    patterns = tuple(name for name in given if not set("*?[").isdisjoint(name))
+    return Metrics(tuple(name for name in given if name not in patterns), patterns)
 
 
 def output(fn: Callable[[O], object]) -> OutputProbe[AfterStep[object, O]]:
-    """`fn(output)`: a number or tensor, tagged `output`, or a dict of them, tagged by its keys."""
+    """`fn(output)`: a number, tensor or string, tagged `output`, or a nested dict of them."""
     arguments.function(fn, "fn", ("output",), 'probes.output(lambda out: {"loss": out.loss})')
     return Output(fn)
+
+
+def clock(
+    *fields: Literal["iteration", "epoch", "epoch_iteration", "epoch_length", "seconds", "samples"],
+) -> Probe[Moment]:
+    """Fields of the clock, tagged by their names. One that is not known yet is left out."""
+    if not fields or not all(field in Clock._fields for field in fields):
+        raise ValueError(
+            f"probes.clock() takes one or more of {[*Clock._fields]}, got {[*fields]}. "
+            'For example: probes.clock("epoch", "seconds")'
+        )
+    return ClockFields(fields)
+
+
+def fold(source: Fold[S, Never, Never], fn: Callable[[S], object] | None = None) -> Probe[Moment]:
+    """A fold's state, or `fn(state)`, tagged by the fold's name and flattened like an output."""
+    example = "probes.fold(tokens, lambda state: state.total)"
+    arguments.instance(source, Fold, "The fold", "what fl.fold() returned", example)
+    if fn is not None:
+        arguments.function(fn, "fn", ("state",), example)
+
+    def probe(moment: Moment) -> list[Record | Notice]:
+        state = moment.state(source)
+        return records_of(source.name, state if fn is None else fn(state))
+
+    return probe
 
 
 @attrs.frozen
 class Metrics:
     names: tuple[str, ...]
+    patterns: tuple[str, ...]
 
     def selects(self, metric: str) -> bool:
-        return not self.names or any(f"{metric}/".startswith(f"{name}/") for name in self.names)
+        return (
+            not (self.names or self.patterns)
+            or metric in self.names
+            or any(metric.startswith(f"{name}/") for name in self.names)
+            or any(_matches(metric, pattern) for pattern in self.patterns)
+        )
+
+    def unmatched(self, known: Collection[str]) -> list[str]:
+        """A warning for each pattern that chose nothing. The run itself checks plain names."""
+        return [
+            f"probes.metrics({pattern!r}) matched no metric. These were: {[*known]}."
+            for pattern in self.patterns
+            if not any(_matches(metric, pattern) for metric in known)
+        ]
 
     def __call__(self, moment: Moment, /) -> list[Record]:
         running = moment.running
         return [Scalar(name, running[name]) for name in running if self.selects(name)]
 
 
+def _matches(metric: str, pattern: str) -> bool:
+    return metric == pattern or fnmatch.fnmatchcase(metric, pattern)
+
+
 @attrs.frozen
 class Output(Generic[O]):
     fn: Callable[[O], object]
 
-    def __call__(self, moment: AfterStep[object, O], /) -> list[Record]:
+    def __call__(self, moment: AfterStep[object, O], /) -> list[Record | Notice]:
         value = self.fn(moment.output)
-        found = leaves("" if hasattr(value, "keys") else "output", value)
-        fetch(leaf for _, leaf in found)
-        records = []
-        for tag, leaf in found:
-            if isinstance(leaf, Whole):
-                kind = type(leaf.value).__name__
-                arguments.warn(f"{tag!r} is a {kind} that cannot be logged. Reduce it to a number.")
-            else:
-                records.append(Scalar(tag, float(leaf)))
-        return records
+        return records_of("output" if members(value) is None else "", value)
+
+
+@attrs.frozen
+class ClockFields:
+    fields: tuple[str, ...]
+
+    def __call__(self, moment: Moment, /) -> list[Record]:
+        values = ((field, getattr(moment, field)) for field in self.fields)
+        return [Scalar(field, float(value)) for field, value in values if value is not None]
+
+
+def members(value: object) -> Mapping[object, object] | None:
+    """The named parts of a mapping, named tuple, dataclass or attrs object."""
+    if isinstance(value, Mapping):
+        return value
+    names = getattr(value, "_fields", ()) if isinstance(value, tuple) else field_names(value)
+    return {name: getattr(value, name) for name in names} if names else None
+
+
+def records_of(name: str, value: object) -> list[Record | Notice]:
+    """Numbers as scalars and strings as text, under `name/key` and `name/0`."""
+    found = leaves(name, _as_dicts(value))
+    fetch(leaf for _, leaf in found)
+    records: list[Record | Notice] = []
+    for tag, leaf in found:
+        if not isinstance(leaf, Whole):
+            records.append(Scalar(tag, float(leaf)))
+        elif isinstance(leaf.value, str):
+            records.append(Text(tag, leaf.value))
+        else:
+            records.append(
+                Notice(
+                    f"{tag!r} is a {type(leaf.value).__name__} that cannot be logged. Reduce it to "
+                    "a number, or use probes.histogram or probes.image."
+                )
+            )
+    return records
+
+
+def _as_dicts(value: object) -> object:
+    parts = members(value)
+    if parts is None and isinstance(value, list | tuple):
+        parts = dict(enumerate(value))
+    return value if parts is None else {key: _as_dicts(part) for key, part in parts.items()}

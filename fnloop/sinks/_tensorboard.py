@@ -1,47 +1,150 @@
 """The TensorBoard sink."""
 
+from __future__ import annotations
+
 import os
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, closing
+from typing import TYPE_CHECKING, Final
 
 import attrs
 
-from fnloop._language.moments import Moment
-from fnloop._shipped.records import Record, Writer
+from fnloop._shipped.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop.sinks import _events as events
+from fnloop.sinks._files import Appender, absolute
+from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
+from fnloop.sinks._trackers import Options, alone, assign, listing, path_parts
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+_EXAMPLE: Final = 'sinks.TensorBoard("runs/a")'
+_BEYOND_ANY_STEP: Final = 2**62
 
 
-def _folder(directory: str | os.PathLike[str]) -> str:
-    path = os.fspath(directory)
-    return path if "://" in path else os.path.abspath(os.path.expanduser(path))
-
-
-@attrs.frozen
+@attrs.frozen(init=False)
 class TensorBoard:
-    """Event files in a folder, for `tensorboard --logdir`."""
+    """Event files in a folder, for `tensorboard --logdir`.
 
-    directory: str = attrs.field(converter=_folder)
+    Args:
+        directory: A folder, or a URL that `SummaryWriter` can write to.
+        writer: A `SummaryWriter` of yours to use instead. It is left open.
+        options: For `SummaryWriter`. With none, a local folder is written without it, and faster.
+    """
 
-    def open(self, moment: Moment, /) -> AbstractContextManager[Writer]:
-        return closing(_EventWriter(self.directory))
+    directory: str
+    writer: SummaryWriter | None
+    _options: Options
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        writer: SummaryWriter | None = None,
+        **options: object,
+    ) -> None:
+        alone("writer", writer, "add_scalar", directory=directory, **options)
+        folder = absolute(getattr(writer, "log_dir", directory), "The folder", _EXAMPLE)
+        assign(self, folder, writer, Options(options))
+
+    @property
+    def place(self) -> tuple[str, ...]:
+        return path_parts(self.directory)
+
+    def open(self, context: Context, /) -> Writer[SummaryWriter]:
+        return _EventWriter(self, context)
 
 
 class _EventWriter:
-    def __init__(self, directory: str) -> None:
+    def __init__(self, sink: TensorBoard, context: Context) -> None:
+        self._sink = sink
+        self._context = context
+        self._client = sink.writer
+        self._file: Appender | None = None
+        self._starts: dict[str, bytes] = {}
+        self._top: int = int(context.notes.get("top", -1))
+        self._tail = [bytes.fromhex(event) for event in context.notes.get("tail", "").split()]
+        """The events at the highest step. A restart marker hides them, so they are kept."""
+        if sink.writer or sink._options.values or "://" in sink.directory:
+            self._client = self.client
+        else:
+            # Readers go by name. This one sorts by time, and before a SummaryWriter's.
+            seconds, fraction = divmod(time.time_ns(), 10**9)
+            name = f"events.out.tfevents.{seconds:010}.-{fraction:09}.{os.getpid()}"
+            self._file = Appender(os.path.join(sink.directory, name))
+            self._emit([events.version(time.time())])
+        if context.resumed:
+            self._rewind()
+
+    @property
+    def client(self) -> SummaryWriter:
+        """Once there is one, all goes through it: TensorBoard may follow only the newest file."""
+        if self._client is None:
+            from torch.utils.tensorboard import SummaryWriter
+
+            self._client = self._sink._options.call(SummaryWriter, self._sink.directory)
+        return self._client
+
+    def _rewind(self) -> None:
+        last = max(self._context.written.values(), default=-1)
+        if last > self._top:  # The state was saved while this sink was behind.
+            self._top, self._tail = last + 1, []
+        # The page ignores a folder's first marker, so one that hides nothing goes before.
+        steps = (_BEYOND_ANY_STEP, max(self._top, 0))
+        self._emit([*(events.restart(time.time(), step) for step in steps), *self._tail])
+
+    def write(self, entries: Sequence[Entry], /) -> None:
+        starts, pack = self._starts, events.pack_float
+        encoded = []
+        for step, when, records in entries:
+            try:
+                values = [starts[r[0]] + pack(r[1]) for r in records if type(r) is Scalar]
+            except (KeyError, OverflowError):
+                values = []
+            if len(values) < len(records):
+                values = self._values(records)
+            encoded.append(events.summary(when, step, b"".join(values)))
+        self._emit(encoded)
+        top = max([entry[0] for entry in entries])
+        if top >= self._top:
+            kept = self._tail if top == self._top else []
+            self._top = top
+            self._tail = kept + [e for e, at in zip(encoded, entries, strict=True) if at[0] == top]
+            self._context.notes.update(top=str(top), tail=" ".join(map(bytes.hex, self._tail)))
+
+    def _values(self, records: Sequence[Record]) -> list[bytes]:
+        values = []
+        for record in records:
+            match record:
+                case Scalar(tag, value):
+                    start = self._starts[tag] = events.scalar_start(tag)
+                    try:
+                        values.append(start + events.pack_float(value))
+                    except OverflowError:
+                        self._context.warn(f"TensorBoard skips values of {tag!r} beyond float32.")
+                case Histogram():
+                    values.append(events.histogram(record))
+                case Image():
+                    values.append(events.image(record))
+                case Text(tag, text):
+                    values.append(events.text(tag, text))
+        if parameters := [record for record in records if isinstance(record, Parameter)]:
+            values.append(events.text("fnloop/parameters", listing(self._context, parameters)))
+        return values
+
+    def _emit(self, encoded: list[bytes]) -> None:
+        if self._client is None and self._file is not None:
+            self._file.append(events.framed(encoded))
+            return
         from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        self._event = Event
-        self._file = EventFileWriter(directory, max_queue_size=1000, flush_secs=2)
+        file = getattr(self.client, "_get_file_writer")().event_writer  # noqa: B009 - unannotated
+        for event in encoded:
+            file.add_event(Event.FromString(event))
+        file.flush()
 
-    def write(self, step: int, records: Sequence[Record], /) -> None:
-        event = self._event(wall_time=time.time(), step=step)
-        for tag, value in records:
-            event.summary.value.add(tag=tag, simple_value=value)
-        self._file.add_event(event)
-
-    def flush(self) -> None:
-        self._file.flush()
-
-    def close(self) -> None:
-        self._file.close()
+    def close(self, outcome: Outcome, /) -> None:
+        if self._file is not None:
+            self._file.close()
+        if self._client is not None and self._sink.writer is None:
+            self._client.close()

@@ -1,0 +1,80 @@
+"""Histograms of gradients that are gone by the time the step returns."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from fnloop import _arguments as arguments
+from fnloop._language import schedules
+from fnloop._language.events import Events
+from fnloop._language.moments import Moment
+from fnloop._language.plan import Plan, plan
+from fnloop._language.primitives import during
+from fnloop._shipped.log import Axis, log
+from fnloop._shipped.records import Notice, Record
+from fnloop.probes._binning import checked_bins, histograms
+from fnloop.probes._selection import Select, Selection, is_idle
+from fnloop.sinks._protocol import Sink
+
+
+def log_grad_histograms(
+    to: Sink | Iterable[Sink],
+    model: nn.Module,
+    *,
+    every: int,
+    select: Select | None = None,
+    bins: int = 64,
+    prefix: str = "",
+    axis: Axis = "iterations",
+) -> Plan[object, object]:
+    """Hook the gradients for one iteration in `every`, log their histograms, and unhook.
+
+    It works when the step zeroes its gradients at its end. They are taken as an optimizer's
+    `step()` finds them, or else as the backward pass left them.
+    """
+    example = 'fl.log_grad_histograms(sinks.TensorBoard("runs/a"), model, every=100)'
+    chosen = schedules.every(arguments.whole(every, "every", example))
+    selection = Selection.of(model, select)
+    bins = checked_bins(bins)
+
+    def hooked(moment: Moment) -> Iterator[dict[str, Tensor]]:
+        named = selection.parameters()
+        tags = {} if is_idle(moment, named) else {p: tag for tag, p in named if p.requires_grad}
+        caught: dict[str, Tensor] = {}
+        used: set[Tensor] = set()
+
+        def catch(parameter: Tensor) -> None:
+            if parameter.grad is not None and parameter not in used:
+                caught[tags[parameter]] = parameter.grad.detach().clone()
+
+        def before_update(optimizer: Optimizer, args: object, kwargs: object) -> None:
+            # Only now are gradients averaged over the ranks, unscaled and clipped.
+            for group in optimizer.param_groups:
+                for parameter in tags.keys() & group["params"]:
+                    catch(parameter)
+                    used.add(parameter)
+
+        with ExitStack() as hooks:
+            hooks.enter_context(register_optimizer_step_pre_hook(before_update))
+            for parameter in tags:
+                hook = parameter.register_post_accumulate_grad_hook(catch)  # type: ignore[no-untyped-call]  # torch leaves it unannotated
+                hooks.enter_context(hook)
+            yield caught
+
+    held = during(chosen, arguments.labelled("hook gradients", contextmanager(hooked)))
+
+    def probe(moment: Moment) -> list[Record | Notice]:
+        try:
+            caught = moment.resource(held)
+        except LookupError:
+            return []  # Attached while this step was under way.
+        if not caught:
+            return [Notice("log_grad_histograms() saw no gradients in a step. Is select= right?")]
+        # In the model's order, which all ranks share.
+        tags = [tag for tag, _ in selection.parameters() if tag in caught]
+        return [*histograms(((f"grads/{tag}", caught[tag]) for tag in tags), bins)]
+
+    return plan(held, log(Events.ITERATION_COMPLETED(chosen), to, probe, prefix=prefix, axis=axis))

@@ -1,0 +1,88 @@
+"""The probe of a run's configuration."""
+
+import enum
+import platform
+import sys
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+
+from fnloop import _arguments as arguments
+from fnloop._language.moments import Moment
+from fnloop._shipped.records import Parameter, Probe
+from fnloop.probes._values import members
+
+
+def hyperparameters(
+    config: object, *, versions: bool = False, device: torch.device | str | None = None
+) -> Probe[Moment]:
+    """The values in `config`, with nested names joined by slashes. Log it on `Events.STARTED`.
+
+    Args:
+        config: A dict, dataclass, attrs object, named tuple or `argparse.Namespace`.
+        versions: Add those of Python and the libraries, as `versions/torch` and so on.
+        device: Add this device's name, as `device_name`.
+    """
+    if _parts(config) is None:
+        raise TypeError(
+            "The hyper-parameters must be a dict, a dataclass or an attrs object, got "
+            f'{arguments.shown(config)}. For example: probes.hyperparameters({{"lr": 0.1}})'
+        )
+    where = None if device is None else torch.device(device)
+
+    def probe(moment: Moment) -> list[Parameter]:
+        found = [*_flattened("", config)]
+        if versions:
+            found += _flattened("versions", _versions())
+        if where is not None:
+            found.append(Parameter("device_name", _device_name(where)))
+        return found
+
+    return probe
+
+
+def _parts(value: object) -> Mapping[object, object] | None:
+    argparse = sys.modules.get("argparse")
+    if isinstance(value, SimpleNamespace) or (argparse and isinstance(value, argparse.Namespace)):
+        return dict(vars(value).items())
+    return members(value)
+
+
+def _flattened(tag: str, value: object) -> Iterator[Parameter]:
+    parts = _parts(value)
+    if parts is None:
+        yield Parameter(tag, plain(value))
+    else:
+        for key, part in parts.items():
+            yield from _flattened(f"{tag}/{key}" if tag else str(key), part)
+
+
+def plain(value: object) -> bool | int | float | str | None:
+    """A value of exactly one of the types that every tracker and checkpoint takes."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+        value = value.tolist()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    # A function's own text has an address, which would differ in each process.
+    return "".join(str(getattr(value, "__qualname__", value)))
+
+
+def _versions() -> dict[str, object]:
+    from importlib import metadata
+
+    found = {"python": platform.python_version(), "torch": torch.__version__}
+    found |= {"numpy": np.__version__, "fnloop": metadata.version("fnloop")}
+    return {**found, "cuda": torch.version.cuda} if torch.version.cuda else {**found}
+
+
+def _device_name(device: torch.device) -> str:
+    if device.type == "cpu":
+        return f"cpu ({platform.processor() or platform.machine()})"
+    ask = getattr(getattr(torch, device.type, None), "get_device_name", str)
+    return str(ask(device))

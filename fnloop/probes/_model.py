@@ -1,0 +1,168 @@
+"""Probes of a model's weights and gradients."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Final, Literal, TypeAlias
+
+import attrs
+import torch
+from torch import Tensor, nn
+
+from fnloop import _arguments as arguments
+from fnloop._language.moments import Moment
+from fnloop._shipped.records import Notice, Probe, Record, Scalar
+from fnloop._support.scalars import Number, Pending, fetch, widened
+from fnloop.probes._binning import checked_bins, histograms
+from fnloop.probes._selection import Select, Selection, entire, is_idle, is_sharded
+
+Reduction: TypeAlias = Callable[[Tensor], Tensor | float]
+Named: TypeAlias = Sequence[tuple[str, Tensor]]
+
+_EXAMPLE: Final = 'reduction=torch.mean, or reduction=lambda t: t.abs().max(), name="peak"'
+_NO_GRADIENTS: Final = Notice(
+    "No chosen parameter has a gradient, so none is logged. If the step zeroes its gradients at "
+    "its end, zero them at its start instead, or use fl.log_grad_histograms."
+)
+
+
+def weights(
+    model: nn.Module,
+    reduction: Reduction | None = None,
+    *,
+    select: Select | None = None,
+    name: str | None = None,
+) -> Probe[Moment]:
+    """A number for each parameter, frozen ones too, tagged like `weights_norm/fc/weight`.
+
+    Args:
+        model: Wrappers such as DDP and `torch.compile` do not show in the tags.
+        reduction: From a tensor to one number. The default is the Euclidean norm.
+        select: Prefixes of the parameters' names, or a predicate of name and parameter.
+        name: What the tags call the reduction. The default is the function's own name.
+    """
+    return _Reduced("weights", Selection.of(model, select), reduction, _named(reduction, name))
+
+
+def grads(
+    model: nn.Module,
+    reduction: Reduction | None = None,
+    *,
+    select: Select | None = None,
+    name: str | None = None,
+) -> Probe[Moment]:
+    """As `weights`, for each gradient that exists, and their joint norm as `grads_total_norm`."""
+    return _Reduced("grads", Selection.of(model, select), reduction, _named(reduction, name))
+
+
+def weight_histograms(
+    model: nn.Module, *, select: Select | None = None, bins: int = 64
+) -> Probe[Moment]:
+    """A histogram of each parameter, tagged like `weights/fc/weight`."""
+    return _Binned("weights", Selection.of(model, select), checked_bins(bins))
+
+
+def grad_histograms(
+    model: nn.Module, *, select: Select | None = None, bins: int = 64
+) -> Probe[Moment]:
+    """A histogram of each gradient that exists, tagged like `grads/fc/weight`."""
+    return _Binned("grads", Selection.of(model, select), checked_bins(bins))
+
+
+@attrs.frozen
+class _OfModel:
+    part: Literal["weights", "grads"]
+    selection: Selection
+
+    def __call__(self, moment: Moment, /) -> Sequence[Record | Notice]:
+        named = self.selection.parameters()
+        if is_idle(moment, named):
+            return []
+        if not named:
+            return [Notice(f"The probe of {self.part} chose no parameter. Check its select=.")]
+        if self.part == "grads":
+            named = [(tag, tensor.grad) for tag, tensor in named if tensor.grad is not None]
+        with torch.no_grad():
+            return self.measure(named) if named else [_NO_GRADIENTS]
+
+    def measure(self, named: Named) -> list[Record]:
+        raise NotImplementedError
+
+
+@attrs.frozen
+class _Binned(_OfModel):
+    bins: int
+
+    def measure(self, named: Named) -> list[Record]:
+        return histograms(((f"{self.part}/{tag}", tensor) for tag, tensor in named), self.bins)
+
+
+@attrs.frozen
+class _Reduced(_OfModel):
+    reduction: Reduction | None
+    name: str
+
+    def measure(self, named: Named) -> list[Record]:
+        norms: dict[str, Number] = {}
+        if self.reduction is None or self.part == "grads":
+            norms = {tag: _number(norm) for tag, norm in _norms(named).items()}
+        values = norms
+        if self.reduction is not None:
+            values = {tag: _number(self.reduction(entire(t))) for tag, t in named if t.numel()}
+        fetch([*norms.values(), *values.values()])
+        stem = f"{self.part}_{self.name}/"
+        records: list[Record] = [
+            Scalar(stem + tag, float(values[tag])) for tag, _ in named if tag in values
+        ]
+        if self.part == "grads":
+            total = math.sqrt(sum(float(norm) * float(norm) for norm in norms.values()))
+            records.append(Scalar("grads_total_norm", total))
+        return records
+
+
+def _norms(named: Named) -> dict[str, Tensor]:
+    """In float32 or wider, with one kernel for all tensors of a device and type."""
+    norms: dict[str, Tensor] = {}
+    groups: defaultdict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = defaultdict(dict)
+    for tag, tensor in named:
+        kind = torch.promote_types(tensor.dtype, torch.float32)
+        if is_sharded(tensor):  # Only the partial norms travel.
+            norms[tag] = entire(torch.linalg.vector_norm(tensor.to(kind)))
+            continue
+        if tensor.is_sparse:
+            tensor = tensor.coalesce().values()
+        if not (tensor.is_floating_point() or tensor.is_complex()):
+            tensor = tensor.to(kind)
+        groups[tensor.device, tensor.dtype][tag] = tensor
+    for (_, own), group in groups.items():
+        kind = torch.promote_types(own, torch.float32)
+        norms.update(zip(group, torch._foreach_norm([*group.values()], 2, kind), strict=True))
+    return norms
+
+
+def _number(value: Tensor | float) -> Number:
+    if isinstance(value, Tensor) and not value.is_cpu:
+        return Pending(widened(value).reshape(()))
+    return float(value)
+
+
+def _named(reduction: Reduction | None, name: str | None) -> str:
+    """Try the reduction, and say what the tags call it."""
+    if name is not None:
+        arguments.text(name, "name", _EXAMPLE)
+    if reduction is None:
+        return name or "norm"
+    if not callable(reduction):
+        raise TypeError(
+            f"reduction must be a function of a tensor, got {arguments.shown(reduction)}. "
+            f"To choose parameters, use select=. For example: {_EXAMPLE}"
+        )
+    try:
+        _number(reduction(torch.ones(2, 3, device="cpu")))
+    except Exception as error:
+        raise TypeError(
+            f"reduction must turn a tensor into one number, but {arguments.label_of(reduction)} "
+            f"did not on a 2 by 3 tensor ({error}). For example: {_EXAMPLE}"
+        ) from error
+    inner = getattr(reduction, "func", reduction)
+    return name or str(getattr(inner, "__name__", type(inner).__name__))

@@ -1,0 +1,223 @@
+"""The ClearML sink."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Final, Literal
+
+import attrs
+
+from fnloop import _arguments as arguments
+from fnloop._shipped.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop.sinks import _trackers as trackers
+from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
+from fnloop.sinks._trackers import Call, Calls, Options
+
+if TYPE_CHECKING:
+    from clearml import Task
+
+_EXAMPLE: Final = 'sinks.ClearML("examples", "digits")'
+_CAPTURED_TWICE: Final = ("tensorboard", "tensorflow", "matplotlib", "pytorch")
+
+
+@attrs.frozen(init=False)
+class ClearML:
+    """A ClearML task: a new one, or the one that is running already.
+
+    Args:
+        project: Of a new task.
+        name: Of a new task.
+        task_type: Of a new task, such as `"testing"`. The default is training.
+        mode: `"offline"` keeps the task on this machine, and `"disabled"` drops all records. By
+            default ClearML's own configuration decides.
+        task: A task of yours to use instead. It is left running.
+        options: For `Task.init`.
+    """
+
+    project: str | None
+    name: str | None
+    task_type: str | None
+    mode: Literal["offline", "disabled"] | None
+    task: Task | None
+    _options: Options
+
+    def __init__(
+        self,
+        project: str | None = None,
+        name: str | None = None,
+        *,
+        task_type: str | None = None,
+        mode: Literal["offline", "disabled"] | None = None,
+        task: Task | None = None,
+        **options: object,
+    ) -> None:
+        new = {"project": project, "name": name, "task_type": task_type}
+        trackers.optional_texts(_EXAMPLE, **new)
+        if mode not in (None, "offline", "disabled"):
+            raise ValueError(
+                f'mode must be "offline" or "disabled", got {arguments.shown(mode)}. '
+                "Leave it out to report to the server."
+            )
+        trackers.alone("task", task, "get_logger", **new, offline=mode == "offline" or None)
+        trackers.alone("task", task, "get_logger", **options)
+        trackers.assign(self, project, name, task_type, mode, task, Options(options))
+
+    @property
+    def place(self) -> tuple[str, ...]:
+        return (repr((self.project, self.name, self.mode, self.task is None)),)
+
+    def open(self, context: Context, /) -> Writer[Task]:
+        if self.mode == "disabled":
+            return _Disabled()
+        trackers.require("clearml", "clearml")
+        return _Reporter(self, context)
+
+
+class _Disabled:
+    direct = True
+
+    @property
+    def client(self) -> Task:
+        raise LookupError('There is no ClearML task with mode="disabled". Use mode="offline".')
+
+    def write(self, entries: Sequence[Entry], /) -> None:
+        pass
+
+    def close(self, outcome: Outcome, /) -> None:
+        pass
+
+
+class _Reporter(Calls):
+    def __init__(self, sink: ClearML, context: Context) -> None:
+        from clearml import Task
+
+        super().__init__("ClearML", context)
+        self._went_offline = sink.mode == "offline" and not Task.is_offline()
+        running = sink.task or Task.current_task()
+        self._owned = running is None
+        if running is not None and sink.task is None:
+            _require_same(sink, running, self._went_offline)
+        if self._went_offline:
+            Task.set_offline(True)
+        try:
+            self.client = running or self._start(sink)
+        except BaseException:
+            self._restore_mode()
+            raise
+        context.notes["run_id"] = self.client.id
+        self._logger = self.client.get_logger()
+
+    def _start(self, sink: ClearML) -> Task:
+        from clearml import Task
+
+        given = dict(sink._options.values)
+        frameworks = given.get("auto_connect_frameworks", {})
+        if isinstance(frameworks, Mapping):
+            given["auto_connect_frameworks"] = {
+                **dict.fromkeys(_CAPTURED_TWICE, False),
+                **frameworks,
+            }
+        earlier = self.context.notes.get("run_id")
+        if earlier and not Task.is_offline():
+            # With True in place of 0, ClearML would shift all steps by the last one.
+            given |= {"reuse_last_task_id": earlier, "continue_last_task": 0}
+        seed = getattr(Task, "_random_seed", None)
+        Task.set_random_seed(None)  # Or Task.init seeds every generator with 1337.
+        try:
+            with trackers.hooks_kept():
+                return Options(given).call(
+                    Task.init,
+                    project_name=sink.project,
+                    task_name=sink.name,
+                    task_type=sink.task_type,
+                    reuse_last_task_id=False,
+                    auto_connect_arg_parser=False,
+                    auto_connect_streams=False,
+                )
+        finally:
+            Task.set_random_seed(seed)
+
+    def calls(self, entries: Sequence[Entry]) -> Iterable[Call]:
+        yield from trackers.each(entries, self._report, Parameter)
+        if parameters := trackers.parameters_in(entries):
+            values = {f"General/{tag}": value for tag, value in parameters}
+            yield "parameters", partial(self.client.update_parameters, values)
+        yield "records", partial(self.client.flush, wait_for_uploads=True)
+
+    def _report(self, entry: Entry, record: Record) -> None:
+        logger, step = self._logger, entry.step
+        match record:
+            case Scalar(tag, value) if not math.isfinite(value):
+                self.context.warn(f"ClearML would show NaN or inf in {tag!r} as 0, so skips them.")
+            case Scalar(_, value):
+                logger.report_scalar(*self._split(record), value, step)
+            case Histogram(_, edges, counts):
+                middles = [f"{a / 2 + b / 2:.6g}" for a, b in itertools.pairwise(edges)]
+                logger.report_histogram(*self._split(record), counts, step, xlabels=middles)
+            case Image(_, pixels):
+                logger.report_image(*self._split(record), step, image=pixels)
+            case Text(tag, text):
+                logger.report_text(f"{tag} at step {step}: {text}", print_console=False)
+
+    def _split(self, record: Record) -> tuple[str, str]:
+        """Title and series. Of two tags that would share them, the later one gets a digest."""
+        scalar = isinstance(record, Scalar)
+        # Plots and images become file names and HTML, in which ClearML replaces characters.
+        tag = record.tag if scalar else trackers.safe_name(record.tag, r"\w[\w -]*(/\w[\w -]*)*")
+        title, series = split(tag, isinstance(record, Histogram))
+        key = repr((title, series) if scalar else re.sub(r"[/.]", "_", f"{title}|{series}"))
+        if self.context.notes.setdefault(key, record.tag) != record.tag:
+            series += f"-{trackers.digest(record.tag)}"
+        return title, series
+
+    def close(self, outcome: Outcome, /) -> None:
+        task = self.client
+        if not self._owned:
+            return
+        offline = task.is_offline()
+        if offline and outcome != "finished":
+            task.add_tags([outcome])  # An offline task has no status.
+        with trackers.hooks_kept():
+            task.close()
+        self._restore_mode()
+        # Only after closing: ClearML kills a process whose open task has ended. An agent that
+        # runs the task sets the status itself.
+        if task.running_locally() and not offline:
+            if outcome == "failed":
+                task.mark_failed(force=True)
+            elif outcome == "interrupted":
+                task.stopped(force=True)
+
+    def _restore_mode(self) -> None:
+        from clearml import Task
+
+        if self._went_offline:
+            Task.set_offline(False)
+
+
+def split(tag: str, histogram: bool) -> tuple[str, str]:
+    """The title and series that ignite gives."""
+    if histogram and (found := re.fullmatch(r"(.*?\b(?:weights|grads))/([^/]+)/(.+)", tag)):
+        return f"{found[1]}_{found[2]}", found[3].replace("/", ".")
+    if found := re.fullmatch(r"(.*?\b(?:weights|grads)_[^/]+/[^/]+)/(.+)", tag):
+        return found[1], found[2].replace("/", ".")
+    if found := re.fullmatch(r"(.+)/group_(\d+)", tag):
+        return found[1], found[2]
+    parts = tag.split("/")
+    cut = 1 if len(parts) < 3 else 2
+    return "/".join(parts[:cut]) or tag, "/".join(parts[cut:]) or tag
+
+
+def _require_same(sink: ClearML, running: Task, wants_offline: bool) -> None:
+    differs = sink.name not in (None, running.name) or (
+        sink.project is not None and sink.project != running.get_project_name()
+    )
+    if wants_offline or (differs and running.running_locally()):
+        raise ValueError(
+            f"The ClearML task {running.name!r} is running already, and is not the one that "
+            f"{sink!r} describes. Use it with sinks.ClearML(), close it first, or pass task=."
+        )

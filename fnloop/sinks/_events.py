@@ -1,0 +1,99 @@
+"""TensorBoard's event format, encoded directly: protobuf's classes take ten times as long.
+
+The field numbers are those of `event.proto`, `summary.proto` and `tensor.proto`.
+"""
+
+import functools
+import re
+import struct
+from collections.abc import Iterable
+
+from fnloop._shipped.records import Histogram, Image
+from fnloop.sinks._files import png
+
+pack_float = struct.Struct("<f").pack
+_pack_start = struct.Struct("<BdB").pack
+_pack_checksum = struct.Struct("<I").pack
+
+
+def _varint(number: int) -> bytes:
+    if number < 1 << 14:
+        return bytes((number,) if number < 128 else (number & 127 | 128, number >> 7))
+    return bytes((number & 127 | 128, number >> 7 & 127 | 128)) + _varint(number >> 14)
+
+
+def _field(number: int, data: bytes) -> bytes:
+    return _field_start(number, len(data)) + data
+
+
+@functools.lru_cache(maxsize=1024)
+def _field_start(number: int, size: int) -> bytes:
+    return _varint(number << 3 | 2) + _varint(size)
+
+
+def _integer(number: int, value: int) -> bytes:
+    return _varint(number << 3) + _varint(value)
+
+
+def _string(number: int, text: str) -> bytes:
+    return _field(number, text.encode(errors="backslashreplace"))
+
+
+def summary(time: float, step: int, values: bytes) -> bytes:
+    return _pack_start(9, time, 16) + _varint(step) + _field_start(5, len(values)) + values
+
+
+def version(time: float) -> bytes:
+    return _pack_start(9, time, 16) + _varint(0) + _string(3, "brain.Event:2")
+
+
+def restart(time: float, step: int) -> bytes:
+    """The marker that hides what was written for this step and later ones."""
+    return _pack_start(9, time, 16) + _varint(step) + _field(7, _integer(1, 1))
+
+
+def scalar_start(tag: str) -> bytes:
+    """A scalar's value, all but the four bytes of its number."""
+    return _field(1, _string(1, tag) + b"\x15" + bytes(4))[:-4]
+
+
+def histogram(record: Histogram) -> bytes:
+    tag, edges, counts, mean, std = record
+    size = sum(counts)
+    totals = (edges[0], edges[-1], size, mean * size, (std * std + mean * mean) * size)
+    fields = [struct.pack("<Bd", n << 3 | 1, total) for n, total in enumerate(totals, 1)]
+    doubles = struct.Struct(f"<{len(counts)}d").pack
+    fields += [_field(6, doubles(*edges[1:])), _field(7, doubles(*counts))]
+    return _field(1, _string(1, tag) + _field(5, b"".join(fields)))
+
+
+def image(record: Image) -> bytes:
+    shape = b"".join(_integer(n, size) for n, size in enumerate(record.pixels.shape, 1))
+    return _field(1, _string(1, record.tag) + _field(4, shape + _field(4, png(record.pixels))))
+
+
+def text(tag: str, content: str) -> bytes:
+    # The page reads Markdown, in which only an indented block is shown as it is.
+    block = "    " + re.sub(r"\r\n?|\n", "\n    ", content)
+    tensor = _integer(1, 7) + _field(2, _field(2, _integer(1, 1))) + _string(8, block)
+    plugin = _field(1, _string(1, "text"))
+    return _field(1, _string(1, tag) + _field(8, tensor) + _field(9, plugin))
+
+
+def framed(events: Iterable[bytes]) -> bytes:
+    """Events as the records of a file: each with its length, and a checksum of both."""
+    from google_crc32c import value as crc
+
+    def checksum(data: bytes) -> bytes:
+        plain = crc(data)
+        return _pack_checksum(((plain >> 15 | plain << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+    headers: dict[int, bytes] = {}
+    pieces: list[bytes] = []
+    for event in events:
+        size = len(event)
+        if size not in headers:
+            length = size.to_bytes(8, "little")
+            headers[size] = length + checksum(length)
+        pieces += (headers[size], event, checksum(event))
+    return b"".join(pieces)

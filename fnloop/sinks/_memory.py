@@ -1,0 +1,49 @@
+"""The sink for tests."""
+
+from collections.abc import Sequence
+
+import attrs
+
+from fnloop._shipped.records import Record, Scalar
+from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
+
+
+@attrs.frozen(eq=False)
+class Memory:
+    """Keeps all that its runs log, at once. Unlike other sinks, each is equal only to itself."""
+
+    records: list[tuple[int, Record]] = attrs.field(init=False, factory=list, repr=False)
+    """Steps and records, oldest first."""
+    outcomes: list[Outcome] = attrs.field(init=False, factory=list, repr=False)
+    """How each run ended."""
+
+    def curve(self, tag: str) -> list[tuple[int, float]]:
+        """The steps and values of one scalar."""
+        scalars = [(step, record) for step, record in self.records if isinstance(record, Scalar)]
+        points = [(step, record.value) for step, record in scalars if record.tag == tag]
+        if not points:
+            known = [*dict.fromkeys(record.tag for _, record in scalars)]
+            raise KeyError(f"No scalar {tag!r} was logged. These were: {known}.")
+        return points
+
+    def open(self, context: Context, /) -> Writer["Memory"]:
+        return _Keeper(self, context)
+
+
+class _Keeper:
+    direct = True
+
+    def __init__(self, memory: Memory, context: Context) -> None:
+        self.client = memory
+        self._notes = context.notes
+        if self._notes.get("memory") == str(id(memory)):
+            del memory.records[int(self._notes["size"]) :]
+        self._notes.update(memory=str(id(memory)), size=str(len(memory.records)))
+
+    def write(self, entries: Sequence[Entry], /) -> None:
+        kept = self.client.records
+        kept += [(entry.step, record) for entry in entries for record in entry.records]
+        self._notes["size"] = str(len(kept))
+
+    def close(self, outcome: Outcome, /) -> None:
+        self.client.outcomes.append(outcome)

@@ -1,0 +1,183 @@
+"""The MLflow sink."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Final
+
+import attrs
+
+from fnloop._shipped.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop.sinks import _trackers as trackers
+from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
+from fnloop.sinks._trackers import Call, Calls, Options
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_EXAMPLE: Final = 'sinks.MLflow("sqlite:///mlflow.db", experiment="digits")'
+_STATUS: Final = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
+_METRICS_IN_A_CALL: Final = 1000
+
+
+@attrs.frozen(init=False)
+class MLflow:
+    """An MLflow run. With no arguments it is the active run, if there is one.
+
+    Args:
+        tracking_uri: A server or database. The default is MLflow's own setting.
+        experiment: The name of a new run's experiment, which is created if need be.
+        name: Of a new run.
+        run_id: A run of yours to use instead. It is left running.
+        options: For `MlflowClient.create_run`, such as `tags`.
+    """
+
+    tracking_uri: str | None = attrs.field(repr=lambda uri: repr(trackers.without_secrets(uri)))
+    experiment: str | None
+    name: str | None
+    run_id: str | None
+    _options: Options
+
+    def __init__(
+        self,
+        tracking_uri: str | None = None,
+        *,
+        experiment: str | None = None,
+        name: str | None = None,
+        run_id: str | None = None,
+        **options: object,
+    ) -> None:
+        new = {"experiment": experiment, "name": name}
+        trackers.optional_texts(_EXAMPLE, tracking_uri=tracking_uri, run_id=run_id, **new)
+        trackers.alone("run_id", run_id, "encode", **new, **options)
+        trackers.assign(self, tracking_uri, experiment, name, run_id, Options(options))
+
+    @property
+    def place(self) -> tuple[str, ...]:
+        run = repr((self.experiment, self.name, self.run_id))
+        return trackers.without_secrets(self.tracking_uri), run
+
+    def open(self, context: Context, /) -> Writer[MlflowClient]:
+        trackers.require("mlflow", "mlflow")
+        return _RunWriter(self, context)
+
+
+class _RunWriter(Calls):
+    def __init__(self, sink: MLflow, context: Context) -> None:
+        import mlflow
+
+        super().__init__("MLflow", context)
+        _require_listening(sink.tracking_uri or mlflow.get_tracking_uri())
+        self.client = mlflow.MlflowClient(sink.tracking_uri)
+        active = mlflow.active_run() if sink == MLflow() else None
+        theirs = active.info.run_id if active else sink.run_id
+        self._owned = theirs is None
+        earlier = context.notes.get("run_id")
+        self._id = context.notes["run_id"] = theirs or self._reopen(earlier) or self._start(sink)
+        data = self.client.get_run(self._id).data
+        self._parameters = dict(data.params)
+        # MLflow cannot delete points, so those that it has from after the save are not sent again.
+        stored = data.to_proto().metrics if self._id == earlier else ()
+        self._stored = {metric.key: metric.step for metric in stored}
+
+    def _reopen(self, run_id: str | None) -> str | None:
+        if run_id is not None:
+            try:
+                self.client.update_run(run_id, status="RUNNING")
+            except Exception as error:
+                if getattr(error, "error_code", None) != "RESOURCE_DOES_NOT_EXIST":
+                    raise
+                self.context.warn(f"MLflow has no run {run_id} to continue, so starts a new one.")
+                return None
+        return run_id
+
+    def _start(self, sink: MLflow) -> str:
+        experiment = os.environ.get("MLFLOW_EXPERIMENT_ID", "0")
+        if name := sink.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME"):
+            found = self.client.get_experiment_by_name(name)
+            experiment = found.experiment_id if found else self.client.create_experiment(name)
+        run = sink._options.call(self.client.create_run, experiment, run_name=sink.name)
+        return run.info.run_id
+
+    def calls(self, entries: Sequence[Entry]) -> Iterable[Call]:
+        from mlflow.entities import Metric
+
+        metrics = []
+        for step, time, records in entries:
+            for tag, value in (scalar for record in records for scalar in _scalars(record)):
+                key = _key(tag)
+                if math.isinf(value):
+                    self.context.warn(f"MLflow would show inf in {tag!r} as 1.8e308, so skips it.")
+                elif step > self._stored.get(key, -1):
+                    metrics.append(Metric(key, value, int(time * 1000), step))
+        for start in range(0, len(metrics), _METRICS_IN_A_CALL):
+            some = metrics[start : start + _METRICS_IN_A_CALL]
+            yield "metrics", partial(self.client.log_batch, self._id, some, synchronous=True)
+        if parameters := trackers.parameters_in(entries):
+            yield "parameters", partial(self._log_parameters, parameters)
+        yield from trackers.each(entries, self._log_file, Scalar, Histogram, Parameter)
+
+    def _log_parameters(self, parameters: list[Parameter]) -> None:
+        from mlflow.entities import Param
+
+        known = dict(self._parameters)
+        for tag, value in parameters:
+            if known.setdefault(_key(tag), str(value)) != str(value):
+                self.context.warn(
+                    f"MLflow cannot change a parameter: {tag!r} keeps its first value."
+                )
+        new = [Param(key, value) for key, value in known.items() if key not in self._parameters]
+        self.client.log_batch(self._id, params=new, synchronous=True)
+        self._parameters = known
+
+    def _log_file(self, entry: Entry, record: Record) -> None:
+        key = _key(record.tag)
+        if isinstance(record, Text):
+            self.client.log_text(self._id, record.text, f"text/{key}/{entry.step}.txt")
+        elif isinstance(record, Image):
+            self.client.log_image(
+                self._id, record.pixels, key=key, step=entry.step, synchronous=True
+            )
+
+    def is_refusal(self, error: Exception) -> bool:
+        invalid = getattr(error, "error_code", None) == "INVALID_PARAMETER_VALUE"
+        return invalid or super().is_refusal(error)
+
+    def close(self, outcome: Outcome, /) -> None:
+        if self._owned:
+            self.client.set_terminated(self._id, _STATUS[outcome])
+
+
+def _key(tag: str) -> str:
+    return trackers.safe_name(tag, r"(?a)[\w-][\w .-]*(/[\w-][\w .-]*)*")
+
+
+def _scalars(record: Record) -> list[Scalar]:
+    if isinstance(record, Histogram):
+        tag, edges, _, mean, std = record
+        values = {"min": edges[0], "max": edges[-1], "mean": mean, "std": std}
+        return [Scalar(f"{tag}/histogram_{name}", value) for name, value in values.items()]
+    return [record] if isinstance(record, Scalar) else []
+
+
+def _require_listening(uri: str) -> None:
+    """The client would take minutes to give up on a wrong address."""
+    import socket
+    from urllib import parse, request
+
+    address = parse.urlsplit(uri)
+    if address.scheme not in ("http", "https") or not address.hostname:
+        return
+    if address.scheme in request.getproxies() and not request.proxy_bypass(address.hostname):
+        return
+    port = address.port or (443 if address.scheme == "https" else 80)
+    try:
+        socket.create_connection((address.hostname, port), timeout=10).close()
+    except OSError as error:
+        raise ConnectionError(
+            f"No MLflow server answers at {trackers.without_secrets(uri)} ({error}). Start one "
+            f"with `mlflow server`, or correct tracking_uri. For example: {_EXAMPLE}"
+        ) from None

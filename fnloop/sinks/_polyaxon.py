@@ -1,0 +1,145 @@
+"""The Polyaxon sink."""
+
+from __future__ import annotations
+
+import datetime
+import math
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+import attrs
+
+from fnloop._shipped.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop.sinks import _trackers as trackers
+from fnloop.sinks._files import png
+from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
+from fnloop.sinks._trackers import Call, Calls, Options
+
+if TYPE_CHECKING:
+    from traceml.tracking import Run
+
+
+@attrs.frozen(init=False)
+class Polyaxon:
+    """A Polyaxon run. With no arguments it is the job's own, or that of `tracking.init()`.
+
+    Args:
+        project: Of a new run, as `"owner/project"` or `"project"`.
+        name: Of a new run.
+        run: A `traceml.tracking.Run` of yours to use instead. It is left running.
+        options: For `traceml.tracking.Run`, such as `tags` or `is_offline`.
+    """
+
+    project: str | None
+    name: str | None
+    run: Run | None
+    _options: Options
+
+    def __init__(
+        self,
+        project: str | None = None,
+        name: str | None = None,
+        *,
+        run: Run | None = None,
+        **options: object,
+    ) -> None:
+        trackers.optional_texts('sinks.Polyaxon("digits")', project=project, name=name)
+        trackers.alone("run", run, "log_np_histogram", project=project, name=name, **options)
+        trackers.assign(self, project, name, run, Options(options))
+
+    @property
+    def place(self) -> tuple[str, ...]:
+        return (repr((self.project, self.name, self.run is None)),)
+
+    def open(self, context: Context, /) -> Writer[Run]:
+        trackers.require("traceml", "polyaxon")
+        trackers.require("polyaxon", "polyaxon")
+        return _RunWriter(self, context)
+
+
+class _RunWriter(Calls):
+    def __init__(self, sink: Polyaxon, context: Context) -> None:
+        from polyaxon import settings
+        from traceml import tracking
+
+        super().__init__("Polyaxon", context)
+        theirs = tracking.TRACKING_RUN if sink == Polyaxon() else sink.run
+        given = sink._options.values
+        in_a_job = bool(settings.CLIENT_CONFIG.is_managed) and not given.get("is_new")
+        self._made_client = theirs is None
+        self._owned = theirs is None and not in_a_job and "run_uuid" not in given
+        earlier = context.notes.get("run_id")
+        extra: dict[str, object] = {"is_new": True} if self._owned else {"collect_artifacts": True}
+        if self._owned and earlier:
+            # Only a client that counts as new uploads its files and can end its run.
+            extra |= {"run_uuid": earlier, "auto_create": False}
+        with trackers.hooks_kept():
+            self.client = theirs or sink._options.call(
+                tracking.Run, project=sink.project, name=sink.name, **extra
+            )
+        run_id = context.notes["run_id"] = getattr(self.client, "run_uuid", None) or ""
+        self._continued = run_id == earlier
+        self._stored: dict[str, int] = {}
+        if self._owned and earlier:
+            self.client.start()
+
+    def calls(self, entries: Sequence[Entry]) -> Iterable[Call]:
+        yield from trackers.each(entries, self._log, Parameter)
+        if parameters := trackers.parameters_in(entries):
+            values = {_name(tag): _as_json(value) for tag, value in parameters}
+            yield "parameters", partial(self.client.log_inputs, False, False, **values)
+        # The client has no public flush, and would keep the records for ten seconds.
+        if events := getattr(self.client, "_event_logger", None):
+            yield "records", events.flush
+
+    def _log(self, entry: Entry, record: Record) -> None:
+        run, name, step = self.client, _name(record.tag), entry.step
+        time = datetime.datetime.fromtimestamp(entry.time, datetime.UTC)
+        match record:
+            case Scalar(tag, value) if not math.isfinite(value):
+                self.context.warn(f"Polyaxon cannot serve NaN or inf in {tag!r}, so skips them.")
+            case Scalar(_, value) if step > self._last_stored(name):
+                run.log_metric(name, value, step, time)
+            case Histogram(_, edges, counts):
+                run.log_np_histogram(name, list(counts), list(edges), step, time)
+            case Text(_, text):
+                run.log_text(name, text, step, time)
+            case Image(_, pixels):
+                with tempfile.TemporaryDirectory() as folder:
+                    path = os.path.join(folder, "image.png")
+                    with open(path, "wb") as file:
+                        file.write(png(pixels))
+                    run.log_image(path, name, step, time)
+
+    def _last_stored(self, name: str) -> int:
+        """Polyaxon only appends, so points that it has from after the save are not sent again."""
+        if name not in self._stored:
+            self._stored[name] = -1
+            path = f"{self.client.get_artifacts_path()}/events/metric/{name}.plx"
+            if self._continued and os.path.exists(path):
+                with open(path) as file:
+                    steps = (line.partition("|")[0] for line in file)
+                    self._stored[name] = max(map(int, filter(str.isdigit, steps)), default=-1)
+        return self._stored[name]
+
+    def close(self, outcome: Outcome, /) -> None:
+        run = self.client
+        if self._owned:
+            ends = {"finished": run.log_succeeded, "failed": run.log_failed}
+            ends.get(outcome, run.log_stopped)()
+        elif self._made_client:
+            run.end()  # In a job this closes the client's files, and leaves the status alone.
+
+
+def _name(tag: str) -> str:
+    """Slashes become `__`, as in Polyaxon. What it would drop or merge gets a digest."""
+    word = "[A-Za-z0-9]+"
+    reserved = "(?!(self|reset|async_req)$)"  # The parameters of log_inputs.
+    return trackers.safe_name(tag, f"{reserved}{word}([/_-]{word})*").replace("/", "__")
+
+
+def _as_json(value: object) -> object:
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,118 @@
+"""The Weights & Biases sink."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Final
+
+import attrs
+
+from fnloop._shipped.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop.sinks import _trackers as trackers
+from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
+from fnloop.sinks._trackers import Call, Calls, Options
+
+if TYPE_CHECKING:
+    from wandb import Run
+
+_STEP: Final = "global_step"
+"""A value that the charts use as their axis, as W&B's own step cannot go back."""
+_EXIT_CODE: Final = {"finished": 0, "failed": 1, "interrupted": 255}
+
+
+@attrs.frozen(init=False)
+class WandB:
+    """A Weights & Biases run. With no arguments it is `wandb.run`, if there is one.
+
+    Args:
+        project: Of a new run.
+        name: Of a new run.
+        run: A run of yours to use instead. It is left running.
+        options: For `wandb.init`, such as `entity` or `mode="offline"`.
+    """
+
+    project: str | None
+    name: str | None
+    run: Run | None
+    _options: Options
+
+    def __init__(
+        self,
+        project: str | None = None,
+        name: str | None = None,
+        *,
+        run: Run | None = None,
+        **options: object,
+    ) -> None:
+        trackers.optional_texts('sinks.WandB("digits")', project=project, name=name)
+        trackers.alone("run", run, "define_metric", project=project, name=name, **options)
+        trackers.assign(self, project, name, run, Options(options))
+
+    @property
+    def place(self) -> tuple[str, ...]:
+        return (repr((self.project, self.name, self.run is None)),)
+
+    def open(self, context: Context, /) -> Writer[Run]:
+        trackers.require("wandb", "wandb")
+        return _HistoryWriter(self, context)
+
+
+class _HistoryWriter(Calls):
+    def __init__(self, sink: WandB, context: Context) -> None:
+        import wandb
+
+        super().__init__("WandB", context)
+        theirs = wandb.run if sink == WandB() else sink.run
+        self._owned = theirs is None
+        earlier = context.notes.get("run_id")
+        again = {"id": earlier, "resume": "allow"} if earlier else {}
+        self.client = theirs or sink._options.call(
+            wandb.init, project=sink.project, name=sink.name, reinit="create_new", **again
+        )
+        context.notes["run_id"] = self.client.id
+        self._keys: dict[str, str] = {}
+
+    def calls(self, entries: Sequence[Entry]) -> Iterable[Call]:
+        for entry in entries:
+            records = [record for record in entry.records if not isinstance(record, Parameter)]
+            if records:
+                yield "records", partial(self._log, entry.step, records)
+        if parameters := trackers.parameters_in(entries):
+            values = {_key(tag): value for tag, value in parameters}
+            yield "parameters", partial(self.client.config.update, values, allow_val_change=True)
+
+    def _log(self, step: int, records: Sequence[Record]) -> None:
+        row: dict[str, object] = {_STEP: step}
+        for record in records:
+            if record.tag not in self._keys:
+                self.client.define_metric(_key(record.tag), step_metric=_STEP)
+                self._keys[record.tag] = _key(record.tag)
+            row[self._keys[record.tag]] = _value(record)
+        self.client.log(row)
+
+    def close(self, outcome: Outcome, /) -> None:
+        if self._owned:
+            self.client.finish(exit_code=_EXIT_CODE[outcome])
+
+
+def _key(tag: str) -> str:
+    # A leading underscore is W&B's own, and a star would be a pattern.
+    return trackers.safe_name(tag, rf"(?!{_STEP}$)[^\W_][\w @%+=,.()/-]*")
+
+
+def _value(record: Record) -> object:
+    import wandb
+
+    match record:
+        case Histogram(_, edges, counts):
+            return wandb.Histogram(np_histogram=(list(counts), list(edges)))
+        case Image(_, pixels):
+            from PIL.Image import fromarray
+
+            return wandb.Image(fromarray(pixels))  # An array would be rescaled.
+        case Text(_, text):
+            return wandb.Html(f"<pre>{html.escape(text)}</pre>", data_is_not_path=True)
+        case Scalar() | Parameter():
+            return record.value
