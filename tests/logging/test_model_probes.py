@@ -1,0 +1,211 @@
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.optim import optimizer as optimizers
+
+import fnloop as fl
+from fnloop import probes, sinks
+
+
+@pytest.fixture
+def model():
+    """Each gradient is 10 more than its weight, so the two cannot be mistaken."""
+    torch.manual_seed(0)
+    net = nn.ModuleDict({"body": nn.Linear(30, 20), "fc": nn.Linear(20, 2)})
+    for parameter in net.parameters():
+        parameter.grad = parameter.detach() + 10
+    return net
+
+
+def arrays(model, part):
+    return {
+        name.replace(".", "/"): (p.detach() if part == "weights" else p.grad).double().numpy()
+        for name, p in model.named_parameters()
+    }
+
+
+def histogram_of(tensor, bins=8):
+    return {r.tag: r for r in probes.histogram("h", lambda moment: tensor, bins=bins)(None)}
+
+
+@pytest.mark.parametrize("part", ["weights", "grads"])
+@pytest.mark.parametrize(
+    ("reduction", "name", "reference"), [(None, "norm", np.linalg.norm), (torch.mean, "mean", np.mean)]
+)
+def test_reductions_match_numpy(measured, model, part, reduction, name, reference):
+    values = arrays(model, part)
+    expected = {f"{part}_{name}/{tag}": reference(array) for tag, array in values.items()}
+    if part == "grads":
+        expected["grads_total_norm"] = math.sqrt(sum((a**2).sum() for a in values.values()))
+    assert measured(getattr(probes, part)(model, reduction)) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("part", "probe"), [("weights", probes.weight_histograms), ("grads", probes.grad_histograms)]
+)
+def test_histograms_match_numpy(measured, model, part, probe):
+    found = measured(probe(model, bins=7))
+    assert len(found) == 4
+    for tag, array in arrays(model, part).items():
+        counts, edges = np.histogram(array, 7)
+        histogram = found[f"{part}/{tag}"]
+        assert histogram.counts == tuple(counts)
+        assert histogram.edges == pytest.approx(edges)
+        assert histogram[3:] == pytest.approx((array.mean(), array.std()), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("select", "tags"),
+    [
+        ("fc", {"fc/weight", "fc/bias"}),
+        (["fc.b", "body.w"], {"fc/bias", "body/weight"}),
+        (lambda name, p: p.ndim == 1 and name != "fc.bias", {"body/bias"}),
+    ],
+)
+@pytest.mark.parametrize(
+    "probe", [probes.weights, probes.grads, probes.weight_histograms, probes.grad_histograms]
+)
+def test_selection(measured, model, probe, select, tags):
+    found = measured(probe(model, select=select))
+    assert {tag.partition("/")[2] for tag in found} - {""} == tags
+
+
+def test_frozen_weights_are_logged_and_missing_gradients_skipped(measured, model):
+    model.body.requires_grad_(False).zero_grad()
+    found = measured(probes.weights(model), probes.grads(model))
+    assert {tag for tag in found if "body" in tag} == {
+        "weights_norm/body/weight",
+        "weights_norm/body/bias",
+    }
+
+
+def test_no_gradient_at_all_warns_once(measured, model):
+    model.zero_grad()
+    with pytest.warns(fl.LoopWarning, match="log_grad_histograms") as caught:
+        assert measured(probes.grads(model), probes.grad_histograms(model)) == {}
+    assert len(caught) == 1
+
+
+def test_wrappers_do_not_show_but_a_submodule_called_module_does(measured):
+    inner = nn.ModuleDict({"module": torch.compile(nn.Linear(1, 1, bias=False), backend="eager")})
+    wrapped = torch.compile(nn.DataParallel(inner), backend="eager")
+    assert [*measured(probes.weights(wrapped, select="module.w"))] == ["weights_norm/module/weight"]
+
+
+def test_unusual_parameters(measured):
+    net = nn.Embedding(5, 2, sparse=True)
+    net(torch.tensor([1, 1])).sum().backward()
+    net.half_precision = nn.Parameter(torch.full((4,), 6e4, dtype=torch.float16))
+    net.whole = nn.Parameter(torch.tensor([3, 4]), requires_grad=False)
+    net.empty = nn.Parameter(torch.zeros(0))
+    net.lazy = nn.LazyLinear(2)
+    kinds = probes.weights, probes.grads, probes.weight_histograms, probes.grad_histograms
+    found = measured(*(probe(net) for probe in kinds))
+    assert found["grads_norm/weight"] == pytest.approx(math.sqrt(8))
+    assert (found["weights_norm/half_precision"], found["weights_norm/whole"]) == (12e4, 5)
+    assert found["grads/weight"].counts[::63] == (8, 2)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"reduction": torch.abs}, "one number"),
+        ({"reduction": "fc"}, "use select="),
+        ({"select": "head"}, r"start with \['body', 'fc'\]"),
+        ({"select": lambda name: True}, r"\(name, parameter\)"),
+    ],
+)
+def test_mistakes_are_refused_at_construction(model, keywords, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        probes.weights(model, **keywords)
+
+
+def test_a_histogram_of_bf16_near_a_million_has_the_right_range():
+    values = torch.tensor([0.99e6, 1e6, 1.01e6], dtype=torch.bfloat16)
+    found = histogram_of(values)["h"]
+    assert (found.edges[0], found.edges[-1]) == (values[0].item(), values[2].item())
+    assert sum(found.counts) == 3
+
+
+def test_a_histogram_of_an_empty_tensor_is_skipped():
+    assert histogram_of(torch.zeros(0, 3)) == {}
+
+
+def test_a_histogram_has_finite_values_only_and_counts_the_rest():
+    assert histogram_of(torch.tensor([1, math.nan, 3, math.inf, 3]), bins=2) == {
+        "h": ("h", (1, 2, 3), (1, 2), pytest.approx(7 / 3), pytest.approx(math.sqrt(8 / 9))),
+        "h/non_finite": ("h/non_finite", 2),
+    }
+    assert histogram_of(torch.full((3,), math.nan)) == {"h/non_finite": ("h/non_finite", 3)}
+
+
+@pytest.mark.parametrize("extra", [[], [math.nan]])
+def test_a_histogram_of_several_chunks(extra):
+    values = torch.cat([torch.arange(400_000.0), torch.tensor(extra)])
+    assert histogram_of(values, bins=4)["h"].counts == (100_000,) * 4
+
+
+@settings(deadline=None)
+@given(st.lists(st.floats(width=32), min_size=1))
+def test_a_histogram_accounts_for_every_value(values):
+    found = histogram_of(torch.tensor(values))
+    finite = [value for value in values if math.isfinite(value)]
+    assert found.get("h/non_finite", (0, 0))[1] == len(values) - len(finite)
+    if finite:
+        _, edges, counts, mean, std = found["h"]
+        assert (edges[0], edges[-1], sum(counts)) == (min(finite), max(finite), len(finite))
+        assert math.isfinite(mean + std)
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("with_optimizer", [True, False])
+def test_hooks_catch_gradients_that_the_step_zeroes(set_to_none, with_optimizer):
+    net, memory, hooked = nn.Linear(2, 1), sinks.Memory(), []
+    net.bias.requires_grad_(False)
+    optimizer = torch.optim.SGD(net.parameters())
+
+    def step(n):
+        hooked.append(bool(net.weight._post_accumulate_grad_hooks))
+        for _ in range(2):
+            net(torch.tensor([n, -n], dtype=torch.float32)).backward()
+        if with_optimizer:
+            net.weight.grad /= 2  # As unscaling and clipping do.
+            optimizer.step()
+        net.zero_grad(set_to_none)
+
+    fl.Loop(step).run(range(1, 8), fl.log_grad_histograms(memory, net, every=3, prefix="p"))
+    scale = 1 if with_optimizer else 2
+    assert [(step, r.tag, r.edges[0], r.edges[-1]) for step, r in memory.records] == [
+        (n, "p/grads/weight", -n * scale, n * scale) for n in (3, 6)
+    ]
+    assert hooked == [n % 3 == 0 for n in range(1, 8)]
+
+
+def test_hooks_are_removed_when_the_step_raises(model):
+    with pytest.raises(ZeroDivisionError):
+        fl.Loop(lambda n: 1 / n).run([0], fl.log_grad_histograms(sinks.Memory(), model, every=1))
+    assert not model.fc.weight._post_accumulate_grad_hooks
+    assert not optimizers._global_optimizer_pre_hooks
+
+
+def test_two_ranks_log_what_one_process_would(tmp_path):
+    script = Path(__file__).with_name("two_ranks.py")
+    ranks = [
+        subprocess.Popen([sys.executable, script, str(rank), tmp_path], stderr=subprocess.PIPE)
+        for rank in range(2)
+    ]
+    try:
+        for process in ranks:
+            errors = process.communicate(timeout=200)[1]
+            assert process.returncode == 0, errors.decode()
+    finally:
+        for process in ranks:
+            process.kill()
