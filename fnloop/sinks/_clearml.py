@@ -92,28 +92,38 @@ class _Disabled:
 
 
 class _Reporter(Calls):
+    switched_offline = False
+    """That is never undone here, as ClearML would at once contact its server."""
+
     def __init__(self, sink: ClearML, context: Context) -> None:
         from clearml import Task
 
         super().__init__("ClearML", context)
-        self._went_offline = sink.mode == "offline" and not Task.is_offline()
+        goes_offline = sink.mode == "offline" and not Task.is_offline()
         running = sink.task or Task.current_task()
         self._owned = running is None
         if running is not None and sink.task is None:
-            _require_same(sink, running, self._went_offline)
-        if self._went_offline:
+            _require_same(sink, running, goes_offline)
+        if goes_offline:
             Task.set_offline(True)
-        try:
-            self.client = running or self._start(sink)
-        except BaseException:
-            self._restore_mode()
-            raise
+            _Reporter.switched_offline = True
+        elif self._owned and sink.mode is None and self.switched_offline and Task.is_offline():
+            raise ValueError(
+                'An earlier sink with mode="offline" took ClearML offline for this process. Pass '
+                'mode="offline" here too, or first call clearml.Task.set_offline(False).'
+            )
+        self.client = running or self._start(sink)
         context.notes["run_id"] = self.client.id
         self._logger = self.client.get_logger()
 
     def _start(self, sink: ClearML) -> Task:
         from clearml import Task
+        from clearml.backend_api import Session
 
+        # With no server configured, ClearML's own error is the better one.
+        if not Task.is_offline() and (host := Session.get_api_server_host()) != Session.default_host:
+            remedy = 'Correct it with `clearml-init`, or pass mode="offline".'
+            trackers.require_server("ClearML", host, remedy)
         given = dict(sink._options.values)
         frameworks = given.get("auto_connect_frameworks", {})
         if isinstance(frameworks, Mapping):
@@ -183,7 +193,6 @@ class _Reporter(Calls):
             task.add_tags([outcome])  # An offline task has no status.
         with trackers.hooks_kept():
             task.close()
-        self._restore_mode()
         # Only after closing: ClearML kills a process whose open task has ended. An agent that
         # runs the task sets the status itself.
         if task.running_locally() and not offline:
@@ -191,12 +200,6 @@ class _Reporter(Calls):
                 task.mark_failed(force=True)
             elif outcome == "interrupted":
                 task.stopped(force=True)
-
-    def _restore_mode(self) -> None:
-        from clearml import Task
-
-        if self._went_offline:
-            Task.set_offline(False)
 
 
 def split(tag: str, histogram: bool) -> tuple[str, str]:

@@ -70,7 +70,8 @@ class _RunWriter(Calls):
         import mlflow
 
         super().__init__("MLflow", context)
-        _require_listening(sink.tracking_uri or mlflow.get_tracking_uri())
+        remedy = f"Start one with `mlflow server`, or correct the address, as in {_EXAMPLE}"
+        trackers.require_server("MLflow", sink.tracking_uri or mlflow.get_tracking_uri(), remedy)
         self.client = mlflow.MlflowClient(sink.tracking_uri)
         active = mlflow.active_run() if sink == MLflow() else None
         theirs = active.info.run_id if active else sink.run_id
@@ -161,23 +162,3 @@ def _scalars(record: Record) -> list[Scalar]:
         values = {"min": edges[0], "max": edges[-1], "mean": mean, "std": std}
         return [Scalar(f"{tag}/histogram_{name}", value) for name, value in values.items()]
     return [record] if isinstance(record, Scalar) else []
-
-
-def _require_listening(uri: str) -> None:
-    """The client would take minutes to give up on a wrong address."""
-    import socket
-    from urllib import parse, request
-
-    address = parse.urlsplit(uri)
-    if address.scheme not in ("http", "https") or not address.hostname:
-        return
-    if address.scheme in request.getproxies() and not request.proxy_bypass(address.hostname):
-        return
-    port = address.port or (443 if address.scheme == "https" else 80)
-    try:
-        socket.create_connection((address.hostname, port), timeout=10).close()
-    except OSError as error:
-        raise ConnectionError(
-            f"No MLflow server answers at {trackers.without_secrets(uri)} ({error}). Start one "
-            f"with `mlflow server`, or correct tracking_uri. For example: {_EXAMPLE}"
-        ) from None

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import datetime
+import glob
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -84,7 +86,28 @@ class _RunWriter(Calls):
         self._continued = run_id == earlier
         self._stored: dict[str, int] = {}
         if self._owned and earlier:
-            self.client.start()
+            self._reopen(run_id)
+
+    def _reopen(self, run_id: str) -> None:
+        run = self.client
+        run.start()
+        if getattr(run, "_is_offline", False):
+            return
+        # The server lets an ended run start again only by force.
+        running = {"type": "running", "status": True, "reason": "Resumed"}
+        body = {"condition": running, "force": True}
+        run.client.runs_v1.create_run_status(run.owner, run.project, run_id, body)
+        # The client uploads whole files, so on a new machine it would replace the curves so far.
+        events = f"{run.get_artifacts_path()}/events"
+        if self.context.written and not any(files for _, _, files in os.walk(events)):
+            with tempfile.TemporaryDirectory() as folder:
+                try:
+                    run.download_artifacts("events", folder, extract_path=folder)
+                except Exception as error:
+                    self.context.warn(f"Polyaxon's earlier curves cannot be fetched: {error!r}.")
+                # The archive unpacks into a folder of its own name.
+                for found in glob.glob(f"{glob.escape(folder)}/**/events", recursive=True)[-1:]:
+                    shutil.copytree(found, events, dirs_exist_ok=True)
 
     def calls(self, entries: Sequence[Entry]) -> Iterable[Call]:
         yield from trackers.each(entries, self._log, Parameter)
@@ -99,8 +122,6 @@ class _RunWriter(Calls):
         run, name, step = self.client, _name(record.tag), entry.step
         time = datetime.datetime.fromtimestamp(entry.time, datetime.UTC)
         match record:
-            case Scalar(tag, value) if not math.isfinite(value):
-                self.context.warn(f"Polyaxon cannot serve NaN or inf in {tag!r}, so skips them.")
             case Scalar(_, value) if step > self._last_stored(name):
                 run.log_metric(name, value, step, time)
             case Histogram(_, edges, counts):

@@ -82,6 +82,25 @@ def require(module: str, extra: str, advice: str = "") -> None:
         )
 
 
+def require_server(tracker: str, uri: str, remedy: str) -> None:
+    """Clients retry, and would take minutes to give up on a wrong address."""
+    import socket
+    from urllib import parse, request
+
+    address = parse.urlsplit(uri)
+    if address.scheme not in ("http", "https") or not address.hostname:
+        return
+    if address.scheme in request.getproxies() and not request.proxy_bypass(address.hostname):
+        return
+    port = address.port or (443 if address.scheme == "https" else 80)
+    try:
+        socket.create_connection((address.hostname, port), timeout=10).close()
+    except OSError as error:
+        raise ConnectionError(
+            f"No {tracker} server answers at {without_secrets(uri)} ({error}). {remedy}"
+        ) from None
+
+
 def without_secrets(address: str | None) -> str:
     """A URL without its user, password and query."""
     return re.sub(r"(?<=://).*@", "", address or "").partition("?")[0]

@@ -1,6 +1,24 @@
+from collections.abc import Mapping
 from datetime import datetime
+from typing import type_check_only
+
+@type_check_only
+class _RunsApi:
+    def create_run_status(
+        self, owner: str, project: str, uuid: str, body: Mapping[str, object]
+    ) -> object: ...
+
+@type_check_only
+class _Client:
+    runs_v1: _RunsApi
 
 class Run:
+    client: _Client
+    owner: str
+    project: str
+    def download_artifacts(
+        self, path: str = "", path_to: str | None = None, *, extract_path: str | None = None
+    ) -> str: ...
     def __init__(self, *, project: str | None = None, name: str | None = None) -> None: ...
     @property
     def run_uuid(self) -> str | None: ...

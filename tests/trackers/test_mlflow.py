@@ -1,0 +1,128 @@
+import math
+import re
+import sys
+from pathlib import Path
+
+import mlflow
+import pytest
+
+import fnloop as fl
+from fnloop import Events, sinks, testing
+from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
+from trackers.common import HALVES, at_step, curve, logging, pixels, train
+from trackers.services import Server, free_port
+
+OUTCOMES = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "interrupted"}
+
+
+@pytest.fixture(scope="module")
+def database(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/runs.db"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    command = "-m mlflow server --host 127.0.0.1 --port {port} --workers 1"
+    store = "--backend-store-uri=sqlite:///runs.db"
+    with Server(tmp_path_factory.mktemp("server"), sys.executable, *command.split(), store) as it:
+        yield it
+
+
+def the_run(sink):
+    client = mlflow.MlflowClient(sink.tracking_uri)
+    [run] = client.search_runs([client.get_experiment_by_name(sink.experiment).experiment_id])
+    return client, run
+
+
+def read(sink):
+    client, run = the_run(sink)
+    for key in run.data.metrics:
+        history = sorted(client.get_metric_history(run.info.run_id, key), key=lambda m: m.step)
+        yield from ((metric.step, Scalar(key, metric.value)) for metric in history)
+    yield from ((0, Parameter(*item)) for item in run.data.params.items())
+    if client.list_artifacts(run.info.run_id):
+        folder = Path(client.download_artifacts(run.info.run_id, ""))
+        for path in folder.glob("text/*/*.txt"):
+            yield int(path.stem), Text(path.parent.name, path.read_text())
+        for path in folder.glob("images/*.png"):
+            tag, step = re.match(r"(\w+)\Wstep\W(\d+)", path.name).groups()
+            yield int(step), Image(tag, pixels(path))
+
+
+@pytest.mark.parametrize("store", ["database", "server"])
+def test_contract(store, request):
+    place = request.getfixturevalue(store)
+    testing.check_sink(
+        lambda name: sinks.MLflow(getattr(place, "url", place), experiment=name),
+        read,
+        outcome=lambda sink: OUTCOMES[the_run(sink)[1].info.status],
+        kinds=(Scalar, Text, Image, Parameter),
+    )
+
+
+def test_records_outlast_a_restart_of_the_server(server, monkeypatch):
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+    sink = sinks.MLflow(server.url, experiment="restart")
+    link = sinks.connect(sink)
+    flushed = fl.on(Events.ITERATION_COMPLETED, link.flush, stage=fl.Stage.REPORT)
+    with pytest.warns(fl.LoopWarning, match="MLflow failed") as caught:
+        train(sink, link, flushed, at_step(3, server.stop), at_step(6, server.start))
+    assert len([w for w in caught if w.category is fl.LoopWarning]) == 1
+    assert curve(read(sink)) == HALVES
+    assert the_run(sink)[1].info.status == "FINISHED"
+
+
+def test_a_wrong_address_fails_before_the_first_step():
+    sink = sinks.MLflow(f"http://me:hunter2@127.0.0.1:{free_port()}")
+    with pytest.raises(ConnectionError, match="No MLflow server answers") as caught:
+        train(sink, at_step(1, pytest.fail))
+    assert "hunter2" not in str(caught.value)
+
+
+def test_name_and_options_reach_the_run(database):
+    sink = sinks.MLflow(database, experiment="options", name="first", tags={"team": "a"})
+    client, run_id = train(sink)
+    run = client.get_run(run_id)
+    assert (run.info.run_name, run.data.tags["team"]) == ("first", "a")
+
+
+def test_the_callers_run_is_left_running(database):
+    client = mlflow.MlflowClient(database)
+    run_id = client.create_run("0").info.run_id
+    train(sinks.MLflow(database, run_id=run_id))
+    run = client.get_run(run_id)
+    assert (run.info.status, run.data.metrics) == ("RUNNING", {"loss": 3.0})
+
+
+def test_without_arguments_the_active_run_is_used(database, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", database)
+    with mlflow.start_run() as active:
+        client, run_id = train(sinks.MLflow())
+        assert run_id == active.info.run_id
+        assert client.get_run(run_id).info.status == "RUNNING"
+
+
+def test_fallbacks(database):
+    sink = sinks.MLflow(database, experiment="fallbacks")
+    histogram = Histogram("h", (1.0, 2.0, 5.0), (1, 1), 3.0, 2.0)
+    first = logging(sink, Parameter("lr", 0.1), histogram, Scalar("big", math.inf))
+    with pytest.warns(fl.LoopWarning) as caught:
+        train(sink, first, logging(sink, Parameter("lr", 0.2), step=2))
+    messages = " ".join(str(warning.message) for warning in caught)
+    assert "'lr' keeps its first value" in messages
+    assert "inf in 'big'" in messages
+    data = the_run(sink)[1].data
+    assert data.params == {"lr": "0.1"}
+    summary = {"min": 1.0, "max": 5.0, "mean": 3.0, "std": 2.0}
+    assert data.metrics == {"loss": 3.0} | {f"h/histogram_{k}": v for k, v in summary.items()}
+
+
+def test_resuming_into_another_store_starts_a_new_run_there(database, server):
+    def run(uri, **keywords):
+        log = logging(sinks.MLflow(uri, experiment="moved"), Scalar("x", 1.0), step=3)
+        return fl.Loop(float).run(range(3), log, **keywords)
+
+    first = run(database)
+    with pytest.warns(fl.LoopWarning, match="has no run"):
+        run(server.url, start=first, epochs=2)
+    assert the_run(sinks.MLflow(server.url, experiment="moved"))[1].info.status == "FINISHED"

@@ -1,0 +1,158 @@
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from polyaxon._schemas.client import ClientConfig
+from polyaxon.client import PolyaxonClient, ProjectClient, RunClient
+from polyaxon.schemas import V1Project
+from traceml.events import V1Events
+from traceml.tracking import Run
+
+import fnloop as fl
+from fnloop import Events, probes, sinks, testing
+from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
+from trackers.common import HALVES, ROOT, at_step, curve, logging, pixels, python, train
+from trackers.services import Server
+
+QUIET = dict.fromkeys(("track_code", "track_env", "track_logs", "collect_resources"), False)
+OUTCOMES = {"succeeded": "finished", "failed": "failed", "stopped": "interrupted"}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("haupt")
+    options = "sandbox start --host 127.0.0.1 --port {port} --workers 1 --path"
+    with Server(folder, ROOT / ".venv-haupt/bin/haupt", *options.split(), folder) as it:
+        yield it
+
+
+@pytest.fixture
+def api(server):
+    return PolyaxonClient(ClientConfig(host=server.url))
+
+
+def online(api, project, **options):
+    ProjectClient(owner="default", client=api).create(V1Project(name=project))
+    return sinks.Polyaxon(f"default/{project}", client=api, **QUIET, **options)
+
+
+def the_run(api, sink):
+    [run] = RunClient(project=sink.project, client=api).list().results
+    client = RunClient(project=sink.project, run_uuid=run.uuid, client=api)
+    client.refresh_data()
+    return client
+
+
+def read(folder):
+    for path in Path(folder).glob("events/*/*"):
+        kind, tag = path.parent.name, path.stem
+        for row in V1Events.read(kind, tag, str(path)).df.itertuples():
+            value = getattr(row, kind)
+            if kind in ("metric", "text"):
+                yield row.step, (Scalar if kind == "metric" else Text)(tag, value)
+                continue
+            value = json.loads(value) if isinstance(value, str) else value
+            if kind == "histogram":
+                yield row.step, Histogram(tag, value["counts"], value["values"], 0, 0)
+            else:
+                yield row.step, Image(tag, pixels(Path(folder) / value["path"]))
+
+
+def offline_data(folder):
+    return json.loads((Path(folder) / "run.plx.json").read_text())
+
+
+def parameters(inputs):
+    return [(0, Parameter(*item)) for item in (inputs or {}).items()]
+
+
+def served(run, names=("loss",)):
+    for name, series in run.get_metrics(list(names), force=True).items():
+        for step, value in zip(series["data"]["step"], series["data"]["metric"], strict=True):
+            yield step, Scalar(name, math.nan if value is None else value)
+
+
+def test_contract_offline(tmp_path):
+    def make(name):
+        place = str(tmp_path / name)
+        return sinks.Polyaxon("tests", name, is_offline=True, artifacts_path=place, **QUIET)
+
+    testing.check_sink(
+        make,
+        lambda sink: [*read(sink.name), *parameters(offline_data(sink.name).get("inputs"))],
+        outcome=lambda sink: OUTCOMES[offline_data(sink.name)["status"]],
+    )
+
+
+def test_contract_against_a_server(api, server):
+    def from_the_server(sink):
+        run = the_run(api, sink)
+        [folder] = server.folder.glob(f"**/{run.run_uuid}")
+        names = [path.stem for path in folder.glob("events/metric/*")]
+        others = [item for item in read(folder) if not isinstance(item[1], Scalar)]
+        return [*served(run, names), *others, *parameters(run.run_data.inputs)]
+
+    testing.check_sink(
+        lambda name: online(api, name),
+        from_the_server,
+        outcome=lambda sink: OUTCOMES[the_run(api, sink).status],
+    )
+
+
+def test_resuming_on_another_machine_keeps_the_earlier_points(api):
+    sink = online(api, "elsewhere")
+    link = sinks.connect(sink)
+    log = fl.log(Events.ITERATION_COMPLETED, sink, probes.output(lambda out: {"loss": out}))
+    loop = fl.Loop(lambda n: n / 2).using(link, log)
+    saved = loop.run(range(1, 7), at_step(3, fl.Suspend))
+    shutil.rmtree(link.client(saved).get_artifacts_path())
+    loop.run(range(1, 7), start=saved)
+    assert curve(served(the_run(api, sink))) == HALVES
+
+
+def test_it_needs_no_arguments_inside_a_job(api, server):
+    sink = online(api, "managed")
+    job = RunClient(project=sink.project, client=api)
+    job.create()
+    job.start()
+    script = (
+        "from trackers.common import sinks, train\n"
+        "print(train(sinks.Polyaxon())[0].get_artifacts_path())"
+    )
+    folder = python(
+        script,
+        POLYAXON_HOST=server.url,
+        POLYAXON_IS_MANAGED="true",
+        POLYAXON_RUN_INSTANCE=f"default.managed.runs.{job.run_uuid}",
+    ).splitlines()[-1]
+    assert job.run_uuid in folder
+    assert curve(read(folder)) == HALVES
+    run = the_run(api, sink)
+    assert (run.status, run.run_data.outputs) == ("running", {"loss": 3.0})
+
+
+def test_the_callers_run_is_flushed_and_left_running(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    mine = Run(project="tests", is_offline=True, artifacts_path=str(tmp_path), **QUIET)
+    sink = sinks.Polyaxon(run=mine)
+    train(sink, logging(sink, Scalar("val/top_5", 1.0)))
+    assert mine.status == "running"
+    assert curve(read(tmp_path)) == HALVES
+    assert curve(read(tmp_path), "val__top_5") == [(1, 1.0)]
+    mine.end()
+
+
+def test_the_exception_hook_is_left_alone(tmp_path):
+    before = sys.excepthook
+    train(sinks.Polyaxon("tests", is_offline=True, artifacts_path=str(tmp_path), **QUIET))
+    assert sys.excepthook is before
+
+
+def test_an_unknown_project_fails_before_the_first_step(api):
+    with pytest.raises(Exception, match="404"):
+        train(sinks.Polyaxon("default/absent", client=api, **QUIET), at_step(1, pytest.fail))

@@ -1,0 +1,102 @@
+import html
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import wandb
+
+from fnloop import sinks, testing
+from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
+from trackers.common import HALVES, at_step, curve, logging, pixels, train
+
+SETTINGS = {
+    "x_disable_stats": True,
+    "x_disable_meta": True,
+    "x_disable_machine_info": True,
+    "disable_git": True,
+    "disable_code": True,
+    "console": "off",
+    # The default is a cloud-metadata address.
+    "x_stats_coreweave_metadata_base_url": os.environ["WANDB_BASE_URL"],
+}
+OUTCOMES = {0: "finished", 1: "failed", 255: "interrupted"}
+
+
+def offline(name, **options):
+    return sinks.WandB("tests", name, dir=os.path.abspath(name), settings=SETTINGS, **options)
+
+
+def folders(name):
+    return sorted(Path(name).glob("wandb/offline-run-*"), key=lambda path: path.stat().st_mtime)
+
+
+def inspect(folder, kind):
+    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", folder]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    return [row[kind] for row in map(json.loads, lines) if row["type"] == kind]
+
+
+def read(name):
+    for folder in folders(name):
+        for row in (history["item"] for history in inspect(folder, "history")):
+            yield from ((row["global_step"], record) for record in records(row, folder / "files"))
+        for config in inspect(folder, "config"):
+            yield from ((0, Parameter(*item)) for item in config["update"].items())
+
+
+def records(row, files):
+    media = {key.removesuffix("._type"): row[key] for key in row if key.endswith("._type")}
+    for tag, kind in media.items():
+        if kind == "histogram":
+            yield Histogram(tag, row[f"{tag}.bins"], row[f"{tag}.values"], 0, 0)
+        elif kind == "image-file":
+            yield Image(tag, pixels(files / row[f"{tag}.path"]))
+        else:
+            page = (files / row[f"{tag}.path"]).read_text()
+            yield Text(tag, html.unescape(re.search("<pre>([^<]*)</pre>", page)[1]))
+    for key, value in row.items():
+        if key.partition(".")[0] not in media:
+            yield Scalar(key, float(value))
+
+
+def test_contract():
+    testing.check_sink(
+        offline,
+        lambda sink: read(sink.name),
+        outcome=lambda sink: OUTCOMES[inspect(folders(sink.name)[-1], "exit")[-1]["exit_code"]],
+        repeats=True,
+    )
+    ids = [inspect(folder, "run")[0]["run_id"] for folder in folders("resumption")]
+    assert ids == ids[:1] * 3
+
+
+def test_options_axis_and_a_changed_parameter():
+    sink = offline("run", tags=["a"])
+    changes = [logging(sink, Parameter("lr", step / 10), step=step) for step in (1, 2)]
+    _, run_id = train(sink, *changes)
+    [folder] = folders("run")
+    [run] = inspect(folder, "run")
+    assert (run["project"], run["run_id"], run["tags"]) == ("tests", run_id, ["a"])
+    assert {m["name"]: m["step_metric"] for m in inspect(folder, "metric")} == {
+        "loss": "global_step"
+    }
+    assert inspect(folder, "config")[-1]["update"] == {"lr": 0.2}
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_the_callers_run_is_left_running(named):
+    with wandb.init(project="tests", dir=os.path.abspath("mine"), settings=SETTINGS) as mine:
+        assert train(sinks.WandB(run=mine) if named else sinks.WandB())[0] is mine
+        mine.log({"afterwards": 1.0, "global_step": 7})
+    stored = list(read("mine"))
+    assert curve(stored) == HALVES
+    assert curve(stored, "afterwards") == [(7, 1.0)]
+
+
+def test_a_wrong_option_fails_before_the_first_step():
+    with pytest.raises(TypeError, match="entitty"):
+        train(offline("run", entitty="me"), at_step(1, pytest.fail))
