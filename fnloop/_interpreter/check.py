@@ -41,7 +41,8 @@ def before_the_run(parts: Sequence[AnyPlan], job: Job) -> None:
     declared = _declared(parts)
     for part in parts:
         for name in part.reads if isinstance(part, Handler) else ():
-            if near := _near_miss(name, declared):
+            is_stem = any(_within(known, name) for known in declared)
+            if not is_stem and (near := _near_miss(name, declared)):
                 arguments.warn(_misspelt(part, name, near, declared))
         for when in triggers_of(part):
             if problem := _problem_with(when, job):
@@ -115,7 +116,7 @@ def _misspelt(part: AnyPlan, name: str, near: str, declared: Iterable[str]) -> s
 def _problem_with(when: Trigger[Moment], job: Job) -> str | None:
     events = when.events
     for only in events.values():
-        if mixed := _clock_and_count(only):
+        if (mixed := _clock_and_count(only)) is not None:
             return (
                 f"{mixed!r} drops most firings: it holds only if the clock reaches a new multiple "
                 "on just such a count. Use one of the two, or join them with |."

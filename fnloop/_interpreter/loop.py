@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast
 
 import attrs
 
@@ -19,7 +20,7 @@ from fnloop._interpreter.snapshot import Phase, Snapshot, Status
 from fnloop._language.clock import Clock, Limits, limits_from
 from fnloop._language.groups import Group
 from fnloop._language.moments import Moment
-from fnloop._language.plan import Plan, joined_unchecked, plan
+from fnloop._language.plan import Plan, active, joined_unchecked, plan
 from fnloop._tables import Table, Tabular
 
 B = TypeVar("B")
@@ -85,9 +86,9 @@ class Loop(Tabular, Generic[B, O]):
         arguments.function(step, "The step", ("batch", "clock"), example)
         return Loop(Clocked(step), size=size, timer=timer)
 
-    def using(self, *plans: Plan[B, O]) -> Loop[B, O]:
+    def using(self, *plans: Plan[B, O]) -> Self:
         """A new loop with these plans added, and without this one's attachments."""
-        loop: Loop[B, O] = object.__new__(Loop)
+        loop = copy.copy(self)
         loop._assemble(self.step, joined_unchecked((self.plan, *plans)), self._size, self._timer)
         return loop
 
@@ -106,7 +107,7 @@ class Loop(Tabular, Generic[B, O]):
 
     def check(self, *plans: Plan[B, O]) -> None:
         """Refuse clashing and misspelt names now, as `run` would before its first step."""
-        check.names(plan(self.plan, self.attached, *plans).parts, list)
+        check.names(active([plan(self.plan, self.attached, *plans)])[0].parts, list)
 
     def run(
         self,
