@@ -121,7 +121,10 @@ class _Reporter(Calls):
         from clearml.backend_api import Session
 
         # With no server configured, ClearML's own error is the better one.
-        if not Task.is_offline() and (host := Session.get_api_server_host()) != Session.default_host:
+        if (
+            not Task.is_offline()
+            and (host := Session.get_api_server_host()) != Session.default_host
+        ):
             remedy = 'Correct it with `clearml-init`, or pass mode="offline".'
             trackers.require_server("ClearML", host, remedy)
         given = dict(sink._options.values)

@@ -10,7 +10,7 @@ from fnloop import _arguments as arguments
 from fnloop._shipped.records import Histogram, Image, Parameter, Record, Scalar, Text
 from fnloop._support.randomness import kept_random_state
 from fnloop.probes._hyperparameters import plain
-from fnloop.sinks._protocol import Context, Entry, Sink
+from fnloop.sinks._protocol import Context, Sink
 from fnloop.sinks._pump import Pump
 
 _BYTES_OF_A_SCALAR: Final = 200
@@ -53,20 +53,20 @@ class Outlet:
 
     def write(self, step: int, records: Sequence[Record], final: bool) -> None:
         latest = self._latest
-        fresh: list[Record] = []
+        fresh: list[object] = []
         weight = 0
         for record in records:
             seen = latest.get(record[0])
             # Nearly always, this is the next point of a known curve.
             if type(record) is Scalar and seen and seen[0] != step and seen[1] == "Scalar":
                 latest[record[0]] = (step, "Scalar", record[1])
-                fresh.append(record)
+                fresh += record
                 weight += 1
             elif admitted := self._admit(step, record, final):
-                fresh.append(admitted)
+                fresh += admitted if isinstance(admitted, Scalar) else (None, admitted)
                 weight += _weight(admitted)
         if fresh:
-            self.pump.put(Entry(step, time.time(), fresh), weight)
+            self.pump.put((weight, step, time.time(), *fresh))
 
     def _admit(self, step: int, record: Record, final: bool) -> Record | None:
         arguments.text(record.tag, "A record's tag", 'probes.Scalar("loss", 0.5)')

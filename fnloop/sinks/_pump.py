@@ -5,11 +5,11 @@ import threading
 from collections import deque
 from typing import Final
 
-from fnloop._shipped.records import Record
-from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
+from fnloop.sinks._batch import Batch, Row, count
+from fnloop.sinks._protocol import Context, Outcome, Writer
 
 CAPACITY: Final = 250_000
-"""In the weight of scalars, of about 200 bytes each."""
+"""In the weight of scalars, of at most 200 bytes each."""
 BATCH: Final = 10_000
 SECONDS_BETWEEN_BATCHES: Final = 0.5
 SECONDS_BETWEEN_TRIES: Final = (0.05, 2.0)
@@ -28,10 +28,10 @@ class Pump:
         self._context = context
         self.notes = copy.copy(context.notes)
         """The writer's notes between two batches, when they are safe to read."""
-        self._queue: deque[tuple[Entry, int]] = deque()
-        self._batch: list[Entry] = []
+        self._queue: deque[Row] = deque()
+        self._batch = Batch([])
         self._batch_weight = 0
-        self._singles: deque[Entry] = deque()
+        self._singles: deque[Batch] = deque()
         self._weight_in = self._weight_out = 0
         self._records_in = self._records_stored = 0
         self._overdue = 0
@@ -45,14 +45,15 @@ class Pump:
         if not self._direct:
             threading.Thread(target=self._serve, name=f"fnloop {label}", daemon=True).start()
 
-    def put(self, entry: Entry, weight: int) -> None:
-        self._records_in += len(entry.records)
+    def put(self, row: Row) -> None:
+        weight = row[0]
+        self._records_in += count(row)
         waiting = self._weight_in - self._weight_out
         if waiting and waiting + weight > CAPACITY:
             self._complain("is too slow, and records are being dropped. Log less often")
             return
         self._weight_in += weight
-        self._queue.append((entry, weight))
+        self._queue.append(row)
         if self._direct:
             self._drain()
         elif waiting < BATCH <= waiting + weight:
@@ -125,7 +126,7 @@ class Pump:
                 self._store_batch()
                 self.notes = copy.copy(self._context.notes)
                 self._weight_out += self._batch_weight
-                self._batch, self._batch_weight, self._error = [], 0, None
+                self._batch, self._batch_weight, self._error = Batch([]), 0, None
                 self._announce()
         except Exception as error:
             self._complain(f"failed with {error!r}. Training goes on, and the records wait for it")
@@ -135,32 +136,31 @@ class Pump:
         return True
 
     def _take_batch(self) -> None:
-        queue, batch, total = self._queue, self._batch, 0
+        queue, rows, total = self._queue, self._batch.rows, 0
         while queue and total < BATCH:
-            entry, weight = queue.popleft()
-            batch.append(entry)
-            total += weight
+            rows.append(row := queue.popleft())
+            total += row[0]
         self._batch_weight = total
 
     def _store_batch(self) -> None:
         if not self._singles and self._refusal(self._batch):
             self._singles.extend(
-                entry._replace(records=[record])
-                for entry in self._batch
-                for record in entry.records
+                Batch([row[:3] + row[at : at + 2]])
+                for row in self._batch.rows
+                for at in range(3, len(row), 2)
             )
         while self._singles:
-            if error := self._refusal([self._singles[0]]):
-                record: Record = self._singles[0].records[0]
-                self._complain(f"refused {record.tag!r} with {error!r}. Such records are dropped")
+            if error := self._refusal(self._singles[0]):
+                tag = self._singles[0][0].records[0].tag
+                self._complain(f"refused {tag!r} with {error!r}. Such records are dropped")
             self._singles.popleft()
 
-    def _refusal(self, entries: list[Entry]) -> Exception | None:
+    def _refusal(self, batch: Batch) -> Exception | None:
         try:
-            self._writer.write(entries)
+            self._writer.write(batch)
         except (ValueError, TypeError) as error:
             return error
-        self._records_stored += sum([len(entry.records) for entry in entries])
+        self._records_stored += sum(map(count, batch.rows))
         return None
 
     def _close(self, outcome: Outcome) -> None:

@@ -95,7 +95,7 @@ class _EventWriter:
 
     def write(self, entries: Sequence[Entry], /) -> None:
         starts, pack = self._starts, events.pack_float
-        encoded = []
+        encoded, steps = [], []
         for step, when, records in entries:
             try:
                 values = [starts[r[0]] + pack(r[1]) for r in records if type(r) is Scalar]
@@ -104,12 +104,13 @@ class _EventWriter:
             if len(values) < len(records):
                 values = self._values(records)
             encoded.append(events.summary(when, step, b"".join(values)))
+            steps.append(step)
         self._emit(encoded)
-        top = max([entry[0] for entry in entries])
+        top = max(steps)
         if top >= self._top:
             kept = self._tail if top == self._top else []
             self._top = top
-            self._tail = kept + [e for e, at in zip(encoded, entries, strict=True) if at[0] == top]
+            self._tail = kept + [e for e, at in zip(encoded, steps, strict=True) if at == top]
             self._context.notes.update(top=str(top), tail=" ".join(map(bytes.hex, self._tail)))
 
     def _values(self, records: Sequence[Record]) -> list[bytes]:

@@ -23,7 +23,12 @@ def memory():
 
 @pytest.mark.parametrize(
     ("axis", "steps"),
-    [("iterations", [3, 6]), ("epochs", [1, 2]), ("samples", [12, 24]), (lambda m: m.epoch * 7, [7, 14])],
+    [
+        ("iterations", [3, 6]),
+        ("epochs", [1, 2]),
+        ("samples", [12, 24]),
+        (lambda m: m.epoch * 7, [7, 14]),
+    ],
 )
 def test_prefix_and_axis_apply_to_every_kind(memory, axis, steps):
     chosen = [

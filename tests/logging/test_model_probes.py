@@ -38,7 +38,8 @@ def histogram_of(tensor, bins=8):
 
 @pytest.mark.parametrize("part", ["weights", "grads"])
 @pytest.mark.parametrize(
-    ("reduction", "name", "reference"), [(None, "norm", np.linalg.norm), (torch.mean, "mean", np.mean)]
+    ("reduction", "name", "reference"),
+    [(None, "norm", np.linalg.norm), (torch.mean, "mean", np.mean)],
 )
 def test_reductions_match_numpy(measured, model, part, reduction, name, reference):
     values = arrays(model, part)

@@ -41,7 +41,9 @@ def read_board(sink):
             edges = (found.min, *found.bucket_limit)
             yield event.step, Histogram(tag, edges, found.bucket, found.sum / found.num, 0)
     for tag in tags["images"]:
-        yield from ((e.step, Image(tag, decoded(e.encoded_image_string))) for e in board.Images(tag))
+        yield from (
+            (e.step, Image(tag, decoded(e.encoded_image_string))) for e in board.Images(tag)
+        )
     for tag in tags["tensors"]:
         for event in board.Tensors(tag):
             page = plugin_util.markdown_to_safe_html(event.tensor_proto.string_val[0])
@@ -232,7 +234,9 @@ def test_the_console_does_not_tear_a_bar():
             return True
 
     stream = Terminal()
-    fl.Loop(float).run([1, 2], fl.progress(file=stream), fl.log(STEP, sinks.Console(stream), OUTPUT))
+    fl.Loop(float).run(
+        [1, 2], fl.progress(file=stream), fl.log(STEP, sinks.Console(stream), OUTPUT)
+    )
     shown = [line.rpartition("\r")[2] for line in stream.getvalue().split("\n")]
     assert [line.split() for line in shown[:2]] == [["1", "output", "1"], ["2", "output", "2"]]
     assert "2/2" in shown[2]

@@ -7,7 +7,6 @@ import tempfile
 from pathlib import Path
 
 import pytest
-
 from trackers.services import free_port
 
 HOME = Path(tempfile.mkdtemp(prefix="fnloop-trackers-"))

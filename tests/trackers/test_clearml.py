@@ -10,11 +10,11 @@ import torch
 from clearml import Task
 from matplotlib import pyplot
 from torch import nn
+from trackers.common import HALVES, at_step, curve, pixels, python, train
 
 import fnloop as fl
 from fnloop import Events, probes, sinks, testing
 from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
-from trackers.common import HALVES, at_step, curve, pixels, python, train
 
 
 @pytest.fixture

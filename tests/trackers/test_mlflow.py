@@ -5,12 +5,12 @@ from pathlib import Path
 
 import mlflow
 import pytest
+from trackers.common import HALVES, at_step, curve, logging, pixels, train
+from trackers.services import Server, free_port
 
 import fnloop as fl
 from fnloop import Events, sinks, testing
 from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
-from trackers.common import HALVES, at_step, curve, logging, pixels, train
-from trackers.services import Server, free_port
 
 OUTCOMES = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "interrupted"}
 

@@ -1,8 +1,6 @@
 import json
 import math
-import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,12 +10,12 @@ from polyaxon.client import PolyaxonClient, ProjectClient, RunClient
 from polyaxon.schemas import V1Project
 from traceml.events import V1Events
 from traceml.tracking import Run
+from trackers.common import HALVES, ROOT, at_step, curve, logging, pixels, python, train
+from trackers.services import Server
 
 import fnloop as fl
 from fnloop import Events, probes, sinks, testing
 from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
-from trackers.common import HALVES, ROOT, at_step, curve, logging, pixels, python, train
-from trackers.services import Server
 
 QUIET = dict.fromkeys(("track_code", "track_env", "track_logs", "collect_resources"), False)
 OUTCOMES = {"succeeded": "finished", "failed": "failed", "stopped": "interrupted"}

@@ -7,12 +7,12 @@ import sys
 
 import pytest
 import visdom
+from trackers.common import HALVES, at_step, curve, logging, pixels, train
+from trackers.services import Server, free_port
 
 import fnloop as fl
 from fnloop import Events, sinks, testing
 from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
-from trackers.common import HALVES, at_step, curve, logging, pixels, train
-from trackers.services import Server, free_port
 
 HOST = "http://127.0.0.1"
 # Visdom's own launchers download scripts first.

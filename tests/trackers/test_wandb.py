@@ -8,10 +8,10 @@ from pathlib import Path
 
 import pytest
 import wandb
+from trackers.common import HALVES, at_step, curve, logging, pixels, train
 
 from fnloop import sinks, testing
 from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
-from trackers.common import HALVES, at_step, curve, logging, pixels, train
 
 SETTINGS = {
     "x_disable_stats": True,
