@@ -34,3 +34,5 @@ format: .venv/has-dev
 .venv/has-demo .venv/has-dev: .venv/has-%: .venv/has-torch pyproject.toml
 	$(INSTALL) --editable ".[$*]"
 	touch $@
+
+include trackers.mk
