@@ -113,6 +113,12 @@ class _Reporter(Calls):
                 'mode="offline" here too, or first call clearml.Task.set_offline(False).'
             )
         self.client = running or self._start(sink)
+        if not isinstance(self.client.id, str):
+            raise RuntimeError(
+                "ClearML gave a stub that drops everything, in place of a task. It does so under "
+                "CLEARML_IGNORE_MISSING_CONFIG, and in a child of a process whose task has closed "
+                '(unset CLEARML_PROC_MASTER_ID). To log nothing, pass mode="disabled".'
+            )
         context.notes["run_id"] = self.client.id
         self._logger = self.client.get_logger()
 

@@ -117,6 +117,14 @@ class _RunWriter(Calls):
         # The client has no public flush, and would keep the records for ten seconds.
         if events := getattr(self.client, "_event_logger", None):
             yield "records", events.flush
+        yield "records", self._keep_uploading
+
+    def _keep_uploading(self) -> None:
+        """The client's uploading thread dies of its first error. A new one sends all again."""
+        uploader = getattr(self.client, "_sidecar", None)
+        if uploader is not None and not uploader.is_alive():
+            self.context.warn("Polyaxon failed to upload. Training goes on, and it tries again.")
+            self.client.set_run_process_sidecar()
 
     def _log(self, entry: Entry, record: Record) -> None:
         run, name, step = self.client, _name(record.tag), entry.step
@@ -148,6 +156,7 @@ class _RunWriter(Calls):
 
     def close(self, outcome: Outcome, /) -> None:
         run = self.client
+        self._keep_uploading()
         if self._owned:
             ends = {"finished": run.log_succeeded, "failed": run.log_failed}
             ends.get(outcome, run.log_stopped)()

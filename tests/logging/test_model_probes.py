@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.optim import optimizer as optimizers
 
 import fnloop as fl
 from fnloop import probes, sinks
+from fnloop.probes._binning import _summary
 
 
 @pytest.fixture
@@ -154,7 +155,11 @@ def test_a_histogram_of_several_chunks(extra):
     assert histogram_of(values, bins=4)["h"].counts == (100_000,) * 4
 
 
-@settings(deadline=None)
+def test_binning_off_the_cpu_reads_no_value():
+    # A meta tensor has no values, so anything that would wait for a device raises.
+    assert _summary(torch.empty(100, device="meta"), bins=4).shape == (9,)
+
+
 @given(st.lists(st.floats(width=32), min_size=1))
 def test_a_histogram_accounts_for_every_value(values):
     found = histogram_of(torch.tensor(values))

@@ -164,4 +164,12 @@ train(sinks.ClearML("tests", "offline", mode="offline", **{clearml_options}))
 with pytest.raises(ValueError, match="took ClearML offline"):
     train(sinks.ClearML("tests", "online", **{clearml_options}))
 """
-    assert "Offline session stored" in python(script, CLEARML_OFFLINE_MODE="0")
+    assert "Offline session stored" in python(
+        script, CLEARML_OFFLINE_MODE="0", CLEARML_PROC_MASTER_ID=""
+    )
+
+
+def test_a_stub_in_place_of_a_task_is_refused(offline, monkeypatch):
+    monkeypatch.setenv("CLEARML_PROC_MASTER_ID", "1:")
+    with pytest.raises(RuntimeError, match="stub that drops everything"):
+        train(offline())

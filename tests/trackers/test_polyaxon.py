@@ -113,6 +113,21 @@ def test_resuming_on_another_machine_keeps_the_earlier_points(api):
     assert curve(served(the_run(api, sink))) == HALVES
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_records_outlast_a_restart_of_the_server(api, server):
+    def outage(moment):
+        server.stop()
+        link.flush(moment)
+        link.client(moment)._sidecar.join(120)
+        server.start()
+
+    link = sinks.connect(sink := online(api, "outage"))
+    down = fl.on(Events.ITERATION_COMPLETED(fl.at(3)), outage)
+    with pytest.warns(fl.LoopWarning, match="failed to upload"):
+        train(sink, link, down)
+    assert curve(served(the_run(api, sink))) == HALVES
+
+
 def test_it_needs_no_arguments_inside_a_job(api, server):
     sink = online(api, "managed")
     job = RunClient(project=sink.project, client=api)
