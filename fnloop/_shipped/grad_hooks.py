@@ -8,11 +8,11 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fnloop import _arguments as arguments
-from fnloop._language import schedules
 from fnloop._language.events import Events
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, plan
 from fnloop._language.primitives import during
+from fnloop._language.schedules import every as every_nth
 from fnloop._shipped.log import Axis, log
 from fnloop._shipped.records import Notice, Record
 from fnloop.probes._binning import checked_bins, histograms
@@ -36,7 +36,7 @@ def log_grad_histograms(
     `step()` finds them, or else as the backward pass left them.
     """
     example = 'fl.log_grad_histograms(sinks.TensorBoard("runs/a"), model, every=100)'
-    chosen = schedules.every(arguments.whole(every, "every", example))
+    chosen = every_nth(arguments.whole(every, "every", example))
     selection = Selection.of(model, select)
     bins = checked_bins(bins)
 

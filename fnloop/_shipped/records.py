@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fnloop._language.moments import Moment
 
@@ -39,7 +38,7 @@ class Image(NamedTuple):
     """Pixels from 0 to 255, as height by width by RGB."""
 
     tag: str
-    pixels: NDArray[np.uint8]
+    pixels: np.ndarray[tuple[int, ...], np.dtype[np.uint8]]
 
 
 class Parameter(NamedTuple):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 M = TypeVar("M", bound=Moment)
 T = TypeVar("T")
 
-Array: TypeAlias = Tensor | NDArray[np.generic]
+Array: TypeAlias = Tensor | np.ndarray[tuple[int, ...], np.dtype[np.generic]]
 
 
 def text(tag: str, source: str | Callable[[M], str | None]) -> OutputProbe[M]:

@@ -117,7 +117,8 @@ class _Reporter(Calls):
             raise RuntimeError(
                 "ClearML gave a stub that drops everything, in place of a task. It does so under "
                 "CLEARML_IGNORE_MISSING_CONFIG, and in a child of a process whose task has closed "
-                '(unset CLEARML_PROC_MASTER_ID). To log nothing, pass mode="disabled".'
+                "(unset CLEARML_PROC_MASTER_ID and TRAINS_PROC_MASTER_ID). To log nothing, pass "
+                'mode="disabled".'
             )
         context.notes["run_id"] = self.client.id
         self._logger = self.client.get_logger()

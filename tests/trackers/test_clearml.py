@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import re
 import signal
@@ -152,7 +153,7 @@ def test_another_running_task_is_not_used_by_mistake(own_task):
         train(sinks.ClearML("tests", "another"))
 
 
-def test_without_a_server_it_fails_and_does_not_go_offline(clearml_options):
+def test_without_a_server_it_fails_and_does_not_go_offline(clearml_options, monkeypatch):
     # In a process of its own, as the other tests have taken this one offline.
     script = f"""
 import clearml, pytest
@@ -164,9 +165,10 @@ train(sinks.ClearML("tests", "offline", mode="offline", **{clearml_options}))
 with pytest.raises(ValueError, match="took ClearML offline"):
     train(sinks.ClearML("tests", "online", **{clearml_options}))
 """
-    assert "Offline session stored" in python(
-        script, CLEARML_OFFLINE_MODE="0", CLEARML_PROC_MASTER_ID=""
-    )
+    for name in list(os.environ):
+        if name.endswith(("_OFFLINE_MODE", "_PROC_MASTER_ID")):
+            monkeypatch.delenv(name)
+    assert "Offline session stored" in python(script)
 
 
 def test_a_stub_in_place_of_a_task_is_refused(offline, monkeypatch):
