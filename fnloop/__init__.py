@@ -45,6 +45,7 @@ from fnloop._shipped.collect import collect
 from fnloop._shipped.ema import ema
 from fnloop._shipped.evaluation import eval_mode, evaluate
 from fnloop._shipped.forward import Supervised, on_device, supervised
+from fnloop._shipped.grad_hooks import log_grad_histograms
 from fnloop._shipped.loader import loader
 from fnloop._shipped.log import log
 from fnloop._shipped.lr_finder import find_lr, lr_finder
@@ -126,6 +127,7 @@ __all__ = [
     "load_checkpoint",
     "loader",
     "log",
+    "log_grad_histograms",
     "lr_finder",
     "main_only",
     "mean",

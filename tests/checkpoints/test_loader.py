@@ -71,7 +71,10 @@ def test_another_seed_is_a_change_of_data(tmp_path):
 
 
 def test_another_batch_size_goes_on_from_the_same_sample(tmp_path):
-    saving, batches = fl.checkpoint(tmp_path, {}, resume=True, changes="apply", when=fl.Events.COMPLETED), []
+    saving, batches = (
+        fl.checkpoint(tmp_path, {}, resume=True, changes="apply", when=fl.Events.COMPLETED),
+        [],
+    )
     fl.Loop(batches.append).run(fl.loader(range(11), 2), saving, iterations=2)
     fl.Loop(batches.append).run(fl.loader(range(11), 5), saving)
     assert [batch.tolist() for batch in batches] == [[0, 1], [2, 3], [4, 5, 6, 7, 8], [9, 10]]
