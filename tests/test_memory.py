@@ -35,9 +35,7 @@ def test_a_run_leaves_its_data_and_model_in_no_cycle(tmp_path, ending):
         assert result.iteration >= 3
         return weakref.ref(data), weakref.ref(model)
 
-    SGD(
-        linear().parameters()
-    )  # torch's first optimizer imports much, and keeps its caller's frame.
+    SGD(linear().parameters())  # The first optimizer imports much, and keeps its caller alive.
     gc.disable()
     try:
         assert [reference() for reference in train()] == [None, None]

@@ -186,7 +186,7 @@ def _is_over(start: Result, limits: Limits, saved_limits: Limits | None) -> bool
             limits, start.clock, in_epoch=start._snapshot.phase is Phase.IN_EPOCH
         )
     ):
-        why = f"has already {reached}. Limits include the earlier run, so pass a higher one; or {anew}"
+        why = f"has already {reached}. Pass a higher limit, as it includes that run; or {anew}"
     else:
         return False
     if ranks.world()[0] == 0:

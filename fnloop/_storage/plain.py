@@ -103,8 +103,9 @@ def _simplified(value: Any, path: Path) -> tuple[str, object, object]:
     if isinstance(value, np.number | np.bool_ | np.str_) and type(value.item()) in _ATOMS:
         return "numpy", value.dtype.str, value.item()
     if kind is np.ndarray and value.dtype.kind in "biufcUS":
-        numeric = value.dtype.kind in "biufc"
-        return "array", value.dtype.str, torch.tensor(value.copy()) if numeric else value.tolist()
+        # Tensors of the wider unsigned types do not survive every way of pickling.
+        numeric = value.dtype.kind in "bifc" or value.dtype == np.uint8
+        return "array", value.dtype.str, torch.tensor(value.copy(), device="cpu") if numeric else value.tolist()
     if kind in (set, frozenset, deque):
         return kind.__name__, getattr(value, "maxlen", None), list(value)
     if kind in (dict, OrderedDict, Counter):

@@ -69,7 +69,11 @@ def gather(value: T) -> list[T]:
     if world()[1] == 1:
         return [value]
     with _hearing_of_failures():
-        return gather_on(group(), map_tensors(lambda tensor: tensor.detach().cpu(), value))
+        return gather_on(group(), map_tensors(_for_the_wire, value))
+
+
+def _for_the_wire(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True)  # A view would take all of its base along.
 
 
 def gather_on(among: dist.ProcessGroup, value: T) -> list[T]:

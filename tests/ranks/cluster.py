@@ -1,0 +1,106 @@
+"""Real processes on gloo over loopback, kept alive from test to test as they are slow to start."""
+
+import importlib
+import multiprocessing
+import os
+import tempfile
+import time
+import traceback
+import warnings
+from pathlib import Path
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+import fnloop as fl
+
+SECONDS = 40
+
+
+def serve(rank, size, store, pipe, backend):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, init_method=f"file://{store}", rank=rank, world_size=size)
+    warnings.simplefilter("error", fl.LoopWarning)
+    while True:
+        module, name, arguments = cloudpickle.loads(pipe.recv_bytes())
+        try:
+            answer = True, getattr(importlib.import_module(module), name)(*arguments)
+        except BaseException:
+            answer = False, traceback.format_exc(-6)
+        pipe.send_bytes(cloudpickle.dumps(answer))
+
+
+class Cluster:
+    def __init__(self, size, backend="gloo"):
+        self.size, self._backend, self._ranks = size, backend, []
+
+    def __call__(self, function, *arguments):
+        """What a test module's function returns on each rank."""
+        if not self._ranks:
+            self._start()
+        module = f"ranks.{Path(function.__code__.co_filename).stem}"
+        for _, pipe in self._ranks:
+            pipe.send_bytes(cloudpickle.dumps((module, function.__name__, arguments)))
+        deadline = time.monotonic() + SECONDS
+        answers = [
+            cloudpickle.loads(pipe.recv_bytes())
+            if pipe.poll(max(deadline - time.monotonic(), 0))
+            else (False, "No answer in time.")
+            for _, pipe in self._ranks
+        ]
+        if failures := [f"Rank {n}: {said}" for n, (fine, said) in enumerate(answers) if not fine]:
+            self.close()
+            raise AssertionError("\n".join(failures))
+        return [value for _, value in answers]
+
+    def _start(self):
+        self._folder = tempfile.TemporaryDirectory()
+        context = multiprocessing.get_context("spawn")
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            where = (rank, self.size, f"{self._folder.name}/store", theirs, self._backend)
+            process = context.Process(target=serve, args=where)
+            process.start()
+            theirs.close()
+            self._ranks.append((process, ours))
+
+    def close(self):
+        for process, _ in self._ranks:
+            process.kill()
+            process.join()
+        if self._ranks:
+            self._folder.cleanup()
+        self._ranks = []
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def wrapped(model, kind):
+    """The model for several processes. With one, it stays as it is."""
+    if not dist.is_initialized():
+        return model
+    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    if kind == "ddp":
+        return torch.nn.parallel.DistributedDataParallel(model.to(device))
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    for layer in model.children():
+        if isinstance(layer, torch.nn.Linear):
+            fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def weights(model):
+    """Whole, on the CPU, and without the wrappers' prefixes."""
+    return {
+        key.removeprefix("module."): getattr(value, "full_tensor", value.clone)().cpu()
+        for key, value in model.state_dict().items()
+    }

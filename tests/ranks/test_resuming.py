@@ -1,0 +1,166 @@
+"""Checkpoints of several ranks."""
+
+import copy
+import os
+import pathlib
+import pickle
+import random
+import sys
+import warnings
+import zlib
+
+import numpy as np
+import pytest
+import torch
+from checkpoints.job import Augmented
+from models import assert_identical, forward_of, noisy
+from ranks.cluster import rank, weights, wrapped
+from torch.utils.data import DataLoader, DistributedSampler
+from torchmetrics.classification import MulticlassAccuracy
+
+import fnloop as fl
+from fnloop import Events, at
+
+EACH = Events.ITERATION_COMPLETED
+
+
+def train(folder, kind, sampler=False, pause_at=None, *plans):
+    plain = noisy()
+    average, model = wrapped(copy.deepcopy(plain), kind), wrapped(plain, kind)
+    torch.manual_seed(rank())
+    random.seed(rank())
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    if sampler:
+        data = DataLoader(Augmented(), 4, sampler=DistributedSampler(Augmented()), drop_last=True)
+    else:
+        data = fl.loader(Augmented(), 4, shuffle=True)
+    scores = fl.plan(
+        fl.mean("loss", lambda out: out.loss),
+        fl.metric("accuracy", MulticlassAccuracy(3), lambda out: (out.prediction, out.target)),
+    )
+    np.random.seed(rank())  # noqa: NPY002 - the global one
+    state = {"model": model, "optimizer": optimizer, "average": average}
+    evaluator = fl.Loop(forward_of(model)).using(scores)
+    result = fl.Loop(fl.train_step(forward_of(model), model, optimizer)).run(
+        data,
+        scores,
+        fl.ema(model, average, decay=0.5),
+        fl.evaluate("val", evaluator, fl.loader(Augmented(), 8), model=model),
+        fl.checkpoint(folder, state, resume=True),
+        fl.keep_best(folder, {"model": model}, "val/loss", mode="min"),
+        fl.on(EACH, lambda m: fl.Suspend() if m.iteration == pause_at else None),
+        *plans,
+        epochs=3,
+    )
+    return weights(model), weights(average), dict(result.history)
+
+
+@pytest.mark.parametrize(("kind", "sampler"), [("ddp", False), ("ddp", True), ("fsdp", False)])
+def test_a_run_resumes_bit_for_bit_on_every_rank(cluster, tmp_path, kind, sampler):
+    for pause_at in (2, 7, None):
+        resumed = cluster(train, tmp_path / "broken", kind, sampler, pause_at)
+    assert_identical(resumed, cluster(train, tmp_path / "whole", kind, sampler))
+    names = [path.name for path in (tmp_path / "broken").iterdir()]
+    assert (len(names), sum(".shards-" in name for name in names)) == (
+        (6, 3) if kind == "fsdp" else (3, 0)
+    )
+
+
+def orders(folder, epochs):
+    seen = []
+    data = DataLoader(range(12), 3, sampler=DistributedSampler(range(12)))
+    fl.Loop(seen.append).run(data, fl.checkpoint(folder, {}, resume=True), epochs=epochs)
+    return torch.cat(seen).tolist()
+
+
+def test_a_distributed_sampler_goes_on_with_the_next_epochs_order(two, tmp_path):
+    two(orders, tmp_path / "a", 2)
+    assert two(orders, tmp_path / "a", 3) == [own[12:] for own in two(orders, tmp_path / "b", 3)]
+
+
+def saying(function, *arguments):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", fl.LoopWarning)
+        value = globals()[function](*arguments)
+    return value, [str(w.message) for w in caught if w.category is fl.LoopWarning]
+
+
+def samples_seen(folder, pause_at):
+    seen = []
+    fl.Loop(lambda batch: seen.extend(batch.tolist())).run(
+        fl.loader(range(47), 3, shuffle=True),
+        fl.checkpoint(folder, {}, resume=True),
+        fl.on(EACH, lambda m: fl.Suspend() if m.iteration == pause_at else None),
+    )
+    return seen
+
+
+def test_another_number_of_ranks_neither_repeats_nor_drops_a_sample(two, three, tmp_path):
+    parts = two(saying, "samples_seen", tmp_path, 2) + three(saying, "samples_seen", tmp_path, 4)
+    parts += [saying("samples_seen", tmp_path, 5), *two(saying, "samples_seen", tmp_path, None)]
+    assert sorted(n for seen, _ in parts for n in seen) == list(range(47))
+    (said,) = parts[2][1]
+    assert "from 2 rank(s), and this run has 3. No longer exact are the random draws" in said
+
+
+@pytest.mark.parametrize(("kind", "sampler"), [("ddp", True), ("fsdp", False)])
+def test_weights_carry_over_to_another_number_of_ranks(two, three, tmp_path, kind, sampler):
+    before = two(train, tmp_path, kind, sampler, 5)[0][0]
+    fl.load_checkpoint(fl.latest_checkpoint(tmp_path), {"model": (alone := noisy(1))})
+    assert_identical(weights(alone), before)
+    (after, _, history), (said,) = three(saying, "train", tmp_path, kind, sampler)[0]
+    assert ("may be repeated" in said) == sampler
+    assert len(history["val/loss"]) == 3
+    assert 0 < (after["0.weight"] - before["0.weight"]).abs().max() < 0.12
+
+
+def test_a_sharded_checkpoint_counts_only_if_every_shard_is_sound(two, tmp_path):
+    expected = two(train, tmp_path / "whole", "fsdp")
+    two(train, tmp_path, "fsdp", False, 8)
+    (shard,) = tmp_path.glob("iteration-00000008.pt.shards-*/__1_0.distcp")
+    shard.write_bytes(shard.read_bytes()[:-1])
+    (leftover := tmp_path / "iteration-00000009.pt.shards-0123abcd").mkdir()
+    resumed = two(saying, "train", tmp_path, "fsdp")
+    assert_identical([value for value, _ in resumed], expected)
+    assert "Going on from iteration-00000006.pt" in resumed[0][1][0]
+    assert not leftover.exists()
+
+
+def test_the_shards_index_is_not_unpickled_unsafely(two, tmp_path):
+    two(train, tmp_path, "fsdp", False, 1)
+    path = fl.latest_checkpoint(tmp_path)
+    contents = torch.load(path)
+    (index,) = tmp_path.glob("iteration-*/.metadata")
+    index.write_bytes(pickle.dumps(random.Random()))
+    contents["__fnloop__"]["shards"]["checksums"][".metadata"] = zlib.crc32(index.read_bytes())
+    torch.save(contents, path)
+    with pytest.raises(ValueError, match=r"random.Random, which is unsafe"):
+        fl.load_checkpoint(path, {"model": noisy()})
+
+
+def loaded_into_shards(path):
+    model = wrapped(noisy(1), "fsdp")
+    fl.load_checkpoint(path, model)
+    return weights(model)
+
+
+def test_a_plain_file_loads_into_a_sharded_model(two, tmp_path):
+    torch.save(noisy().state_dict(), tmp_path / "plain.pt")
+    assert_identical(two(loaded_into_shards, tmp_path / "plain.pt"), [weights(noisy())] * 2)
+
+
+def main(folder, kind):
+    """Under torchrun: rank 1 is killed in mid-epoch of the first attempt."""
+
+    def die(moment):
+        if moment.rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+            os.kill(os.getpid(), 9)
+
+    torch.distributed.init_process_group("gloo")
+    outcome = train(folder, kind, False, None, fl.on(EACH(at(10)), die))
+    pathlib.Path(folder, f"rank {rank()}").write_bytes(pickle.dumps(outcome))
+    torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
