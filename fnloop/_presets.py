@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from types import MappingProxyType
 from typing import Generic, Protocol, Self, TypeVar
@@ -20,6 +20,7 @@ from fnloop._language.primitives import on, scope
 from fnloop._shipped.evaluation import evaluate
 from fnloop._shipped.log import log
 from fnloop._shipped.progress import progress
+from fnloop._shipped.updates import TrainStep
 from fnloop._tables import Table
 
 B = TypeVar("B")
@@ -48,6 +49,7 @@ def trainer(
     optimizer: Optimizer | Mapping[str, Optimizer],
     metrics: Plan[B, O] = _NOTHING,
     eval_metrics: Plan[E, R] | Mapping[str, Plan[E, R]] | None = None,
+    size: Callable[[B], int] | None = None,
     eval_size: Callable[[E], int] | None = None,
     bar: Plan[B, O] | Sequence[str] = (),
     to: sinks.Sink | Iterable[sinks.Sink] | None = None,
@@ -62,31 +64,35 @@ def trainer(
         optimizer: One, or several by name. The rates are logged as `train/<name>/lr/group_0`.
         metrics: For training. They are logged on each iteration, as `train/...`.
         eval_metrics: For all the loaders, or for each by name. They are logged as `<loader>/...`.
-        eval_size: Counts an evaluation's batch, as `Loop`'s `size` does.
+        size: Counts a training batch, as in `Loop`.
+        eval_size: Counts an evaluation's batch. The default is that of `train_step(size=)`.
         bar: The names of the training metrics to show on the bar, or a plan of further ones.
         to: One sink or several. The default is TensorBoard in `tb/`.
     """
+    _check_steps(eval_step, model)
     scores = _scores_by_loader(loaders, eval_metrics)
     models = [model] if isinstance(model, nn.Module) else [*model]
-    to = sinks.TensorBoard("tb") if to is None else [*to] if isinstance(to, Iterable) else to
+    to = sinks.TensorBoard("tb") if to is None else [*to] if isinstance(to, Iterator) else to
     shown = bar.publishes if isinstance(bar, Plan) else arguments.texts(bar, "bar", 'bar=["loss"]')
-    measured = plan(metrics, bar) if isinstance(bar, Plan) else plan(metrics)
-    each_step = Events.ITERATION_COMPLETED
+    eval_size = eval_size or getattr(train_step, "size_of", None)
 
     evaluators = {
         name: Loop(eval_step, size=eval_size).using(scores[name], progress(label=name))
         for name in loaders
     }
-    parts: list[Plan[B, O]] = [measured, on(Events.EPOCH_STARTED, _banner, stage=Stage.REPORT)]
+    parts: list[Plan[B, O]] = [
+        metrics,
+        bar if isinstance(bar, Plan) else plan(),
+        on(Events.EPOCH_STARTED, _banner, stage=Stage.REPORT),
+        log(Events.ITERATION_COMPLETED, to, probes.metrics(exclude=loaders), prefix="train"),
+    ]
+    for prefix, each in _optimizers_by_prefix(optimizer).items():
+        parts.append(log(Events.ITERATION_STARTED, to, probes.optimizer(each), prefix=prefix))
     for name, evaluator in evaluators.items():
         parts.append(evaluate(name, evaluator, loaders[name], model=models))
-        parts.append(log(Events.EPOCH_COMPLETED, to, probes.metrics(name)))
-    if measured.publishes:
-        parts.append(log(each_step, to, probes.metrics(*measured.publishes), prefix="train"))
-    for prefix, each in _optimizers_by_prefix(optimizer).items():
-        parts.append(log(each_step, to, probes.optimizer(each), prefix=prefix))
+        parts.append(log(Events.COMPLETED, to, probes.metrics(name)))  # Each value, as it comes.
     parts += [progress(*shown, label="train"), _table_of_metrics([*loaders])]
-    return Trainer(train_step, evaluators).using(*parts)
+    return Trainer(train_step, size, evaluators).using(*parts)
 
 
 class Trainer(Loop[B, O], Generic[B, O, E, R]):
@@ -95,8 +101,13 @@ class Trainer(Loop[B, O], Generic[B, O, E, R]):
     evaluators: Mapping[str, Loop[E, R]]
     """The loop of each loader, to attach more to."""
 
-    def __init__(self, step: Callable[[B], O], evaluators: Mapping[str, Loop[E, R]]) -> None:
-        Loop.__init__(self, step)
+    def __init__(
+        self,
+        step: Callable[[B], O],
+        size: Callable[[B], int] | None,
+        evaluators: Mapping[str, Loop[E, R]],
+    ) -> None:
+        Loop.__init__(self, step, size=size)
         object.__setattr__(self, "evaluators", MappingProxyType(evaluators))
 
     def using(self, *plans: Plan[B, O]) -> Self:
@@ -162,8 +173,23 @@ def _scores_by_loader(
 
 
 def _optimizers_by_prefix(optimizer: Optimizer | Mapping[str, Optimizer]) -> dict[str, Optimizer]:
-    if not isinstance(optimizer, Mapping):
+    if hasattr(optimizer, "param_groups") and not isinstance(optimizer, Mapping):
         return {"train": optimizer}
     example = 'optimizer={"generator": g, "critic": c}'
+    if not (isinstance(optimizer, Mapping) and optimizer):
+        raise TypeError(
+            f"Expected an optimizer or a dict of named ones, got {arguments.shown(optimizer)}. "
+            f"For example: {example}"
+        )
     names = arguments.texts(optimizer, "An optimizer's name", example)
     return {f"train/{name}": optimizer[name] for name in names}
+
+
+def _check_steps(eval_step: object, model: object) -> None:
+    if isinstance(eval_step, TrainStep):
+        raise TypeError(f"The evaluation step trains. The training step comes first: {_EXAMPLE}")
+    if not isinstance(model, nn.Module) and not (isinstance(model, Iterable) and model):
+        raise TypeError(
+            f"model must be a torch.nn.Module or a list of them, got {arguments.shown(model)}. "
+            f"For example: {_EXAMPLE}"
+        )

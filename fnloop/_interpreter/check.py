@@ -69,7 +69,7 @@ def at_the_end(parts: Sequence[AnyPlan], board: Board) -> None:
                     f"{known} Correct the name, or have what publishes it fire before the end."
                 )
         for name in part.reads if isinstance(part, Handler) else ():
-            seen = [*board.history, *readings_of(board.ledger).running]
+            seen = [*board.finals(), *readings_of(board.ledger).running]
             missing = not any(_within(metric, name) for metric in seen)
             if missing and not _near_miss(name, _declared(parts)):
                 arguments.warn(f"{part!r} shows the metric {name!r}, never published. {known}")

@@ -47,7 +47,7 @@ class Job:
 
     def size_of(self, batch: object) -> int:
         if type(batch) is Group:
-            return sum(batch.sizes(self.size_of))
+            return sum(batch._counted(self.size_of))
         if self.size is None:
             return default_size(batch)
         size = self.size(batch)

@@ -75,7 +75,7 @@ class Team:
         counted = odometer.samples is not None
         if counted or not self._length_holds:
             size = -1 if batch is _NOTHING else self._job.size_of(batch) if counted else 0
-            sizes = ranks.exchange_sizes(batch if counted else None, size)
+            sizes = ranks.exchange_sizes(size, batch if counted else None, self._job.size)
             if min(sizes) < 0:
                 return
             if odometer.samples is not None:

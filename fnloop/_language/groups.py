@@ -29,8 +29,12 @@ class Group(Generic[B_co]):
     def __repr__(self) -> str:
         return f"<Group of {len(self._batches)} batches>"
 
-    def sizes(self, size: Callable[[B_co], int]) -> tuple[int, ...]:
-        """Each batch's size: as the loop has counted it, or else by this function."""
+    @property
+    def sizes(self) -> tuple[int, ...] | None:
+        """Each batch's size, if the loop has counted them."""
+        return self._sizes
+
+    def _counted(self, size: Callable[[B_co], int]) -> tuple[int, ...]:
         if self._sizes is None:
             self._sizes = tuple(map(size, self._batches))
         return self._sizes

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Never, Self, Support
 
 import attrs
 
+from fnloop import _arguments as arguments
 from fnloop._language import ledger as ledgers
 from fnloop._language.clock import Clock, Limits
 from fnloop._language.groups import Group
@@ -219,10 +220,16 @@ class AfterStep(BeforeStep[B_co], Generic[B_co, O_co]):
     def parts(self) -> tuple[Self, ...]:
         """A moment for each batch of a group, with its own size and output; otherwise just this."""
         group, _, output = self._detail
-        # A step that wraps another may have changed the output, and then the parts are stale.
-        if type(group) is not Group or not group._outputs or group._joined is not output:
+        if type(group) is not Group or not group._outputs:
             return (self,)
-        parts = zip(group, group.sizes(self._frame.setting.size_of), group._outputs, strict=True)
+        if group._joined is not output:
+            arguments.warn(
+                "The step changed the output of a group, so metrics see the group as one batch, "
+                "which skews some. Make the change in the forward function, or give each batch's "
+                "output with group.report(outputs, joined)."
+            )
+            return (self,)
+        parts = zip(group, group._counted(self._frame.setting.size_of), group._outputs, strict=True)
         where = (self._event, self._frame, self._iteration, self._seconds, self._samples)
         return tuple(type(self)(*where, self._ledger, part) for part in parts)
 

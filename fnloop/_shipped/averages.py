@@ -69,6 +69,8 @@ def smoothed(
 
     def blend(average: Amount | None, moment: AfterStep[object, object]) -> Amount | None:
         for part in moment.parts:
+            if moment.samples is not None and not part.size:
+                continue
             value = amount(measure(part.batch, part.output), source)
             average = value if average is None else decay * average + (1 - decay) * value
         return average
@@ -79,9 +81,13 @@ def smoothed(
         None,
         blend,
         stage=Stage.MEASURE,
-        publish=lambda x: x,
-        merge=lambda averages: sum(float(each or 0) for each in averages) / len(averages),
+        publish=lambda average: math.nan if average is None else average,
+        merge=lambda averages: _mean_of([float(each) for each in averages if each is not None]),
     )
+
+
+def _mean_of(values: list[float]) -> float | None:
+    return sum(values) / len(values) if values else None
 
 
 def selector(

@@ -73,5 +73,10 @@ def _require_twins(model: nn.Module, average: nn.Module) -> None:
     ours, theirs = ([t.shape for t in chain(m.parameters(), m.buffers())] for m in (inner, model))
     if ours != theirs:
         raise ValueError(f"The average's shapes differ from the model's. For example: {_EXAMPLE}")
+    if any(mean.is_floating_point() and mean.element_size() < 4 for mean in inner.parameters()):
+        raise ValueError(
+            "The average is in half precision, which rounds its small updates away. "
+            "Widen it: average = copy.deepcopy(model).float()"
+        )
     if set(map(id, inner.parameters())) == set(map(id, model.parameters())):
         raise ValueError(f"The average has the model's own parameters. Copy them: {_EXAMPLE}")

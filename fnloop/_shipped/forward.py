@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fnloop import _arguments as arguments
-from fnloop._support.nested import map_tensors
+from fnloop._support.nested import moved
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -56,7 +56,7 @@ def supervised(
         else:
             device = anchor.device
         if not (type(x) is Tensor is type(y) and x.device == device == y.device):
-            x, y = _moved((x, y), device)
+            x, y = moved((x, y), device)
         if autocast is None:
             prediction = model(x)
             return Supervised(loss_fn(prediction, y), prediction, y)
@@ -88,18 +88,13 @@ def on_device(
             f"torch says: {str(error).splitlines()[0]}"
         ) from None
 
-    def moved(batch: B) -> O:
+    def moving(batch: B) -> O:
         if autocast is None:
-            return forward(_moved(batch, target))
+            return forward(moved(batch, target))
         with torch.autocast(target.type, dtype=autocast):
-            return forward(_moved(batch, target))
+            return forward(moved(batch, target))
 
-    return moved
-
-
-def _moved(batch: B, device: torch.device) -> B:
-    # A copy to the host that does not block may be read before it has arrived.
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"), batch)
+    return moving
 
 
 def _require_precision(autocast: object) -> None:

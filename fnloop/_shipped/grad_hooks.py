@@ -9,6 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fnloop import _arguments as arguments
 from fnloop._language.events import Events
+from fnloop._language.filters import Filter
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, plan
 from fnloop._language.primitives import during
@@ -24,7 +25,7 @@ def log_grad_histograms(
     to: Sink | Iterable[Sink],
     model: nn.Module,
     *,
-    every: int,
+    every: int | Filter,
     select: Select | None = None,
     bins: int = 64,
     prefix: str = "",
@@ -33,10 +34,12 @@ def log_grad_histograms(
     """Hook the gradients for one iteration in `every`, log their histograms, and unhook.
 
     It works when the step zeroes its gradients at its end. They are taken as an optimizer's
-    `step()` finds them, or else as the backward pass left them.
+    `step()` finds them, or else as the backward pass left them. `every` may be a filter too.
     """
     example = 'fl.log_grad_histograms(sinks.TensorBoard("runs/a"), model, every=100)'
-    chosen = every_nth(arguments.whole(every, "every", example))
+    chosen = (
+        every if isinstance(every, Filter) else every_nth(arguments.whole(every, "every", example))
+    )
     selection = Selection.of(model, select)
     bins = checked_bins(bins)
 

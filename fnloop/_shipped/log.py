@@ -86,12 +86,12 @@ def log(
                 arguments.instance(found, Iterable, "What a probe returns", "records", _RECORDS)
                 raise
         if line.outlets:
-            line.write(step_of(moment), records, stem)
+            line.write(step_of(moment), records, stem, moment.seconds)
 
     def write_final(moment: Published) -> None:
         line = moment.resource(held)
         if line.outlets and any(probe.selects(moment.name) for probe in metrics):
-            line.write(step_of(moment), [Scalar(moment.name, moment.value)], stem, final=True)
+            line.write(step_of(moment), [Scalar(moment.name, moment.value)], stem, None)
 
     label = f"log to {', '.join(type(sink).__name__ for sink in sinks)}"
     reads = [name for probe in metrics for name in probe.names]
@@ -136,7 +136,7 @@ def _sinks(to: Sink | Iterable[Sink]) -> list[Sink]:
     several = isinstance(to, Iterable) and not isinstance(to, str)
     sinks = [*cast("Iterable[Sink]", to)] if several else [cast("Sink", to)]
     for sink in sinks or [cast("Sink", to)]:
-        require_sink(sink, "The second argument of log()", _EXAMPLE)
+        require_sink(sink, "Where to log", _EXAMPLE)
     return list(dict.fromkeys(sinks))
 
 

@@ -131,6 +131,11 @@ def _trial(
 ) -> Iterator[Callable[[float], None]]:
     """Undoes all training on exit. Its value sets the rate."""
     found = trainers_in(moment.step)
+    used = [each for each in found if isinstance(each, Optimizer)]
+    if used and optimizer not in used:
+        raise ValueError("The step uses another optimizer than the finder's. Pass the step's own.")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("The model has lazy layers. Call it on one batch before the finder.")
     schedulers = [(s, copy.deepcopy(s.state_dict())) for s in found if isinstance(s, LRScheduler)]
     groups = optimizer.param_groups
     rates = [float(group.get("initial_lr", group["lr"])) for group in groups]

@@ -42,6 +42,11 @@ def progress(
     if label is not None:
         arguments.text(label, "label", example)
 
+    if file is not None and not hasattr(file, "isatty"):
+        raise TypeError(
+            f"file must be an open text file, got {file!r}. For example: file=sys.stdout"
+        )
+
     def opened(moment: Moment) -> closing[_Display]:
         stream = file or sys.stderr
         live = stream.isatty() or type(stream).__module__.startswith("ipykernel")

@@ -22,15 +22,16 @@ _Watch: TypeAlias = tuple[float, tuple[float, int, int], int]
 
 
 def early_stop(
-    metric: str, *, mode: Mode, patience: int, min_delta: float = 0
+    metric: str, *, mode: Mode, patience: int, min_delta: float = 0, name: str | None = None
 ) -> Plan[object, object]:
     """Stop at the `patience`-th final value in a row that is no better. NaN is never better.
 
     A value is better if it beats the last better one by more than `min_delta`. The result's
-    `reason` says what the best value was, and when.
+    `reason` says what the best value was, and when. `name` tells two on one metric apart.
     """
     example = 'fl.early_stop("val/loss", mode="min", patience=3)'
     when = published(metric)
+    label = name or f"early_stop {metric}"
     mode = arguments.direction(mode)
     patience = arguments.whole(patience, "patience", example)
     min_delta = arguments.real(min_delta, "min_delta", "min_delta=0.001", least=0)
@@ -44,7 +45,7 @@ def early_stop(
         return bar, best, failures + 1
 
     unseen: _Watch = (math.nan, (math.nan, 0, 0), 0)
-    watch = fold(f"early_stop {metric}", when, unseen, count)
+    watch = fold(label, when, unseen, count)
 
     def decide(moment: Published) -> Stop | None:
         _, (value, iteration, epoch), failures = moment.state(watch)
@@ -56,7 +57,7 @@ def early_stop(
             f"{'every value was NaN' if math.isnan(value) else best}"
         )
 
-    return plan(watch, on(when, arguments.labelled(f"early_stop {metric}", decide)))
+    return plan(watch, on(when, arguments.labelled(label, decide)))
 
 
 def time_limit(seconds: float) -> Plan[object, object]:
@@ -81,7 +82,8 @@ def require_finite(fn: Callable[[O], Amount]) -> Plan[object, O]: ...
 def require_finite(fn: Callable[[Any], Amount] = loss_of) -> Plan[object, Any]:
     """Raise `FloatingPointError` in the iteration whose loss, or `fn(output)`, is not finite.
 
-    No checkpoint follows an error. The check reads the value, so it waits for an accelerator.
+    No checkpoint follows an error. As a finite loss can have a gradient that is not, each
+    checkpoint also checks its weights first. The check waits for an accelerator.
     """
     arguments.function(fn, "fn", ("output",), "fl.require_finite(lambda out: out.loss)")
 
@@ -90,8 +92,9 @@ def require_finite(fn: Callable[[Any], Amount] = loss_of) -> Plan[object, Any]:
         if not math.isfinite(value):
             raise FloatingPointError(
                 f"The loss is {value} at iteration {moment.iteration} (epoch {moment.epoch}). "
-                "Check that batch, lower the learning rate, or clip with train_step(clip_norm=)."
+                "Check that batch, lower the learning rate, or look for a log or root of zero."
             )
 
+    vars(check)["guards_weights"] = True  # Checkpoints look for this.
     handler = arguments.labelled("require_finite", check)
     return on(Events.ITERATION_COMPLETED, handler, stage=Stage.UPDATE)

@@ -69,8 +69,12 @@ class Sweep:
         # The first few averages are mostly noise, and so is the slope between neighbours.
         settled, reach = len(losses) // 10, max(len(losses) // 25, 1)
         lowest = min(range(settled, len(losses)), key=losses.__getitem__)
+        # Only the descent that leads there counts: the last stretch below the usual level.
+        earlier = sorted(losses[settled : lowest + 1])
+        usual = earlier[len(earlier) * 3 // 4]
+        top = max(index for index in range(settled, lowest + 1) if losses[index] >= usual)
         falls = {
             index: losses[max(index - reach, settled)] - losses[min(index + reach, lowest)]
-            for index in range(settled, lowest)
+            for index in range(max(top - reach, settled), lowest)
         }
         return max(falls, key=falls.__getitem__, default=None)

@@ -59,7 +59,8 @@ class TrainStep(Generic[B, O]):
         return output
 
     def _accumulate(self, group: Group[B]) -> O:
-        sizes = group.sizes(self.size_of or default_size)
+        counted = None if self.size_of else group.sizes
+        sizes = counted or [int((self.size_of or default_size)(batch)) for batch in group]
         total = sum(sizes) or 1
         shares = [size / total for size in sizes]
         weight = self._weight(group, sum(sizes)) if self._parallel else 1
@@ -85,11 +86,11 @@ class TrainStep(Generic[B, O]):
         rank, world_size = ranks.world()
         if world_size == 1:
             return 1
-        sizes = ranks.sizes_of(batch)
+        sizes = ranks.sizes_of(batch, self.size_of)
         if sizes is None:
             if size is None:
                 size = self.size_of(batch) if self.size_of else _size_if_clear(batch)
-            sizes = ranks.exchange_sizes(None, int(size))
+            sizes = ranks.exchange_sizes(int(size))
         return sizes[rank] * world_size / (sum(sizes) or 1)
 
     def _backward(self, batch: B, weight: float) -> O:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from fnloop import _arguments as arguments
-from fnloop._support.nested import field_names
+from fnloop._support.nested import declared_fields, field_names
 from fnloop._support.ranks import is_sharded
 
 Path: TypeAlias = tuple[object, ...]
@@ -105,7 +105,11 @@ def _simplified(value: Any, path: Path) -> tuple[str, object, object]:
     if kind is np.ndarray and value.dtype.kind in "biufcUS":
         # Tensors of the wider unsigned types do not survive every way of pickling.
         numeric = value.dtype.kind in "bifc" or value.dtype == np.uint8
-        return "array", value.dtype.str, torch.tensor(value.copy(), device="cpu") if numeric else value.tolist()
+        return (
+            "array",
+            value.dtype.str,
+            torch.tensor(value.copy(), device="cpu") if numeric else value.tolist(),
+        )
     if kind in (set, frozenset, deque):
         return kind.__name__, getattr(value, "maxlen", None), list(value)
     if kind in (dict, OrderedDict, Counter):
@@ -121,7 +125,11 @@ def _simplified(value: Any, path: Path) -> tuple[str, object, object]:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return "namedtuple", _address(kind), tuple(value)
     if _is_record(kind) and not isinstance(value, dict):
-        return "record", _address(kind), {name: getattr(value, name) for name in field_names(value)}
+        return (
+            "record",
+            _address(kind),
+            {name: getattr(value, name, None) for name in declared_fields(kind)},
+        )
     where = f"{path[0]}{''.join(f'[{key!r}]' for key in path[1:])}"
     raise UnsavableError(
         f"{where} is {arguments.shown(value)}, of type {kind.__name__}, which a checkpoint could "
@@ -184,7 +192,7 @@ def _instance(name: str, kind: type, plain: Any) -> object:
         return tuple.__new__(kind, plain)
     if name == "record" and _is_record(kind):
         record: object = object.__new__(kind)
-        if set(field_names(record)) == set(plain):
+        if set(declared_fields(kind)) == set(plain):
             for field, value in plain.items():
                 object.__setattr__(record, field, value)
             return record

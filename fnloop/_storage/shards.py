@@ -2,9 +2,9 @@
 
 import pickle
 import shutil
+import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Final, TypedDict, cast
 
@@ -23,16 +23,18 @@ class Manifest(TypedDict):
 
 
 def begin_saving(tensors: dict[str, Tensor], folder: Path) -> Callable[[], Manifest]:
-    """Copy this rank's shards and start writing. The result waits until every rank has written."""
-    from torch.distributed.checkpoint.state_dict_saver import async_save
+    """Copy this rank's shards. The result writes them, and waits until every rank has."""
+    from torch.distributed.checkpoint.filesystem import FileSystemWriter
+    from torch.distributed.checkpoint.state_dict_saver import save
 
     group = ranks.group("writing")
-    written = cast("Future[object]", async_save(tensors, checkpoint_id=folder, process_group=group))
+    copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
     rank = torch.distributed.get_rank()
 
     def finish() -> Manifest:
         try:
-            written.result()
+            writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
+            save(copies, storage_writer=writer, process_group=group)
         except Exception:
             raise
         except BaseException as error:  # torch's CheckpointException is not an Exception.
@@ -60,14 +62,17 @@ def load(file: Path, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
     from torch.distributed.checkpoint.state_dict_loader import load as fill
 
     folder = _folder(file, manifest)
+    with (folder / ".metadata").open("rb") as index:
+        metadata = cast("Metadata", _IndexUnpickler(index).load())
 
     class Reader(FileSystemReader):
         def read_metadata(self, *arguments: object, **keywords: object) -> Metadata:
-            with (folder / ".metadata").open("rb") as index:
-                return cast("Metadata", _IndexUnpickler(index).load())
+            return metadata
 
     # Each rank reads just what it needs, so none has to wait for another.
-    fill(dict(tensors), storage_reader=Reader(folder), no_dist=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        fill(dict(tensors), storage_reader=Reader(folder), no_dist=True)
 
 
 def remove(folder: Path, prefix: str, *, but: Iterable[str] = ()) -> None:
@@ -100,7 +105,9 @@ class _IndexUnpickler(pickle.Unpickler):
             return vars(torch)[name]
         if name in _INDEX_PARTS.get(module, ()):
             return super().find_class(module, name)
-        raise pickle.UnpicklingError(f"The shards' index names {module}.{name}, which is unsafe.")
+        raise ValueError(
+            f"The shards' index names {module}.{name}, which is unsafe. Use another checkpoint."
+        )
 
 
 _INDEX_PARTS: Final = {

@@ -3,52 +3,107 @@
 import copy
 import dataclasses
 import numbers
+from collections import UserDict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from typing import Any, TypeVar, cast
+from itertools import islice
+from types import FunctionType, ModuleType, NoneType
+from typing import Any, Final, TypeVar, cast
 
 import attrs
 import numpy as np
+import torch
 from torch import Tensor
 
 T = TypeVar("T")
 
+_WITHOUT_TENSORS: Final = (
+    str,
+    int,
+    float,
+    NoneType,
+    type,
+    FunctionType,
+    ModuleType,
+    torch.nn.Module,
+)
+_DEEPEST: Final = 6
+_MOST_ITEMS: Final = 32
+"""With `_DEEPEST`, how far to look into an object of unknown kind."""
+
 
 def map_tensors(fn: Callable[[Tensor], Tensor], value: T) -> T:
     """A copy of `value`, of the same types, with `fn` applied to each tensor in it."""
-    return cast("T", _mapped(fn, value))
+    return cast("T", _mapped(fn, value, None, _DEEPEST))
 
 
-def _mapped(fn: Callable[[Tensor], Tensor], value: object) -> object:
+def moved(value: T, device: torch.device) -> T:
+    """Like `map_tensors`, but an object with a `to` of its own knows best what to move."""
+    # A copy to the host that does not block may be read before it has arrived.
+    non_blocking = device.type == "cuda"
+    return cast(
+        "T", _mapped(lambda t: t.to(device, non_blocking=non_blocking), value, device, _DEEPEST)
+    )
+
+
+def _mapped(fn: Callable[[Tensor], Tensor], value: Any, to: object, depth: int) -> object:
     if isinstance(value, Tensor):
         return fn(value)
-    if isinstance(value, (tuple, list)):
-        items = [_mapped(fn, item) for item in value]
-        return getattr(type(value), "_make", type(value))(items)
+    if isinstance(value, _WITHOUT_TENSORS):
+        return value
     if isinstance(value, MutableMapping):
         # Item by item into a copy, as subclasses such as BatchEncoding have state of their own.
-        changed: MutableMapping[Any, object] = copy.copy(value)
+        changed = copy_of(value)
         for key, item in value.items():
-            changed[key] = _mapped(fn, item)
+            changed[key] = _mapped(fn, item, to, depth)
         return changed
+    if to is not None and callable(getattr(value, "to", None)):
+        return copy.copy(value).to(to)
+    if isinstance(value, (tuple, list)):
+        items = [_mapped(fn, item, to, depth) for item in value]
+        return getattr(type(value), "_make", type(value))(items)
     if isinstance(value, Mapping):
-        return {key: _mapped(fn, item) for key, item in value.items()}
-    if names := field_names(value):
-        # Not through the constructor, which may validate, convert or lack some fields.
-        duplicate = copy.copy(value)
-        for name in names:
-            object.__setattr__(duplicate, name, _mapped(fn, getattr(value, name)))
-        return duplicate
-    return value
+        return {key: _mapped(fn, item, to, depth) for key, item in value.items()}
+    names = field_names(value)
+    if not names and _holds_tensors(value, depth):  # Such as a distribution, or a model's cache.
+        names, depth = [*vars(value)], depth - 1
+    if not names:
+        return value
+    # Not through the constructor, which may validate, convert or lack some fields.
+    duplicate = copy.copy(value)
+    for name in names:
+        object.__setattr__(duplicate, name, _mapped(fn, getattr(value, name), to, depth))
+    return duplicate
+
+
+def _holds_tensors(value: object, depth: int) -> bool:
+    if isinstance(value, _WITHOUT_TENSORS) or not depth:
+        return False
+    if isinstance(value, Tensor):
+        return True
+    inside = value if isinstance(value, tuple | list | dict) else getattr(value, "__dict__", ())
+    items = inside.values() if isinstance(inside, dict) else inside
+    return any(_holds_tensors(item, depth - 1) for item in islice(items, _MOST_ITEMS))
+
+
+def copy_of(mapping: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
+    """A copy whose items can be set without changing the original, even if it wraps a dict."""
+    duplicate = copy.copy(mapping)
+    if not isinstance(mapping, dict | UserDict):
+        held = getattr(duplicate, "__dict__", {})
+        held.update({k: copy.copy(v) for k, v in held.items() if isinstance(v, MutableMapping)})
+    return duplicate
+
+
+def declared_fields(kind: type) -> list[str]:
+    """The fields of a dataclass or attrs class, and none for any other."""
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(kind)]
+    return list(attrs.fields_dict(kind)) if attrs.has(kind) else []
 
 
 def field_names(value: object) -> list[str]:
-    """The fields of a dataclass or attrs instance, and none for anything else."""
-    if isinstance(value, type):
-        return []
-    if dataclasses.is_dataclass(value):
-        return [field.name for field in dataclasses.fields(value)]
-    kind: type = type(value)
-    return list(attrs.fields_dict(kind)) if attrs.has(kind) else []
+    """Those of an instance's fields that are set."""
+    return [name for name in declared_fields(type(value)) if hasattr(value, name)]
 
 
 def default_size(batch: object) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fnloop import _arguments as arguments
-from fnloop._support.nested import field_names
+from fnloop._support.nested import copy_of, field_names
 from fnloop._support.scalars import widened
 
 T = TypeVar("T")
@@ -59,7 +59,8 @@ def amount(value: object, source: str) -> Amount:
 def joined(outputs: Sequence[T], weights: Sequence[float]) -> T:
     """The output that one large batch would have given, as far as that can be told.
 
-    Floats are averaged by weight and tensors are concatenated. The rest is the last batch's.
+    Floats are averaged by weight, whole numbers added up, and tensors and lists of strings
+    concatenated. The rest is the last batch's.
     """
     return outputs[0] if len(outputs) == 1 else cast("T", _joined(outputs, weights))
 
@@ -74,11 +75,15 @@ def _joined(values: Sequence[Any], weights: Sequence[float]) -> object:
     if isinstance(last, float) or (isinstance(last, Tensor) and last.is_floating_point()):
         terms = [value * weight for value, weight in zip(values, weights, strict=True) if weight]
         return sum(terms[1:], terms[0]) if terms else last
+    if type(last) is int or (isinstance(last, Tensor) and last.dtype is not torch.bool):
+        return sum(values[1:], values[0])
+    if isinstance(last, list) and all(isinstance(item, str | int | float) for item in last):
+        return [item for value in values for item in value]
     if isinstance(last, tuple | list) and all(len(value) == len(last) for value in values):
         items = [_joined(column, weights) for column in zip(*values, strict=True)]
         return getattr(type(last), "_make", type(last))(items)
     if isinstance(last, MutableMapping):
-        merged = copy.copy(last)
+        merged = copy_of(last)
         for key in last:
             if all(key in value for value in values):
                 merged[key] = _joined([value[key] for value in values], weights)

@@ -21,7 +21,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _alone = ContextVar("fnloop.alone", default=False)
-_latest_sizes = ContextVar[tuple[int, list[int] | None]]("fnloop.sizes", default=(0, None))
+_latest_sizes = ContextVar[tuple[int, int, list[int] | None]]("fnloop.sizes", default=(0, 0, None))
 _groups: dict[str, tuple[object, dist.ProcessGroup]] = {}
 """By purpose: the default group that it was made under, and ours."""
 
@@ -91,18 +91,18 @@ def exchange(row: Sequence[float]) -> list[list[float]]:
     return cast("list[list[float]]", rows.tolist())
 
 
-def exchange_sizes(batch: object, size: int) -> list[int]:
+def exchange_sizes(size: int, batch: object = None, counter: object = None) -> list[int]:
     """Each rank's size of its batch. The step can ask again with `sizes_of`, at no cost."""
     sizes = [int(size) for (size,) in exchange([size])]
-    _latest_sizes.set((id(batch), sizes))
+    _latest_sizes.set((id(batch), id(counter), sizes))
     return sizes
 
 
-def sizes_of(batch: object) -> list[int] | None:
-    """What the loop has just exchanged for this batch, if anything. It can be taken once."""
-    known, sizes = _latest_sizes.get()
-    _latest_sizes.set((0, None))
-    return sizes if known == id(batch) else None
+def sizes_of(batch: object, counter: object) -> list[int] | None:
+    """What the loop has just exchanged for this batch, unless another counter is wanted."""
+    known, counted_by, sizes = _latest_sizes.get()
+    _latest_sizes.set((0, 0, None))
+    return sizes if known == id(batch) and (counter is None or counted_by == id(counter)) else None
 
 
 def give_up(error: BaseException) -> None:

@@ -45,7 +45,7 @@ def kept_objects(objects: Iterable[Stateful]) -> Iterator[None]:
             if isinstance(held, nn.Module):
                 parameters |= {id(each): each for each in held.parameters()}
                 for module in held.modules():
-                    _keep_buffers(stack, module)
+                    _keep_module(stack, module)
             elif isinstance(held, Optimizer):
                 own = {id(each): each for group in held.param_groups for each in group["params"]}
                 parameters |= own
@@ -62,7 +62,8 @@ def kept_objects(objects: Iterable[Stateful]) -> Iterator[None]:
         yield
 
 
-def _keep_buffers(stack: ExitStack, module: nn.Module) -> None:
+def _keep_module(stack: ExitStack, module: nn.Module) -> None:
+    stack.callback(setattr, module, "training", module.training)
     for name, buffer in module.named_buffers(recurse=False):
         _keep_values(stack, buffer)
         stack.callback(setattr, module, name, buffer)  # A forward pass may replace it.

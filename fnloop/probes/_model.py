@@ -165,4 +165,4 @@ def _named(reduction: Reduction | None, name: str | None) -> str:
             f"did not on a 2 by 3 tensor ({error}). For example: {_EXAMPLE}"
         ) from error
     inner = getattr(reduction, "func", reduction)
-    return name or str(getattr(inner, "__name__", type(inner).__name__))
+    return name or str(getattr(inner, "__name__", type(inner).__name__)).strip("<>")

@@ -1,7 +1,7 @@
 """Probes of the run's own values: metrics, the step's output, the clock and folds."""
 
 import fnmatch
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Generic, Literal, Never, Protocol, TypeVar
 
 import attrs
@@ -26,15 +26,17 @@ class OutputProbe(Probe[M_contra], Protocol[M_contra]):
     def fn(self) -> object: ...
 
 
-def metrics(*names: str) -> Probe[Moment]:
+def metrics(*names: str, exclude: Iterable[str] = ()) -> Probe[Moment]:
     """All metrics, or some: running values when the log fires, final ones as they come.
 
     A name such as `"val"` also chooses all under it. One with `*`, `?` or `[` is a shell pattern.
+    `exclude` leaves out the metrics of these names, and all under them.
     """
     example = 'probes.metrics("loss", "val/*")'
     given = [arguments.text(name, "A metric's name", example) for name in names]
+    excluded = arguments.texts(exclude, "A name in exclude", 'exclude=["val"]')
     patterns = tuple(name for name in given if not set("*?[").isdisjoint(name))
-    return Metrics(tuple(name for name in given if name not in patterns), patterns)
+    return Metrics(tuple(name for name in given if name not in patterns), patterns, excluded)
 
 
 def output(fn: Callable[[O], object]) -> OutputProbe[AfterStep[object, O]]:
@@ -73,8 +75,11 @@ def fold(source: Fold[S, Never, Never], fn: Callable[[S], object] | None = None)
 class Metrics:
     names: tuple[str, ...]
     patterns: tuple[str, ...]
+    excluded: tuple[str, ...]
 
     def selects(self, metric: str) -> bool:
+        if self.excluded and any(f"{metric}/".startswith(f"{name}/") for name in self.excluded):
+            return False
         return (
             not (self.names or self.patterns)
             or metric in self.names
@@ -96,7 +101,7 @@ class Metrics:
 
 
 def _matches(metric: str, pattern: str) -> bool:
-    return metric == pattern or fnmatch.fnmatchcase(metric, pattern)
+    return f"{metric}/".startswith(f"{pattern}/") or fnmatch.fnmatchcase(metric, pattern)
 
 
 @attrs.frozen

@@ -120,7 +120,7 @@ class Line:
     nested: bool
 
     def write(
-        self, step: int, found: Iterable[Record | Notice], stem: str, *, final: bool = False
+        self, step: int, found: Iterable[Record | Notice], stem: str, at: float | None
     ) -> None:
         records: list[Record] = []
         for item in found:
@@ -132,7 +132,7 @@ class Line:
                 record = settled(item)
                 records.append(record._replace(tag=stem + record.tag) if stem else record)
         for outlet in self.outlets:
-            outlet.write(step, records, final)
+            outlet.write(step, records, at)
         if self.hub.news:
             self.hub.tell()
 

@@ -40,6 +40,8 @@ class Outlet:
         self._parameters = dict(start["parameters"])
         self._warn = warn
         self._clashed = False
+        self._step: int | None = None
+        self._began_at: float | None = None
         written = {tag: step for tag, (step, _, _) in self._latest.items()}
         context = Context(dict(start["notes"]), saved is not None, written, warn)
         with kept_random_state():  # Clients draw names from the global generators.
@@ -51,7 +53,10 @@ class Outlet:
             )
         self.pump = Pump(type(sink).__name__, self.writer, context)
 
-    def write(self, step: int, records: Sequence[Record], final: bool) -> None:
+    def write(self, step: int, records: Sequence[Record], at: float | None) -> None:
+        """`at` is the time of the event that measured them, or `None` for a final value."""
+        if step != self._step:
+            self._step, self._began_at = step, at
         latest = self._latest
         fresh: list[object] = []
         weight = 0
@@ -62,13 +67,14 @@ class Outlet:
                 latest[record[0]] = (step, "Scalar", record[1])
                 fresh += record
                 weight += 1
-            elif admitted := self._admit(step, record, final):
+            elif admitted := self._admit(step, record, at is None or at == self._began_at):
                 fresh += admitted if isinstance(admitted, Scalar) else (None, admitted)
                 weight += _weight(admitted)
         if fresh:
             self.pump.put((weight, step, time.time(), *fresh))
 
-    def _admit(self, step: int, record: Record, final: bool) -> Record | None:
+    def _admit(self, step: int, record: Record, expected: bool) -> Record | None:
+        """A later event may well repeat a tag. Within one event, or if final, it is `expected`."""
         arguments.text(record.tag, "A record's tag", 'probes.Scalar("loss", 0.5)')
         if isinstance(record, Parameter):
             before = self._parameters.get(record.tag)
@@ -77,12 +83,12 @@ class Outlet:
         kind = type(record).__name__
         seen = self._latest.get(record.tag)
         if seen and seen[1] != kind:  # Most trackers would merge the two.
-            return self._admit(step, record._replace(tag=f"{record.tag}/{kind.lower()}"), final)
+            return self._admit(step, record._replace(tag=f"{record.tag}/{kind.lower()}"), expected)
         value = record.value if isinstance(record, Scalar) else None
         if not seen or seen[0] != step:
             self._latest[record.tag] = (step, kind, value)
             return record
-        if final and repr(seen[2]) != repr(value) and not self._clashed:
+        if expected and repr(seen[2]) != repr(value) and not self._clashed:
             self._clashed = True
             self._warn(
                 f"{record.tag!r} has two values at step {step}, and only the first is logged. "

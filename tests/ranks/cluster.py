@@ -34,6 +34,15 @@ def serve(rank, size, store, pipe, backend):
         pipe.send_bytes(cloudpickle.dumps(answer))
 
 
+def answer_from(pipe, deadline):
+    if not pipe.poll(max(deadline - time.monotonic(), 0)):
+        return False, "No answer in time."
+    try:
+        return cloudpickle.loads(pipe.recv_bytes())
+    except EOFError:
+        return False, "It died."
+
+
 class Cluster:
     def __init__(self, size, backend="gloo"):
         self.size, self._backend, self._ranks = size, backend, []
@@ -46,12 +55,7 @@ class Cluster:
         for _, pipe in self._ranks:
             pipe.send_bytes(cloudpickle.dumps((module, function.__name__, arguments)))
         deadline = time.monotonic() + SECONDS
-        answers = [
-            cloudpickle.loads(pipe.recv_bytes())
-            if pipe.poll(max(deadline - time.monotonic(), 0))
-            else (False, "No answer in time.")
-            for _, pipe in self._ranks
-        ]
+        answers = [answer_from(pipe, deadline) for _, pipe in self._ranks]
         if failures := [f"Rank {n}: {said}" for n, (fine, said) in enumerate(answers) if not fine]:
             self.close()
             raise AssertionError("\n".join(failures))

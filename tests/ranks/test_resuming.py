@@ -156,7 +156,10 @@ def main(folder, kind):
         if moment.rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
             os.kill(os.getpid(), 9)
 
-    torch.distributed.init_process_group("gloo")
+    # torchrun keeps its store over a restart, and in it the addresses of the ranks that died.
+    store, own, size = next(torch.distributed.rendezvous("env://"))
+    store = torch.distributed.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    torch.distributed.init_process_group("gloo", store=store, rank=own, world_size=size)
     outcome = train(folder, kind, False, None, fl.on(EACH(at(10)), die))
     pathlib.Path(folder, f"rank {rank()}").write_bytes(pickle.dumps(outcome))
     torch.distributed.destroy_process_group()

@@ -158,6 +158,7 @@ OPTIMIZER = SGD(MODEL.parameters(), lr=0.1)
         (lambda: fl.schedule(lr_scheduler.StepLR(OPTIMIZER, 1), Events.STARTED, "x"), "no metric"),
         (lambda: fl.schedule(lr_scheduler.ReduceLROnPlateau(OPTIMIZER), Events.STARTED), "metric="),
         (lambda: fl.ema(MODEL, MODEL), "Copy them"),
+        (lambda: fl.ema(MODEL, linear().bfloat16()), r"\.float\(\)"),
         (lambda: fl.ema(MODEL, noisy()), "shapes differ"),
         (lambda: fl.ema(MODEL, linear(), decay=1), "below 1"),
         (lambda: fl.ema(swa_utils.AveragedModel(MODEL), MODEL), "comes first"),

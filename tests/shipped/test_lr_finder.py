@@ -93,6 +93,13 @@ def test_a_loss_that_never_falls_gives_no_suggestion():
         _ = sweep.suggestion
 
 
+def test_noise_before_the_descent_is_not_suggested():
+    losses = [2.0] * 100
+    losses[12:20] = [2.6, 2.6, 2.6, 2.6, 1.8, 1.8, 1.8, 1.8]
+    losses[60:] = [2 - 0.05 * n for n in range(30)] + [9] * 10
+    assert 60 <= fl.Sweep(tuple(range(100)), tuple(losses), "").suggestion < 90
+
+
 def test_bad_input_is_refused():
     loop, _, model, optimizer = quadratic()
     with pytest.raises(ValueError, match="end must be a finite number above 1"):
@@ -101,5 +108,7 @@ def test_bad_input_is_refused():
         fl.lr_finder(model, optimizer, restore=[3])
     with pytest.raises(ValueError, match="no sweep"):
         fl.Sweep.of(fl.Loop(len).run(batches(2)))
+    with pytest.raises(ValueError, match="another optimizer"):
+        fl.find_lr(loop, [1], model, SGD(model.parameters()))
     with pytest.raises(TypeError, match="must be a Loop"):
         fl.find_lr(loop.step, [1], model, optimizer)

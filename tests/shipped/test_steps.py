@@ -1,5 +1,7 @@
 import dataclasses
 import itertools
+from collections.abc import MutableMapping
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
@@ -16,6 +18,7 @@ from models import (
 )
 from torch import nn
 from torch.amp import GradScaler
+from torch.distributions import Normal
 from torch.optim import SGD, Adam, lr_scheduler
 from torch.testing import assert_close
 from torchmetrics.classification import MulticlassAccuracy
@@ -103,8 +106,57 @@ def test_a_groups_output_is_that_of_the_large_batch():
 def test_metrics_see_the_output_of_a_step_that_wraps_train_step():
     inner, data = sgd_step(linear(), lr=0), batches(2, 8)
     loop = fl.Loop(lambda group: {"twice": 2 * inner(group).loss})
-    result = loop.run(fl.grouped(data, 2), fl.mean("x", lambda out: out["twice"]))
+    with pytest.warns(fl.LoopWarning, match="see the group as one batch"):
+        result = loop.run(fl.grouped(data, 2), fl.mean("x", lambda out: out["twice"]))
     assert result.metrics["x"] == pytest.approx(2 * inner(whole(*data)).loss.item())
+
+
+def test_the_steps_own_size_weighs_the_loss_however_the_loop_counts():
+    data, model = batches(4, 4), linear()
+    data[0][1][1:] = -100
+    step = sgd_step(model, size=lambda batch: (batch[1] != -100).sum())
+    fl.Loop(lambda group: step(group)).run(fl.grouped(data, 2), fl.count_samples())
+    assert_close(model.state_dict(), weights_after([whole(*data)]))
+
+
+def test_a_batch_of_size_0_does_not_spoil_a_smoothed_value():
+    loop = fl.Loop(torch.mean, size=len).using(fl.smoothed("x", echo))
+    assert loop.run([torch.ones(0), torch.ones(2), torch.ones(0)]).metrics["x"] == 1
+
+
+def test_counts_add_up_and_names_join_over_a_group():
+    def forward(batch):
+        loss = forward_of(MODEL)(batch).loss
+        return {"loss": loss, "n": len(batch[1]), "ones": (batch[1] >= 0).sum(), "ids": ["a"]}
+
+    output = step_with(forward)(fl.Group(batches(2, 8)))
+    assert (output["n"], output["ones"], output["ids"]) == (10, 10, ["a", "a"])
+
+
+def test_objects_of_other_kinds_are_moved_and_detached_without_being_changed():
+    class Wrapping(MutableMapping):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getitem__(self, key):
+            return self.inner[key]
+
+        def __setitem__(self, key, value):
+            self.inner[key] = value
+
+        def __iter__(self):
+            return iter(self.inner)
+
+        __delitem__ = __len__ = None
+
+    x = torch.ones(2)
+    batch = Wrapping({"x": x}), SimpleNamespace(x=[x]), nn.utils.rnn.pack_sequence([x])
+    wrapping, namespace, packed = fl.on_device(echo, "meta")(batch)
+    assert [t.is_meta for t in (wrapping["x"], namespace.x[0], packed.data)] == [True] * 3
+    assert [t.is_cpu for t in (batch[0]["x"], batch[1].x[0], packed.batch_sizes)] == [True] * 3
+
+    output = step_with(lambda b: (MODEL(b).sum(), Normal(MODEL(b), 1)))(torch.ones(4))
+    assert not output[1].loc.requires_grad
 
 
 def scaled(gradient, *, fused=False, **options):

@@ -1,9 +1,10 @@
 import pytest
 from models import batches, curves, forward_of, linear
 from torch.optim import SGD
+from torch.optim.lr_scheduler import ExponentialLR
 
 import fnloop as fl
-from fnloop import Events, sinks
+from fnloop import Events, probes, sinks
 
 LOSS = fl.mean("loss", lambda out: out.loss)
 ACCURACY = fl.mean("accuracy", lambda out: out.prediction.argmax(1) == out.target)
@@ -73,6 +74,29 @@ def test_it_is_an_ordinary_loop_whose_evaluators_take_attachments(tmp_path):
     }
 
 
+def test_all_metrics_are_logged_whatever_their_names_with_the_rate_that_was_used():
+    model, memory = linear(), sinks.Memory()
+    optimizer, forward = SGD(model.parameters(), lr=1), forward_of(model)
+    step = fl.train_step(forward, model, optimizer, scheduler=ExponentialLR(optimizer, 0.5))
+    loaders = {"val[easy]": batches(4)}
+    fl.trainer(
+        step, forward, loaders, model=model, optimizer=optimizer, eval_metrics=LOSS, to=memory
+    ).using(ACCURACY, fl.collect("all", len)).run(batches(4, 4, 4), iterations=2)
+    assert memory.curve("train/lr/group_0") == [(1, 1), (2, 0.5)]
+    assert (len(memory.curve("train/accuracy")), len(memory.curve("val[easy]/loss"))) == (2, 1)
+    with pytest.raises(TypeError, match="comes first"):
+        fl.trainer(forward, step, {}, model=model, optimizer=optimizer)
+    with pytest.raises(TypeError, match="a list of them"):
+        fl.trainer(step, forward, {}, model=[], optimizer=optimizer)
+
+
+def test_two_values_of_one_tag_in_one_event_get_a_warning():
+    first, second = (SGD(linear().parameters(), lr=lr) for lr in (1, 2))
+    log = fl.log(Events.STARTED, sinks.Memory(), probes.optimizer(first), probes.optimizer(second))
+    with pytest.warns(fl.LoopWarning, match="'lr/group_0' has two values"):
+        fl.Loop(str).run([1], log)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -82,6 +106,7 @@ def test_it_is_an_ordinary_loop_whose_evaluators_take_attachments(tmp_path):
         ({"eval_metrics": None}, "nothing would be measured"),
         ({"eval_metrics": {"vall": LOSS}}, "a plan for each loader"),
         ({"metrics": {"loss": LOSS}}, "Expected a plan"),
+        ({"optimizer": {}}, "Expected an optimizer"),
         ({"optimizer": "adam"}, "Expected an optimizer"),
         ({"to": "tb"}, "must be a sink"),
     ],

@@ -185,6 +185,9 @@ class Custody:
 
     def _save(self, chosen: list[Post], snapshot: Snapshot, end: Ending | None) -> None:
         self._scribe.wait()
+        for post in chosen:
+            parts = self._run.roster.parts()
+            preflight.require_finite_weights(post.keeper, parts, snapshot.clock.iteration)
         # Best files go first, as a run that resumes from this boundary will not write them.
         best = [post for post in chosen if post.keeper.ranking]
         first: list[Post] = []

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from weakref import WeakSet
 
+import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
@@ -78,6 +79,24 @@ def require_listed(keeper: Keeper, used: Iterable[object]) -> None:
                 f'a resumed run would begin it anew. Add it: {{..., "{key}": {key}}}. '
                 f"If it is meant to be left out, say so with unsaved=[{key}]."
             )
+
+
+def require_finite_weights(keeper: Keeper, parts: Sequence[AnyPlan], iteration: int) -> None:
+    """If the plan has `require_finite`."""
+    if not any(hasattr(getattr(part, "fn", None), "guards_weights") for part in parts):
+        return
+    for key, held in keeper.objects.items():
+        for name, weight in held.named_parameters() if isinstance(held, nn.Module) else ():
+            own = getattr(weight.detach(), "to_local", weight.detach)()
+            if (
+                own.numel()
+                and own.is_floating_point()
+                and not torch.stack(own.aminmax()).isfinite().all()
+            ):
+                raise FloatingPointError(
+                    f"The weight {name!r} of {key!r} is not finite after iteration {iteration}, so "
+                    "it is not saved. Check the latest batches, and look for a log or root of zero."
+                )
 
 
 class Stepped:
