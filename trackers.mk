@@ -1,4 +1,4 @@
-# The sinks against the trackers' real clients. The tests start the servers, on 127.0.0.1.
+# The sinks and stores against the trackers' real clients. The tests start the servers, on 127.0.0.1.
 TRACKERS_INSTALL := .venv-trackers/bin/pip install --quiet \
 	--constraint constraints-trackers.txt
 
@@ -12,7 +12,8 @@ test-trackers:
 .venv-trackers/has-all: constraints-trackers.txt pyproject.toml
 	$(PYTHON) -m venv .venv-trackers
 	$(TRACKERS_INSTALL) torch setuptools wheel
-	$(TRACKERS_INSTALL) --editable ".[clearml,mlflow,plot,polyaxon,wandb]" pytest pytest-timeout hypothesis
+	$(TRACKERS_INSTALL) --editable ".[clearml,mlflow,plot,polyaxon,s3,wandb]" \
+		pytest pytest-timeout hypothesis "moto[s3]" flask flask-cors
 	$(TRACKERS_INSTALL) --no-build-isolation visdom
 	touch $@
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 import functools
 import json
 import os
+import random
+import re
 import socket
 import tempfile
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, Final, TypeAlias
+from typing import TYPE_CHECKING, BinaryIO, ClassVar, Final, TypeAlias
 
 from fnloop import _arguments as arguments
 from fnloop._storage.stores import PARTIAL, Folder, Store, in_use
@@ -63,67 +65,47 @@ class Remote:
         from fsspec.core import url_to_fs
 
         self._files: AbstractFileSystem
+        seeded = random.getstate()
         self._files, root = url_to_fs(url)
+        random.setstate(seeded)  # Importing a driver may draw from it, as s3fs does through rich.
         self._root = root.rstrip("/")
-        self._scheme = url.partition("://")[0]
-        self._copies = uuid.uuid4().hex
+        self._atomic = url.partition("://")[0] in _ATOMIC_UPLOADS
+        self._shown = re.sub(r"(?<=://)[^/@:]*:[^/]*@", "", url).partition("?")[0].rstrip("/")
+        self._leases: list[_Lease] = []
 
     def __str__(self) -> str:
-        return f"{self._scheme}://{self._root}"  # Without any password in the URL.
+        return self._shown  # Without any password or token in the URL.
 
     @contextmanager
     def reserve(self, prefix: str, /) -> Iterator[None]:
-        """There are no locks here, so a live run keeps changing a lease."""
-        lease = f"{self._root}/.{prefix}lock"
-        if self._scheme not in _ATOMIC_UPLOADS:
-            self._files.makedirs(self._root, exist_ok=True)
-        if self._is_held(lease):
-            raise in_use(self)
-        done = threading.Event()
-
-        def renew() -> None:
-            holder = {"host": socket.gethostname(), "pid": os.getpid(), "beat": uuid.uuid4().hex}
-            self._files.pipe_file(lease, json.dumps(holder).encode())
-
-        def beat() -> None:
-            while not done.wait(HEARTBEAT_SECONDS):
-                with suppress(Exception):  # An outage shows in the next write.
-                    renew()
-
-        renew()
-        heart = threading.Thread(target=beat, name="fnloop-lease", daemon=True)
-        heart.start()
-        try:
+        lease = _Lease(self._files, f"{self._root}/.{prefix}lock")
+        with ExitStack() as stack:
+            try:
+                if not self._atomic:
+                    self._files.makedirs(self._root, exist_ok=True)
+                if lease.is_held():
+                    raise in_use(self)
+                stack.enter_context(lease.kept())
+            except Exception as error:
+                if not isinstance(error, RuntimeError):
+                    error.add_note(
+                        f"fnloop: {self} cannot hold checkpoints. Check the address and the "
+                        "credentials, and that the bucket exists."
+                    )
+                raise
+            self._leases.append(lease)
+            stack.callback(self._leases.remove, lease)
             for name in self.names():
                 if name.startswith(f".{prefix}") and name.endswith(PARTIAL):
                     self.remove(name)
             yield
-        finally:
-            done.set()
-            heart.join()
-            with suppress(Exception):  # A lease that stays behind only costs the next run a wait.
-                self._files.rm_file(lease)
 
-    def _is_held(self, lease: str) -> bool:
-        first = self._read(lease)
-        if first is None:
-            return False
-        with suppress(ValueError):
-            holder = json.loads(first)
-            if holder["host"] == socket.gethostname() and _is_gone(holder["pid"]):
-                return False
-        for _ in range(12):
-            time.sleep(HEARTBEAT_SECONDS / 4)
-            if (latest := self._read(lease)) != first:
-                return latest is not None
-        return False
-
-    def _read(self, path: str) -> bytes | None:
-        self._files.invalidate_cache(self._root)
-        try:
-            return self._files.cat_file(path)
-        except FileNotFoundError:
-            return None
+    def _require_leases(self) -> None:
+        if any(lease.is_lost() for lease in self._leases):
+            raise RuntimeError(
+                f"Another run has taken over {self}: both began at once, or this one was out of "
+                "reach for a while. Let that one go on, or give each a folder of its own."
+            )
 
     def names(self) -> list[str]:
         self._files.invalidate_cache(self._root)
@@ -141,22 +123,109 @@ class Remote:
             local = Path(folder, "checkpoint.pt")
             with local.open("wb") as file:
                 write(file)
-            if self._scheme in _ATOMIC_UPLOADS:
+            self._require_leases()
+            if self._atomic:
                 self._files.put_file(str(local), target)
             else:
                 partial = f"{self._root}/.{name}{PARTIAL}"
                 self._files.put_file(str(local), partial)
-                self._files.mv(partial, target)
+                self._rename(partial, target)
+
+    def _rename(self, old: str, new: str) -> None:
+        from fsspec import AbstractFileSystem
+
+        if type(self._files).mv is AbstractFileSystem.mv:
+            # That one does the same, but would take a folder such as "lr[0.1]" for a pattern.
+            self._files.cp_file(old, new)
+            self._files.rm_file(old)
+        else:
+            self._files.mv(old, new)
 
     def fetch(self, name: str, /) -> Path:
-        local = Path(downloads().name, self._copies, name)
-        local.parent.mkdir(exist_ok=True)
-        self._files.get_file(f"{self._root}/{name}", str(local))
-        return local
+        # A folder for each copy, so that a later download cannot change one that is in use.
+        local = Path(tempfile.mkdtemp(dir=downloads().name), name)
+        self._files.invalidate_cache(self._root)
+        with suppress(FileNotFoundError):
+            self._files.get_file(f"{self._root}/{name}", str(local))
+            if local.is_file():  # For a folder, fsspec makes one.
+                return local
+        raise FileNotFoundError(
+            f"{self}/{name} is not a file. Choose one with fl.latest_checkpoint(folder) or "
+            "fl.best_checkpoint(folder)."
+        )
 
     def remove(self, name: str, /) -> None:
+        self._require_leases()
         with suppress(FileNotFoundError):
             self._files.rm_file(f"{self._root}/{name}")
+
+
+class _Lease:
+    """There are no locks here, so a live run keeps changing a file."""
+
+    _live: ClassVar[set[str]] = set()
+    """The runs of this process, which need no watching."""
+
+    def __init__(self, files: AbstractFileSystem, path: str) -> None:
+        self._files = files
+        self._path = path
+        self._run = uuid.uuid4().hex
+
+    def is_held(self) -> bool:
+        first = self._read()
+        if first is None:
+            return False
+        if first.get("run") in self._live:
+            return True
+        pid = first.get("pid")
+        if first.get("host") == socket.gethostname() and isinstance(pid, int) and _is_gone(pid):
+            return False
+        for _ in range(12):
+            time.sleep(HEARTBEAT_SECONDS / 4)
+            if (latest := self._read()) != first:
+                return latest is not None
+        return False
+
+    def is_lost(self) -> bool:
+        return (self._read() or {}).get("run", self._run) != self._run
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def beat() -> None:
+            while not done.wait(HEARTBEAT_SECONDS):
+                with suppress(Exception):  # An outage shows in the next write.
+                    if not self.is_lost():
+                        self._renew()
+
+        self._renew()
+        heart = threading.Thread(target=beat, name="fnloop-lease", daemon=True)
+        heart.start()
+        self._live.add(self._run)
+        try:
+            yield
+        finally:
+            self._live.discard(self._run)
+            done.set()
+            heart.join()
+            with suppress(Exception):  # A lease that stays behind only costs the next run a wait.
+                if not self.is_lost():
+                    self._files.rm_file(self._path)
+
+    def _renew(self) -> None:
+        holder = {"host": socket.gethostname(), "pid": os.getpid(), "run": self._run}
+        self._files.pipe_file(self._path, json.dumps({**holder, "beat": uuid.uuid4().hex}).encode())
+
+    def _read(self) -> dict[str, object] | None:
+        self._files.invalidate_cache(self._path.rpartition("/")[0])
+        try:
+            holder = json.loads(self._files.cat_file(self._path))
+        except FileNotFoundError:
+            return None
+        except ValueError:  # Caught half written.
+            return {}
+        return holder if isinstance(holder, dict) else {}
 
 
 def _is_gone(pid: int) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import mlflow
 import pytest
-from trackers.common import HALVES, at_step, curve, logging, pixels, train
+from trackers.common import HALVES, at_step, curve, logging, pixels, python, train
 from trackers.services import Server, free_port
 
 import fnloop as fl
@@ -126,3 +126,19 @@ def test_resuming_into_another_store_starts_a_new_run_there(database, server):
     with pytest.warns(fl.LoopWarning, match="has no run"):
         run(server.url, start=first, epochs=2)
     assert the_run(sinks.MLflow(server.url, experiment="moved"))[1].info.status == "FINISHED"
+
+
+def test_a_new_process_continues_the_run_from_a_checkpoint_file(database):
+    sink = sinks.MLflow(database, experiment="from a file")
+    suspend = fl.on(Events.ITERATION_COMPLETED(fl.at(3)), lambda moment: fl.Suspend())
+    _, run_id = train(sink, fl.checkpoint("saved", {}, resume=True), suspend)
+    assert curve(read(sink)) == HALVES[:3]
+    script = f"""
+import fnloop as fl
+from trackers.common import train
+sink = fl.sinks.MLflow({database!r}, experiment="from a file")
+print(train(sink, fl.checkpoint("saved", {{}}, resume=True))[1])
+"""
+    assert python(script).split()[-1] == run_id
+    assert curve(read(sink)) == HALVES
+    assert the_run(sink)[1].info.status == "FINISHED"

@@ -1,0 +1,144 @@
+"""Checkpoints at an fsspec URL, against moto's S3 server."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import uuid
+
+import fsspec
+import pytest
+from models import assert_identical
+from trackers.common import ROOT, at_step
+from trackers.services import Server
+from trackers.stored import BEST, job, latest, suspend_at, weights_in
+
+import fnloop as fl
+from fnloop._storage import remote
+
+HOLDER = """
+import sys
+import fnloop as fl
+from fnloop._storage import remote
+from trackers.common import at_step
+from trackers.stored import job
+
+remote.HEARTBEAT_SECONDS = 0.1
+job(sys.argv[1], at_step(12, lambda: (print("waiting", flush=True), sys.stdin.read())[0]))
+"""
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    command = (sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", "{port}")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+            patch.delenv(name)
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_ACCESS_KEY_ID", "made-up")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "made-up")
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        patch.setattr(fsspec.config, "conf", {})
+        with Server(tmp_path_factory.mktemp("moto"), *command) as server:
+            patch.setenv("AWS_ENDPOINT_URL", server.url)
+            # Its own instance, so that the store's cache of listings cannot hide anything.
+            yield fsspec.filesystem("s3", use_listings_cache=False)
+
+
+@pytest.fixture
+def bucket(s3):
+    name = uuid.uuid4().hex
+    s3.mkdir(name)
+    return name
+
+
+@pytest.fixture
+def url(bucket):
+    return f"s3://{bucket}/runs/a"
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return job(None)[0]
+
+
+def names(s3, url):
+    return sorted(path.rpartition("/")[2] for path in s3.ls(url))
+
+
+def test_resumes_bit_for_bit_and_keeps_only_what_it_should(s3, url, unbroken):
+    s3.pipe_file(f"{url}/notes.txt", b"mine")
+    job(url, suspend_at(7))
+    state, steps = job(url)
+    assert steps == [*range(8, 21)]
+    assert_identical(state, unbroken)
+    assert names(s3, url) == [*BEST, *latest(15, 20), "notes.txt"]
+
+
+def test_loading(url, unbroken):
+    job(url)
+    assert fl.best_checkpoint(url).name == BEST[0]
+    for path in (fl.best_checkpoint(url), fl.latest_checkpoint(f"{url}/"), f"{url}/{BEST[0]}"):
+        assert_identical(weights_in(path), unbroken[0])
+    for wrong in (url, f"{url}/missing.pt"):
+        with pytest.raises(FileNotFoundError, match=f"{wrong} is not a file. Choose one"):
+            weights_in(wrong)
+
+
+def test_the_top_of_a_bucket(s3, bucket):
+    job(f"s3://{bucket}")
+    assert names(s3, bucket) == [*BEST, *latest(15, 20)]
+    with pytest.raises(FileExistsError, match="earlier run"):
+        job(f"s3://{bucket}", resume=False)
+
+
+def test_a_damaged_newest_file_gives_the_one_before(s3, url, unbroken):
+    job(url, suspend_at(7))
+    newest = f"{url}/{latest(7)[0]}"
+    s3.pipe_file(newest, s3.cat_file(newest)[:-100])
+    with pytest.warns(fl.LoopWarning, match=f"damaged.*Going on from {latest(5)[0]}"):
+        state, steps = job(url)
+    assert steps[0] == 6
+    assert_identical(state, unbroken)
+
+
+def test_a_live_run_is_left_alone_and_a_killed_one_is_resumed(s3, url, unbroken, monkeypatch):
+    monkeypatch.setattr(remote, "HEARTBEAT_SECONDS", 2.0)
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", HOLDER, url], env=environment, **pipes) as first:
+        try:
+            assert first.stdout.readline() == "waiting\n"
+            with pytest.raises(RuntimeError, match=f"Another live run.*{url}"):
+                job(url)
+        finally:
+            first.kill()
+    assert first.returncode == -signal.SIGKILL
+    assert ".iteration-lock" in names(s3, url)
+    state, steps = job(url)
+    assert steps[0] in (6, 11)  # The write of the second epoch may have been under way.
+    assert_identical(state, unbroken)
+    assert names(s3, url) == [*BEST, *latest(15, 20)]
+
+
+def test_a_failed_upload_raises_and_loses_nothing(s3, bucket, url, unbroken):
+    refusal = {
+        "Effect": "Deny",
+        "Principal": "*",
+        "Action": "s3:PutObject",
+        "Resource": f"arn:aws:s3:::{bucket}/runs/a/{latest(15)[0]}",
+    }
+    reading = {"Effect": "Allow", "Principal": "*", "Action": "s3:*", "Resource": "*"}
+    policy = json.dumps({"Version": "2012-10-17", "Statement": [refusal, reading]})
+    s3.call_s3("put_bucket_policy", Bucket=bucket, Policy=policy)
+    with pytest.raises(PermissionError, match=f"while writing {latest(15)[0]} to {url}"):
+        job(url)
+    s3.call_s3("delete_bucket_policy", Bucket=bucket)
+    assert [name for name in names(s3, url) if "best" not in name] == latest(5, 10)
+    assert_identical(job(url)[0], unbroken)
+
+
+def test_a_missing_bucket_is_refused_before_the_first_step(s3):
+    with pytest.raises(FileNotFoundError, match="s3://missing/a cannot hold checkpoints"):
+        job("s3://missing/a", at_step(1, pytest.fail))
