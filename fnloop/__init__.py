@@ -2,6 +2,7 @@
 
 from fnloop import probes, sinks
 from fnloop._arguments import LoopWarning
+from fnloop._checkpoints.clearml import ClearMLStore
 from fnloop._checkpoints.plans import checkpoint, keep_best
 from fnloop._checkpoints.reading import best_checkpoint, latest_checkpoint, load_checkpoint
 from fnloop._checkpoints.since import since
@@ -62,6 +63,7 @@ from fnloop._support.stateful import Stateful
 __all__ = [
     "AfterStep",
     "BeforeStep",
+    "ClearMLStore",
     "Clock",
     "Detach",
     "Emit",

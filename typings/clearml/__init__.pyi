@@ -1,4 +1,5 @@
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +25,44 @@ class Logger:
     ) -> None: ...
     def report_text(self, msg: str, *, print_console: bool = True) -> None: ...
 
+class Artifact:  # In clearml.binding.artifacts; it is named here for types alone.
+    @property
+    def name(self) -> str: ...
+    @property
+    def url(self) -> str: ...
+    @property
+    def metadata(self) -> dict[str, str]: ...
+    def get_local_copy(
+        self, extract_archive: bool = True, *, force_download: bool = False
+    ) -> str | None: ...
+
+class _Upload:
+    key: str
+
+class _Artifacts:
+    _task_artifact_list: list[_Upload]
+
 class Task:
+    output_uri: str | None
+    _artifacts_manager: _Artifacts
+    @property
+    def artifacts(self) -> Mapping[str, Artifact]: ...
+    @classmethod
+    def get_task(cls, task_id: str) -> Task: ...
+    @classmethod
+    def get_tasks(
+        cls, *, project_name: str, task_name: str, allow_archived: bool = True
+    ) -> list[Task]: ...
+    def reload(self) -> None: ...
+    def upload_artifact(
+        self,
+        name: str,
+        artifact_object: Path,
+        metadata: Mapping[str, object] | None = None,
+        *,
+        wait_on_upload: bool = False,
+    ) -> bool: ...
+    def delete_artifacts(self, artifact_names: list[str], raise_on_errors: bool = True) -> bool: ...
     @property
     def id(self) -> str: ...
     @property

@@ -1,0 +1,345 @@
+"""The store that keeps checkpoints as artifacts of ClearML tasks."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.util
+import itertools
+import json
+import os
+import re
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, Final, NamedTuple
+
+from fnloop import _arguments as arguments
+from fnloop._storage import shelves
+from fnloop._storage.remote import downloads
+from fnloop._storage.stores import Folder, in_use
+from fnloop.sinks import _clearml as sink
+from fnloop.sinks import _trackers as trackers
+
+if TYPE_CHECKING:
+    from clearml import Artifact, Task
+
+_EXAMPLE: Final = 'fl.ClearMLStore(tracker), with tracker = sinks.ClearML("examples", "digits")'
+_SLOT: Final = re.compile(r"fnloop-[\w-]+-\d+")
+_editing: Final = threading.Lock()
+"""Several stores may share a task, and each save sets its `output_uri` for a while."""
+
+
+class _Named(NamedTuple):
+    project: str
+    name: str
+    offline: bool
+
+    def running(self) -> Task | None:
+        """Files in a task of another name would never be found again."""
+        task = _running()
+        if task is None or not task.running_locally():
+            return task
+        return task if (task.get_project_name(), task.name) == (self.project, self.name) else None
+
+
+class _Slot(NamedTuple):
+    task: Task
+    key: str
+    artifact: Artifact
+    name: str
+    serial: int
+    """Tells the later of two saves of one name, should a crash leave both."""
+
+
+class ClearMLStore:
+    """Checkpoints as artifacts of a ClearML task, in slots that are used again.
+
+    Args:
+        task: The run's `sinks.ClearML`, whose project and name are how a restarted script finds
+            its files; or a task of yours; or a task's id. By default, the task running now.
+        output_uri: A folder or URL for the files. By default they go where the task uploads to.
+    """
+
+    def __init__(
+        self,
+        task: sink.ClearML | Task | str | None = None,
+        *,
+        output_uri: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if importlib.util.find_spec("clearml") is None:
+            raise ModuleNotFoundError(
+                'fl.ClearMLStore needs clearml. Install it with: pip install "fnloop[clearml]"',
+                name="clearml",
+            )
+        self._source = _source_of(task)
+        self._output_uri = None if output_uri is None else _absolute(output_uri)
+        self._reserved: dict[str, list[Task]] = {}
+        """The tasks found for each reservation, so that a save need not search again."""
+
+    def __str__(self) -> str:
+        source = self._source
+        if isinstance(source, _Named):
+            return f"the ClearML task {source.name!r} of {source.project!r}"
+        return f"the ClearML task {source if isinstance(source, str) else source.id}"
+
+    @contextmanager
+    def reserve(self, prefix: str, /) -> Iterator[None]:
+        """ClearML has no locks, so this keeps apart only the runs on one machine."""
+        from clearml.config import get_cache_dir
+
+        identity = hashlib.sha256(str(self).encode()).hexdigest()[:16]
+        locks = Folder(Path(get_cache_dir(), "fnloop", identity))
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locks.reserve(prefix))
+            except RuntimeError:
+                raise in_use(self) from None
+            if isinstance(self._source, _Named) and _running() and not self._source.running():
+                raise ValueError(
+                    f"Another task is running, and not {self}. Close it first, or keep the "
+                    "checkpoints in it with fl.ClearMLStore()."
+                )
+            tasks = self._find()
+            if self._output_uri:
+                _require_writable(self._output_uri)
+            if prefix == shelves.LATEST and not isinstance(self._source, _Named):
+                _warn_of_namesakes(tasks[0])
+            self._reserved[prefix] = tasks
+            stack.callback(self._reserved.pop, prefix)
+            yield
+
+    def names(self) -> list[str]:
+        """Those of the complete files."""
+        return sorted({slot.name for slot in _slots(self._tasks())})
+
+    def save(
+        self, name: str, write: Callable[[BinaryIO], None], metadata: Mapping[str, object], /
+    ) -> None:
+        """Upload into a free slot, so that no file is overwritten."""
+        with tempfile.TemporaryDirectory(prefix="fnloop-") as folder, _editing:
+            tasks = self._tasks()
+            task = self._source.running() if isinstance(self._source, _Named) else tasks[0]
+            if task is None:
+                raise RuntimeError(
+                    f"{name} has nowhere to go, as {self} is not running. Add the store's sink to "
+                    "the plan, as in fl.log(when, tracker, ...) or sinks.connect(tracker)."
+                )
+            before = _slots(tasks)
+            serial = max((slot.serial for slot in before), default=0) + 1
+            key = _free_key(task, name)
+            # The file is named for its slot, or ClearML would orphan what a crash left there.
+            local = Path(folder, f"{key}.pt")
+            with local.open("wb") as file:
+                write(file)
+            self._upload(task, key, local, {**metadata, "name": name, "serial": serial})
+            # ClearML reports success even if its server refused the entry.
+            if (key, serial) not in [(slot.key, slot.serial) for slot in _slots([task])]:
+                raise OSError(f"ClearML did not record {name} in {self}. Its log has the cause.")
+            for slot in before:
+                if slot.name == name:
+                    _free(slot)
+
+    def fetch(self, name: str, /) -> Path:
+        """A local copy, which lasts until the process ends."""
+        found = [slot for slot in _slots(self._tasks()) if slot.name == name]
+        if not found:
+            raise FileNotFoundError(f"There is no {name} in {self}. Choose one of {self.names()}.")
+        artifact = max(found, key=lambda slot: slot.serial).artifact
+        # ClearML caches by URL, and a slot's URL has held other files.
+        cached = artifact.get_local_copy(extract_archive=False, force_download=True)
+        if cached is None:
+            raise OSError(
+                f"{name} of {self} cannot be fetched from {trackers.without_secrets(artifact.url)}."
+                f" Restore access to it, or delete the artifact {artifact.name!r} to do without it."
+            )
+        return Path(shutil.copyfile(cached, Path(tempfile.mkdtemp(dir=downloads().name), name)))
+
+    def remove(self, name: str, /) -> None:
+        """Delete the artifact and its file, if there is one."""
+        with _editing:
+            for slot in _slots(self._tasks()):
+                if slot.name == name:
+                    _free(slot)
+
+    def _upload(self, task: Task, key: str, local: Path, metadata: Mapping[str, object]) -> None:
+        with ExitStack() as stack:
+            if self._output_uri and self._output_uri != task.output_uri:
+                stack.callback(setattr, task, "output_uri", task.output_uri)
+                task.output_uri = self._output_uri
+            task.upload_artifact(key, local, metadata=metadata, wait_on_upload=True)
+
+    def _find(self) -> list[Task]:
+        from clearml import Task
+
+        source, running = self._source, _running()
+        if isinstance(source, str):
+            if running and running.id == source:
+                return [running]
+            _require_task(source)
+            return [Task.get_task(task_id=source)]
+        if not isinstance(source, _Named):
+            return [source]
+        if running and not running.running_locally():
+            return []  # An agent's task is a clone, or is itself the one that is restarted.
+        if source.offline and not (running or Task.is_offline()):
+            Task.set_offline(True)  # As the sink is about to.
+            sink._Reporter.switched_offline = True
+        return [task for task in _namesakes(source.project, source.name) if _slots([task])]
+
+    def _tasks(self) -> list[Task]:
+        """Those that hold files, or will."""
+        reserved = [*self._reserved.values()]
+        found = reserved[0] if reserved else self._find()
+        source = self._source
+        running = source.running() if isinstance(source, _Named) else _running()
+        if running is None:
+            return found
+        # Two objects for one task would undo each other's edits.
+        others = [task for task in found if task.id != running.id]
+        ours = isinstance(source, _Named) or len(others) < len(found)
+        return [running, *others] if ours else found
+
+
+def _source_of(given: sink.ClearML | Task | str | None) -> _Named | Task | str:
+    if isinstance(given, str):
+        return arguments.text(given, "A task's id", _EXAMPLE)
+    if isinstance(given, sink.ClearML):
+        if given.mode == "disabled":
+            raise ValueError(
+                'A sink with mode="disabled" has no task to keep checkpoints in. Use '
+                'mode="offline", or name a folder in place of fl.ClearMLStore.'
+            )
+        if given.project and given.name:
+            return _Named(given.project, given.name, given.mode == "offline")
+        given = given.task
+    task = _running() if given is None else given
+    if task is None:
+        raise ValueError(
+            "No ClearML task is running, and without a project and a name a restarted script "
+            f"could not find its checkpoints. Pass a task, its id, or a sink with both: {_EXAMPLE}"
+        )
+    if not hasattr(task, "upload_artifact"):
+        raise TypeError(
+            f"task must be a sinks.ClearML, a clearml.Task or its id, got {arguments.shown(task)}. "
+            f"For example: {_EXAMPLE}"
+        )
+    return task
+
+
+def _absolute(uri: str | os.PathLike[str]) -> str:
+    given = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
+    text = arguments.text(given, "output_uri", 'output_uri="s3://bucket/models"')
+    return text.rstrip("/") if "://" in text else str(Path(text).expanduser().absolute())
+
+
+def _running() -> Task | None:
+    from clearml import Task
+
+    task = Task.current_task()
+    return task if task is not None and isinstance(task.id, str) else None  # Not ClearML's stub.
+
+
+def _require_server() -> None:
+    from clearml.backend_api import Session
+
+    if (host := Session.get_api_server_host()) != Session.default_host:
+        remedy = 'Correct it with `clearml-init`, or give the sink mode="offline".'
+        trackers.require_server("ClearML", host, remedy)
+
+
+def _require_task(task_id: str) -> None:
+    from clearml import Task
+    from clearml.config import get_offline_dir
+
+    if not Task.is_offline():
+        _require_server()
+    elif not Path(get_offline_dir(task_id), "task.json").exists():  # ClearML would make one up.
+        raise FileNotFoundError(
+            f"There is no offline ClearML task {task_id!r} in {get_offline_dir()}. Pass the id of "
+            f"one, or a sink: {_EXAMPLE}"
+        )
+
+
+def _require_writable(uri: str) -> None:
+    from clearml.storage.helper import StorageHelper
+
+    try:
+        if "://" not in uri.removeprefix("file://"):
+            Path(uri.removeprefix("file://")).mkdir(parents=True, exist_ok=True)
+        helper = StorageHelper.get(uri)
+        if helper is None:
+            raise ValueError("it has no driver or credentials for that")
+        helper.check_write_permissions(uri)
+    except (OSError, ValueError) as error:
+        raise OSError(
+            f"ClearML cannot write to {trackers.without_secrets(uri)} ({error}). Correct "
+            "output_uri, or its credentials in clearml.conf."
+        ) from error
+
+
+def _namesakes(project: str, name: str) -> list[Task]:
+    from clearml import Task
+    from clearml.config import get_offline_dir
+
+    if not Task.is_offline():
+        _require_server()
+        pattern = f"^{re.escape(name)}$"
+        return Task.get_tasks(project_name=project, task_name=pattern, allow_archived=False)
+    found = []
+    for path in sorted(Path(get_offline_dir()).glob("*/task.json")):
+        try:
+            details = json.loads(path.read_bytes())
+        except ValueError:  # ClearML rewrites it in place.
+            arguments.warn(
+                f"{path} is damaged, so any checkpoints of that task cannot be found. Pass the "
+                "newest of its .pt files as start=, or delete its folder."
+            )
+            continue
+        if (details.get("project_name"), details.get("name")) == (project, name):
+            found.append(Task.get_task(task_id=path.parent.name))
+    return found
+
+
+def _warn_of_namesakes(task: Task) -> None:
+    """`Task.init` makes a new task at each start, in which there is nothing to resume."""
+    project = task.get_project_name()
+    if not project or not task.running_locally() or _slots([task]):
+        return
+    if earlier := _slots(_namesakes(project, task.name)):
+        arguments.warn(
+            f"The ClearML task {task.id} has no checkpoints, so this run begins anew, though "
+            f"{earlier[0].task.id} of the same name has some. To carry that on, pass "
+            f"sinks.ClearML({project!r}, {task.name!r}) or that id to fl.ClearMLStore."
+        )
+
+
+def _slots(tasks: Iterable[Task]) -> list[_Slot]:
+    found = []
+    for task in tasks:
+        task.reload()
+        for key, artifact in task.artifacts.items():
+            notes = artifact.metadata if _SLOT.fullmatch(key) else {}
+            if "name" in notes and "serial" in notes:
+                found.append(_Slot(task, key, artifact, notes["name"], int(notes["serial"])))
+    return found
+
+
+def _free_key(task: Task, name: str) -> str:
+    entry = shelves.entry_of(name)
+    kind = "latest" if entry is None or entry.prefix == shelves.LATEST else entry.prefix[:-1]
+    stem = re.sub(r"[^\w-]", "_", kind)
+    taken = task.artifacts
+    return next(key for n in itertools.count() if (key := f"fnloop-{stem}-{n}") not in taken)
+
+
+def _free(slot: _Slot) -> None:
+    # With each upload the client records all its earlier ones again, deleted or not.
+    uploads = slot.task._artifacts_manager._task_artifact_list
+    uploads[:] = [each for each in uploads if each.key != slot.key]
+    # A file that is gone already is no reason to end the run.
+    slot.task.delete_artifacts([slot.key], raise_on_errors=False)
+    if slot.key in slot.task.artifacts:
+        raise OSError(f"ClearML did not delete {slot.name}. Its log has the cause.")
