@@ -15,8 +15,6 @@ import torch.distributed as dist
 
 import fnloop as fl
 
-SECONDS = 40
-
 
 def serve(rank, size, store, pipe, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
@@ -44,17 +42,17 @@ def answer_from(pipe, deadline):
 
 
 class Cluster:
-    def __init__(self, size, backend="gloo"):
-        self.size, self._backend, self._ranks = size, backend, []
+    def __init__(self, size, backend="gloo", seconds=90):
+        self.size, self._backend, self._seconds, self._ranks = size, backend, seconds, []
 
     def __call__(self, function, *arguments):
         """What a test module's function returns on each rank."""
         if not self._ranks:
             self._start()
-        module = f"ranks.{Path(function.__code__.co_filename).stem}"
+        module = ".".join(Path(function.__code__.co_filename).with_suffix("").parts[-2:])
         for _, pipe in self._ranks:
             pipe.send_bytes(cloudpickle.dumps((module, function.__name__, arguments)))
-        deadline = time.monotonic() + SECONDS
+        deadline = time.monotonic() + self._seconds
         answers = [answer_from(pipe, deadline) for _, pipe in self._ranks]
         if failures := [f"Rank {n}: {said}" for n, (fine, said) in enumerate(answers) if not fine]:
             self.close()

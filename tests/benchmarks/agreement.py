@@ -1,0 +1,53 @@
+"""What keeping two ranks in step adds to a DDP step of about 10 ms."""
+
+import torch
+from benchmarks.measuring import in_turns, median, ratio, report, timed
+from ranks.cluster import Cluster
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import fnloop as fl
+
+
+def on_a_rank():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.Linear(256, 10))
+    model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step(batch):
+        optimizer.zero_grad()
+        cross_entropy(model(batch[0]), batch[1]).backward()
+        optimizer.step()
+
+    def bare(data):
+        for batch in data:
+            step(batch)
+
+    def batches(size):
+        return [(torch.randn(size, 64), torch.randint(10, (size,)))] * 20
+
+    size = 1000
+    for _ in range(4):  # Towards 10 ms on this machine.
+        seconds = torch.tensor(timed(lambda size=size: bare(batches(size))) / 20)
+        torch.distributed.broadcast(seconds, 0)
+        size = round(size * 0.010 / seconds.item())
+    data = batches(size)
+    shipped = fl.Loop(fl.train_step(fl.supervised(model, cross_entropy), model, optimizer))
+    return in_turns(
+        31,
+        bare=lambda: lambda: bare(data),
+        agreeing=lambda: lambda: fl.Loop(step).run(data),
+        weighing=lambda: lambda: shipped.run(data, fl.mean("loss", lambda out: out.loss)),
+    )
+
+
+def main():
+    cluster = Cluster(2, seconds=300)
+    try:
+        seconds = cluster(on_a_rank)[0]
+    finally:
+        cluster.close()
+    step = f"to {median(seconds['bare']) / 20 * 1e3:.1f} ms"
+    report("Agreement of two ranks", f"{ratio(seconds, 'agreeing', 'bare') - 1:+.1%} {step}", "5%")
+    report("  with train_step and a mean", f"{ratio(seconds, 'weighing', 'bare') - 1:+.1%} {step}")

@@ -1,0 +1,78 @@
+"""How memory and time grow with the length of a run and the size of a plan."""
+
+import itertools
+import tempfile
+import time
+
+import psutil
+import torch
+from benchmarks.measuring import in_turns, median, ratio, report
+from torch import nn
+
+import fnloop as fl
+from fnloop import Events, every, probes, sinks
+
+EACH = Events.ITERATION_COMPLETED
+
+
+def memory():
+    held = []
+    with tempfile.TemporaryDirectory() as folder:
+        fl.Loop(float).run(
+            range(10_000_000),
+            fl.smoothed("loss", lambda out: out),
+            fl.log(EACH, sinks.TensorBoard(folder), probes.metrics()),
+            fl.on(EACH(every(10**6)), lambda m: held.append(psutil.Process().memory_info().rss)),
+        )
+    growth = (held[-1] - held[0]) / 1e6
+    report(
+        "Memory over 10 million logged iterations",
+        f"{growth:+.1f} MB after the first million",
+        "flat",
+    )
+
+
+def handlers(n):
+    return [fl.on(EACH(every(1 + i % 7)), lambda m: None) for i in range(n)]
+
+
+def metrics(n):
+    means = [fl.mean(f"m{i}", lambda out: out) for i in range(n)]
+    return [*means, fl.log(EACH, sinks.Memory(), probes.metrics())]
+
+
+def parameters(n):
+    model = nn.ParameterList(torch.ones(100) for _ in range(n))
+    return [fl.log(EACH(every(10)), sinks.Memory(), probes.weights(model))]
+
+
+def growth():
+    for make in (handlers, metrics, parameters):
+
+        def run(n, make=make):
+            plans = make(n)
+            return lambda: fl.Loop(float).run(range(200), *plans)
+
+        seconds = in_turns(5, few=lambda: run(100), many=lambda: run(1000))
+        work = f"1,000 {make.__name__} against 100"
+        report(work, f"{ratio(seconds, 'many', 'few'):.1f}x the time", "about 10x")
+
+
+def attaching():
+    loop, marks, visitor = fl.Loop(float), [], fl.on(EACH, lambda m: handles.pop().close())
+    handles = []
+    loop.run(
+        range(300_000),
+        fl.on(Events.ITERATION_STARTED, lambda m: handles.append(loop.attach(visitor))),
+        fl.on(EACH(every(5_000)), lambda m: marks.append(time.perf_counter())),
+    )
+    spans = [(b - a) / 5_000 for a, b in itertools.pairwise(marks)]
+    early, late = median(spans[:10]), median(spans[-10:])
+    figures = f"{late / early:.2f}x the first rounds: {late * 1e6:.0f} us"
+    report("Attaching and closing, 300,000th round", figures, "1x")
+
+
+def main():
+    growth()
+    attaching()
+    memory()

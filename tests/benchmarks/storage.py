@@ -1,0 +1,133 @@
+"""Checkpoints, probes of a whole model, resuming a loader, and importing."""
+
+import itertools
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from benchmarks.measuring import in_turns, median, ratio, report, timed
+from ignite.engine import Engine
+from ignite.engine import Events as Ignite
+from ignite.handlers import tensorboard_logger as theirs
+from torch import nn
+
+import fnloop as fl
+from fnloop import Events, probes, sinks
+
+
+def checkpoint_pause():
+    model = nn.Sequential(*(nn.Linear(1000, 1000, bias=False) for _ in range(100)))
+    marks, plain, grown = [], [], []
+    with tempfile.TemporaryDirectory() as folder:
+
+        def between_saves(moment):
+            """Stands for the steps in between, during which the write ends."""
+            while moment.iteration > 1 and f"{moment.iteration - 1:08}" not in str(files()):
+                time.sleep(0.05)
+            time.sleep(0.5)
+            grown.append(psutil.Process().memory_info().rss)
+            plain.append(timed(lambda: torch.save(model.state_dict(), Path(folder, "plain"))))
+            Path(folder, "plain").unlink()
+
+        def files():
+            return [path.name for path in Path(folder).glob("iteration-*")]
+
+        def mark(moment):
+            marks.append(time.perf_counter())
+
+        fl.Loop(lambda batch: None).run(
+            range(9),
+            fl.on(Events.ITERATION_STARTED, mark),
+            fl.on(Events.ITERATION_STARTED, between_saves),
+            fl.on(Events.ITERATION_COMPLETED, mark),
+            fl.checkpoint(folder, {"model": model}, resume=False, when=Events.ITERATION_COMPLETED),
+        )
+    first, *pauses = (
+        after - before for before, after in zip(marks[1::2], marks[2::2], strict=False)
+    )
+    seconds = {"pause": pauses, "save": plain[2:]}
+    report(
+        "The pause for a 400 MB checkpoint",
+        f"1/{ratio(seconds, 'save', 'pause'):.1f} of torch.save: {median(pauses):.3f} s (the first "
+        f"{first:.3f} s) against {median(plain):.3f} s; {(max(grown) - grown[0]) / 1e6:.0f} MB more",
+        "1/5, one copy",
+    )
+
+
+def resnet_sized():
+    """ResNet-18's 62 tensors and 11.7 million weights, with gradients."""
+    shapes = [(3, 64, 7), *[(64, 64, 3)] * 4]
+    for narrow, wide in itertools.pairwise((64, 128, 256, 512)):
+        shapes += [(narrow, wide, 3), (narrow, wide, 1), *[(wide, wide, 3)] * 3]
+    layers = [m for s in shapes for m in (nn.Conv2d(*s, bias=False), nn.BatchNorm2d(s[1]))]
+    model = nn.Sequential(*layers, nn.Linear(512, 1000))
+    for parameter in model.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    return model
+
+
+def model_probes():
+    model = resnet_sized()
+
+    def ours(folder):
+        kinds = (probes.weights, probes.grads, probes.weight_histograms, probes.grad_histograms)
+        board = sinks.TensorBoard(folder)
+        fl.Loop(str).run(
+            range(3), fl.log(Events.ITERATION_COMPLETED, board, *(k(model) for k in kinds))
+        )
+
+    def ignites(folder):
+        engine = Engine(lambda engine, batch: None)
+        with theirs.TensorboardLogger(folder) as board:
+            for kind in ("WeightsScalar", "GradsScalar", "WeightsHist", "GradsHist"):
+                handler = getattr(theirs, f"{kind}Handler")(model)
+                board.attach(engine, handler, Ignite.ITERATION_COMPLETED)
+            engine.run(range(3))
+
+    def once(way):
+        with tempfile.TemporaryDirectory() as folder:
+            return timed(lambda: way(folder)) / 3
+
+    seconds = in_turns(3, ours=lambda: once(ours), ignite=lambda: once(ignites))
+    each = ", ".join(f"{name} {median(values):.3f} s" for name, values in seconds.items())
+    less = ratio(seconds, "ignite", "ours")
+    report("Norms and histograms of a ResNet-18", f"{less:.1f}x less than ignite: {each}", "2x")
+
+
+def loader_resumption():
+    def run(folder, iterations):
+        data = fl.loader(torch.utils.data.TensorDataset(torch.arange(1_000_000)), 8, shuffle=True)
+        saving = fl.checkpoint(folder, {}, resume=True, when=Events.COMPLETED)
+        return lambda: fl.Loop(len).run(data, saving, iterations=iterations)
+
+    with tempfile.TemporaryDirectory() as near, tempfile.TemporaryDirectory() as far:
+        run(near, 10)(), run(far, 100_000)()
+        ends = itertools.count(11), itertools.count(100_001)
+        seconds = in_turns(
+            9, near=lambda: run(near, next(ends[0])), far=lambda: run(far, next(ends[1]))
+        )
+    figures = (
+        f"{ratio(seconds, 'far', 'near'):.2f}x that at batch 10: {median(seconds['far']):.3f} s"
+    )
+    report("Resuming fl.loader at batch 100,000", figures, "2x")
+
+
+def importing():
+    def once(module):
+        code = f"import torch, time; t = time.time(); import {module}; print(time.time() - t)"
+        return float(subprocess.run([sys.executable, "-c", code], capture_output=True).stdout)
+
+    seconds = in_turns(5, **{m: lambda m=m: once(m) for m in ("fnloop", "ignite", "lightning")})
+    each = ", ".join(f"{name} {median(values):.3f} s" for name, values in seconds.items())
+    report("Importing after torch", each, "0.1 s")
+
+
+def main():
+    checkpoint_pause()
+    model_probes()
+    loader_resumption()
+    importing()
