@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Final, NamedTuple
 
@@ -11,7 +11,8 @@ import attrs
 from fnloop._interpreter.odometer import Odometer
 from fnloop._support import sources
 from fnloop._support.randomness import RandomState, kept_random_state
-from fnloop._support.replay import replayed
+from fnloop._support.replay import batch_digest, replayed
+from fnloop._support.stateful import Stateful
 
 _END: Final = object()
 
@@ -37,6 +38,8 @@ class Position:
     """The state that ordered it; `None` until it is begun."""
     made_with: RandomState | None = None
     """The state in which data that varies by epoch was made."""
+    first_batch: int | None = None
+    """A digest, to tell whether a replay gives the same batches."""
     finished: bool = False
     """Whether the data has said that this pass has no more."""
     ended: bool = False
@@ -59,7 +62,10 @@ class Feed:
         self._pass: Iterator[object] | None = None
         self._latest_read: tuple[int, bool] | None = None
         """The number of the latest pass that this run has read from, and whether it finished."""
+        self._state_now: Callable[[], object] | None = None
+        """For seekable data, whose state follows from the clock, whatever else reads it."""
         self.position = start
+        self.notes_first_batches = False
 
     def begin_epoch(self) -> int | None:
         """Make ready for the next epoch, and return its length if that is known."""
@@ -113,13 +119,15 @@ class Feed:
         holder = sources.stateful(self._data)
         if holder is None:
             return position
-        state = copy.deepcopy(holder.state_dict())
+        following = self._state_now if not finished else None
+        state = following() if following else copy.deepcopy(holder.state_dict())
         return attrs.evolve(position, bookmark=Bookmark(state, number, finished))
 
     def lose_place(self) -> None:
         """After a failed fetch the data's own state cannot be trusted, but a replay can."""
+        bookmark = self.place().bookmark if self._state_now else None
         self._pass = self._latest_read = None
-        self.position = attrs.evolve(self.position, bookmark=None, finished=False)
+        self.position = attrs.evolve(self.position, bookmark=bookmark, finished=False)
         sources.drop_workers(self._data)
 
     def find_place(self, *, in_epoch: bool) -> None:
@@ -135,15 +143,16 @@ class Feed:
             if goes_on and self._keeps_its_place():
                 self._read(iter(data))
             elif position.bookmark and (holder := sources.stateful(data)) is not None:
-                holder.load_state_dict(copy.deepcopy(position.bookmark.state))
-                holder.state_dict()  # torchdata's loader loads only now, drawing random numbers.
-                self._follow(position.bookmark, goes_on=goes_on)
+                self._follow(holder, position.bookmark, goes_on=goes_on)
             elif goes_on and position.random is not None:
                 seen = self._odometer.iteration - position.first_iteration
-                over, strict = position.finished, not position.inexact
-                self._read(iter(()) if over else replayed(data, position.random, seen, strict))
+                known = (position.random, seen, position.first_batch, not position.inexact)
+                self._read(iter(()) if position.finished else replayed(data, *known))
 
-    def _follow(self, bookmark: Bookmark, *, goes_on: bool) -> None:
+    def _follow(self, holder: Stateful, bookmark: Bookmark, *, goes_on: bool) -> None:
+        if not isinstance(holder, sources.Seekable) or (goes_on and not bookmark.finished):
+            holder.load_state_dict(copy.deepcopy(bookmark.state))
+            holder.state_dict()  # torchdata's loader loads only now, drawing random numbers.
         # Also for a pass that was left unfinished, which the next must not take up.
         batches = iter(()) if bookmark.finished else iter(self._data)
         if goes_on:
@@ -167,7 +176,7 @@ class Feed:
             made_with=RandomState.capture() if varies else None,
             bookmark=None if varies else self.position.bookmark,
         )
-        self._pass = None
+        self._pass = self._state_now = None
         sources.set_epoch(self._data, self.position.number - 1)
 
     def _passes(self) -> Iterator[Iterator[object]]:
@@ -181,12 +190,24 @@ class Feed:
             return self._pass
         random = RandomState.capture(sources.generators_of(self._data))
         self.position = attrs.evolve(self.position, random=random)
-        return self._read(iter(self._data))
+        batches = iter(self._data)
+        if self.notes_first_batches and sources.stateful(self._data) is None:
+            batches = chain(map(self._noted, islice(batches, 1)), batches)
+        return self._read(batches)
+
+    def _noted(self, batch: object) -> object:
+        self.position = attrs.evolve(self.position, first_batch=batch_digest(batch, self._data))
+        return batch
 
     def _read(self, batches: Iterator[object], *, finished: bool = False) -> Iterator[object]:
         if self._one_shot:
             self.position = attrs.evolve(self.position, one_shot=sources.root(self._data))
         self._latest_read = (self.position.number, finished or self.position.finished)
+        holder, odometer, self._state_now = sources.stateful(self._data), self._odometer, None
+        if isinstance(holder, sources.Seekable) and not self._latest_read[1]:
+            state_after, begun = holder.state_after, odometer.iteration
+            each = sources.batches_per_item(self._data)
+            self._state_now = lambda: state_after((odometer.iteration - begun) * each)
         self._pass = chain(batches, self._noting_the_end())
         return self._pass
 

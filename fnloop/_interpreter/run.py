@@ -128,7 +128,8 @@ class Run:
         if self._job.counts_samples(parts):
             self._odometer.samples = self._odometer.samples or 0
         self._roster.open()
-        self._team.open()
+        self._team.open(measures=any(part.publishes for part in parts))
+        self._feed.notes_first_batches = bool(self._roster.keepers)
         self._feed.find_place(in_epoch=self._phase is Phase.IN_EPOCH)
         if random := self._job.start.random:
             random.restore(sources.generators_of(self._job.data))
@@ -141,6 +142,7 @@ class Run:
     def _snapshot(self) -> Snapshot:
         ending = self._dispatcher.ending
         return Snapshot(
+            identity=self._job.start.identity,
             clock=self._odometer.clock(),
             phase=self._phase,
             stopping=ending.reason if isinstance(ending, Stop) else None,

@@ -1,6 +1,7 @@
 """Everything that a run knows at a boundary: enough for another to carry on from there."""
 
 import enum
+import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -47,6 +48,8 @@ class Phase(enum.Enum):
 class Snapshot:
     """The defaults are those of a fresh run."""
 
+    identity: str = attrs.Factory(lambda: os.urandom(8).hex())
+    """Shared by a run and all that carry it on."""
     clock: Clock = Clock()
     phase: Phase = Phase.UNSTARTED
     stopping: str | None = None

@@ -13,6 +13,7 @@ from fnloop._interpreter.job import Job
 from fnloop._interpreter.odometer import Odometer
 from fnloop._interpreter.snapshot import Ending, Phase, Status
 from fnloop._support import ranks, sources
+from fnloop._support.reach import trainers_in
 
 _NOTHING: Final = object()
 _BY_PRIORITY: Final = (None, Status.FINISHED, Status.EXHAUSTED, Status.SUSPENDED, Status.STOPPED)
@@ -37,14 +38,17 @@ class Team:
         """Whether the ranks train, and so take each iteration together."""
         self.evaluating = False
         """Whether each goes through its own batches, to meet the others at the end."""
+        self._may_evaluate = False
+        """Whether it measures with gradients on, but with no optimizer in sight."""
         self._length_holds = False
         """Whether every rank is sure to have a batch until the epoch's agreed length."""
 
-    def open(self) -> None:
+    def open(self, *, measures: bool) -> None:
         if self._size > 1:
             self.in_step = torch.is_grad_enabled()
             self.evaluating = not self.in_step
-        if self.evaluating:
+        self._may_evaluate = self.in_step and measures and not trainers_in(self._job.step)
+        if self.evaluating or self._may_evaluate:
             _warn_of_padding(self._job.data)
 
     def give_up(self, error: BaseException) -> None:
@@ -58,6 +62,8 @@ class Team:
         sure = bool(sources.length_of(self._job.data)) and not sources.is_stream(self._job.data)
         lengths, sures = zip(*ranks.exchange([-1 if own is None else own, sure]), strict=True)
         self._length_holds = all(sures)
+        if len(set(lengths)) > 1:
+            self._cut_short()
         return None if min(lengths) < 0 else int(min(lengths))
 
     def next_batch(self, batches: Iterator[object]) -> Iterator[object]:
@@ -77,11 +83,21 @@ class Team:
             size = -1 if batch is _NOTHING else self._job.size_of(batch) if counted else 0
             sizes = ranks.exchange_sizes(size, batch if counted else None, self._job.size)
             if min(sizes) < 0:
+                if max(sizes) >= 0:
+                    self._cut_short()
                 return
             if odometer.samples is not None:
                 odometer.size = size
                 odometer.samples += sum(sizes)
         yield batch
+
+    def _cut_short(self) -> None:
+        if self._may_evaluate:
+            self._may_evaluate = False
+            arguments.warn(
+                "The epoch ends with the rank that has the fewest batches, as in training. If this "
+                "is an evaluation, add fl.eval_mode(model) to it, so that every sample counts."
+            )
 
     def agree(self, own: Verdict) -> Verdict:
         if self._size == 1:

@@ -70,7 +70,17 @@ def evaluate(
         return [f"{name}/{key}" for key in (*loop.plan.publishes, *loop.attached.publishes)]
 
     handler = arguments.labelled(f"evaluate {name}", run)
-    return plan(held, on(when, handler, stage=Stage.MEASURE, publishes=declared))
+    parts = plan(held, on(when, handler, stage=Stage.MEASURE, publishes=declared))
+    if not any(map(_has_one_place, sources.pieces(data))):
+        return parts
+
+    def check_cut_epochs(moment: Moment) -> None:
+        if moment.epoch_length != sources.length_of(moment.data):  # An epoch is not a pass.
+            _refuse_disturbing(name, data, moment.data)
+
+    return plan(
+        parts, on(Events.EPOCH_STARTED, arguments.labelled(f"check {name}", check_cut_epochs))
+    )
 
 
 def eval_mode(*models: nn.Module) -> Plan[object, object]:
@@ -141,11 +151,15 @@ def _refuse_uneven_shards(models: Sequence[nn.Module], data: object, moment: Mom
             )
 
 
+def _has_one_place(piece: object) -> bool:
+    own_state = is_stateful(piece) and not isinstance(piece, sources.Seekable)
+    return own_state or bool(getattr(piece, "persistent_workers", False))
+
+
 def _refuse_disturbing(name: str, data: object, training_data: object) -> None:
     in_training = {id(piece) for piece in sources.pieces(training_data)}
     for piece in sources.pieces(data):
-        one_pass_at_a_time = getattr(piece, "persistent_workers", False) or is_stateful(piece)
-        if id(piece) in in_training and one_pass_at_a_time:
+        if id(piece) in in_training and _has_one_place(piece):
             raise ValueError(
                 f"The evaluation {name!r} reads the training loader in mid-epoch, which would "
                 "lose its place in the pass. Give it a loader of its own: "

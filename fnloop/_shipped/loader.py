@@ -1,6 +1,7 @@
 """A `DataLoader` whose order and randomness depend on seed, epoch and position alone."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count, pairwise
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -100,18 +101,25 @@ class _Batches:
             "seed": self.seed,
         }
 
+    def ends(self, start: int) -> Callable[[int], int]:
+        """Gives the position after so many updates."""
+        world, total, size = ranks.world()[1], len(self._sized), self.size
+        last = total - (total - start) % (size * world) if self._drop_last else total
+
+        def end_of(updates: int) -> int:
+            end = min(start + updates * size * world, last)
+            # So that no rank is left out of the last update.
+            return last - world if updates and 0 < last - end < world and size > 1 else end
+
+        return end_of
+
     def slices(self, start: int) -> Iterator[range]:
         """The positions of this rank's batches, each ending where the update's slice does."""
-        (rank, world), total = ranks.world(), len(self._sized)
-        full = self.size * world
-        end = total - (total - start) % full if self._drop_last else total
-        while start < end:
-            stop = min(start + full, end)
-            if 0 < end - stop < world and self.size > 1:
-                stop = end - world  # So that no rank is left out of the last update.
-            if start + rank < stop:
-                yield range(start + rank, stop, world)
-            start = stop
+        rank, world = ranks.world()
+        for begin, end in pairwise(map(self.ends(start), count())):
+            if begin + rank >= end:
+                return
+            yield range(begin + rank, end, world)
 
     def __len__(self) -> int:
         (rank, world), total = ranks.world(), len(self._sized)
@@ -171,9 +179,7 @@ def _as_it_is(batch: object) -> object:
     return batch
 
 
-class _Loader(DataLoader[Any]):
-    resumes_anywhere = True
-
+class _Loader(DataLoader[Any], sources.Seekable):
     def __init__(self, dataset: _Seeded, batches: _Batches, **options: Any) -> None:
         # With a generator of its own, starting a pass draws nothing from the global one.
         super().__init__(
@@ -188,8 +194,7 @@ class _Loader(DataLoader[Any]):
         self._state = {"epoch": 0, "position": 0}
         self._loaded: Mapping[str, int] | None = None
 
-    @property
-    def description(self) -> dict[str, object]:
+    def settings(self) -> dict[str, object]:
         return self._batches.settings()
 
     def set_epoch(self, epoch: int) -> None:
@@ -208,6 +213,8 @@ class _Loader(DataLoader[Any]):
         start = loaded["position"] if loaded and loaded["epoch"] == epoch else 0
         self._batches.start = start
         self._state = state = {"epoch": epoch, "position": start}
+        end_of = self._batches.ends(start)
+        self.state_after = lambda batches: {"epoch": epoch, "position": end_of(batches)}
         return _tracked(super().__iter__(), self._batches.slices(start), state)
 
 

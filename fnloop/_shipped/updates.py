@@ -19,6 +19,7 @@ from fnloop._support import ranks, wrappers
 from fnloop._support.nested import default_size, map_tensors
 from fnloop._support.outputs import WithLoss, joined, loss_of
 from fnloop._support.reach import reached
+from fnloop._support.stateful import parameters_of
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -110,7 +111,7 @@ class TrainStep(Generic[B, O]):
         if scaler is not None:
             scaler.unscale_(optimizer)
         if self._clip_norm is not None:
-            nn.utils.clip_grad_norm_(_parameters(optimizer), self._clip_norm)
+            nn.utils.clip_grad_norm_(parameters_of(optimizer), self._clip_norm)
         if scaler is None:
             optimizer.step()
         elif not _scaled_step(scaler, optimizer, must_know=self._scheduler is not None):
@@ -176,7 +177,7 @@ def train_step(
 
 def require_optimizer(optimizer: Optimizer, model: nn.Module, example: str) -> None:
     arguments.instance(optimizer, Optimizer, "The optimizer", "a torch optimizer", example)
-    if set(map(id, model.parameters())).isdisjoint(map(id, _parameters(optimizer))):
+    if set(map(id, model.parameters())).isdisjoint(map(id, parameters_of(optimizer))):
         raise ValueError(
             "The optimizer holds none of the model's parameters, so nothing would train. Build it "
             "from model.parameters(), after the model is made and sharded."
@@ -199,10 +200,6 @@ def _size_if_clear(batch: object) -> int:
         return default_size(batch)
     except ValueError:  # The ranks then weigh the same, as in plain DDP.
         return 1
-
-
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _scaled_step(scaler: GradScaler, optimizer: Optimizer, *, must_know: bool) -> bool:

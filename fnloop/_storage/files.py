@@ -1,9 +1,9 @@
 """The checkpoint file: the user's objects under their own keys, and ours under one."""
 
+import errno
 import pickle
 import struct
 import zipfile
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, Final
@@ -33,6 +33,11 @@ class File:
     def note(self, key: str) -> Note:
         note: Note = self.ours.get("notes", {}).get(key)
         return note
+
+
+def identity_in(ours: Mapping[str, Any]) -> str | None:
+    """That of the run which wrote the file."""
+    return str(ours["ranks"][0]["run"]["identity"]) if ours else None
 
 
 def write(file: BinaryIO, objects: Mapping[str, object], ours: Mapping[str, object]) -> None:
@@ -83,7 +88,9 @@ def verify(path: Path) -> None:
             with zipfile.ZipFile(file) as archive:
                 # torch can be told to leave the checksums out.
                 damaged = archive.testzip() if any(i.CRC for i in archive.infolist()) else None
-        except (zipfile.BadZipFile, zlib.error, RuntimeError, EOFError, ValueError) as error:
+        except Exception as error:  # Damage to the archive's index shows in many ways.
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+                raise
             raise DamagedError(f"{path} is damaged or cut short ({error}).") from error
     if damaged:
         raise DamagedError(f"{path} is damaged: the checksum of {damaged} is wrong.")

@@ -1,7 +1,7 @@
 """The user's objects: their state under plain keys, and loading it back."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from fnloop import _arguments as arguments
 from fnloop._storage import plain, shards
 from fnloop._storage.files import RESERVED, File
 from fnloop._support.ranks import is_sharded
-from fnloop._support.stateful import Stateful, require_stateful
+from fnloop._support.stateful import Stateful, parameters_of, require_stateful
 
 
 def named(state: Mapping[str, Stateful], example: str) -> dict[str, Stateful]:
@@ -43,6 +43,13 @@ def buffers_of(model: nn.Module) -> dict[str, Tensor]:
     return {
         _bare(key, wrappers): each for key, each in model.named_buffers() if not is_sharded(each)
     }
+
+
+def with_states(file: File, states: Mapping[str, tuple[object, plain.Note]]) -> File:
+    """The file, with one rank's own states in place of rank 0's."""
+    contents = {**file.contents, **{key: state for key, (state, _) in states.items()}}
+    notes = {**file.ours["notes"], **{key: note for key, (_, note) in states.items()}}
+    return File(file.path, contents, {**file.ours, "notes": notes})
 
 
 def load(file: File, objects: Mapping[str, Stateful], *, strict: bool = True) -> None:
@@ -91,12 +98,8 @@ def _decoded(file: File, key: str, held: Stateful, sharded: dict[str, Tensor]) -
 
 def _likenesses(held: Stateful) -> object:
     if isinstance(held, Optimizer):
-        return {"state": dict(enumerate(_parameters(held)))}
+        return {"state": dict(enumerate(parameters_of(held)))}
     return state_of(held)
-
-
-def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def _wrappers(model: nn.Module) -> set[str]:
@@ -179,7 +182,7 @@ def _load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     indices = (index for group in saved["param_groups"] for index in group["params"])
     states = {
         parameter: saved["state"][index]
-        for index, parameter in zip(indices, _parameters(optimizer), strict=True)
+        for index, parameter in zip(indices, parameters_of(optimizer), strict=True)
         if index in saved["state"]
     }
     for parameter, state in states.items():

@@ -1,12 +1,14 @@
 """Noticing that an optimizer is set up otherwise than when its checkpoint's run began."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from typing import Any, Final, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
-import numpy as np
 from torch import Tensor
 from torch.optim import Optimizer
+
+from fnloop._storage import plain
 
 Settings: TypeAlias = list[dict[str, Any]]
 """Each parameter group, without its parameters."""
@@ -35,7 +37,8 @@ def of(groups: Iterable[Mapping[str, Any]]) -> Settings:
 def _plain(value: object) -> object:
     if isinstance(value, tuple | list):
         return tuple(map(_plain, value))
-    return value.tolist() if isinstance(value, Tensor | np.generic) else value
+    simple = plain.encode(value, ("An optimizer's setting",))[0]
+    return simple.tolist() if isinstance(simple, Tensor) else simple
 
 
 def remember(optimizer: Optimizer) -> None:
@@ -46,7 +49,7 @@ def remember(optimizer: Optimizer) -> None:
 def changes(optimizer: Optimizer, at_first: Settings, at_the_save: Settings) -> list[Change]:
     innocent = (at_first, at_the_save, _left_by_a_run.get(optimizer, []))
     return [
-        Change(index, key, before[key], value)
+        Change(index, key, before[key], copy.deepcopy(optimizer.param_groups[index][key]))
         for index, (now, before) in enumerate(
             zip(of(optimizer.param_groups), at_first, strict=False)
         )

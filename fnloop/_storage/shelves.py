@@ -2,6 +2,7 @@
 
 import math
 import re
+from contextlib import suppress
 from typing import Final, NamedTuple
 from urllib.parse import quote
 
@@ -52,15 +53,19 @@ def entries(store: Store) -> list[Entry]:
     return sorted(filter(None, map(entry_of, store.names())))
 
 
-def first_sound(store: Store, candidates: list[Entry]) -> tuple[Entry, files.File]:
+def first_sound(
+    store: Store, candidates: list[Entry], damaged: list[Entry] | None = None
+) -> tuple[Entry, files.File]:
     """The first of the candidates that loads. If none does, that is an error."""
     problems = []
     for entry in candidates:
         try:
             file = files.read(store.fetch(entry.name))
             if not file.ours:
-                raise files.DamagedError(f"{file.path} was not written by fnloop.")
+                raise ValueError(f"{file.path} was not written by fnloop.")
         except ValueError as error:
+            if damaged is not None and isinstance(error, files.DamagedError):
+                damaged.append(entry)
             problems.append(str(error))
             continue
         if problems:
@@ -85,10 +90,17 @@ class Shelf:
             shards.remove(store.path, prefix, but=[entry.name for entry in self.entries])
 
     def newest_sound(self) -> tuple[str, files.File]:
-        entry, file = first_sound(self.store, self.entries)
-        place = self.entries.index(entry)
-        self._damaged, self.entries = self.entries[:place], self.entries[place:]
+        entry, file = first_sound(self.store, self.entries, self._damaged)
+        self.entries = self.entries[self.entries.index(entry) :]
         return entry.name, file
+
+    def owner(self) -> str | None:
+        """The identity of the run whose files these are, unless all are damaged."""
+        for entry in self.entries:
+            with suppress(files.DamagedError):
+                file = files.read(self.store.fetch(entry.name), verified=True)
+                return files.identity_in(file.ours) or "not fnloop"
+        return None
 
     def would_keep(self, score: float) -> bool:
         if math.isnan(score):

@@ -93,7 +93,7 @@ def _variables(function: FunctionType) -> Iterator[object]:
             yield from _attributes(value, names)
 
 
-def _attributes(holder: object, names: Iterable[str]) -> Iterator[object]:
+def _attributes(holder: object, names: Iterable[str], depth: int = 3) -> Iterator[object]:
     """Without running any property of the user's."""
     for name in sorted(names):
         value = inspect.getattr_static(holder, name, None)
@@ -101,6 +101,12 @@ def _attributes(holder: object, names: Iterable[str]) -> Iterator[object]:
             value = getattr(holder, name, None)
         elif isinstance(value, FunctionType) and name not in getattr(holder, "__dict__", ()):
             value = value.__get__(holder)
+        elif (
+            depth > 1
+            and hasattr(value, "__dict__")
+            and not (callable(value) or isinstance(value, Trainer) or inspect.ismodule(value))
+        ):
+            yield from _attributes(value, names, depth - 1)
         yield value
 
 

@@ -3,15 +3,13 @@
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import count, islice, repeat
-from typing import Final
+from typing import Final, cast
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from fnloop import _arguments as arguments
 from fnloop._support import ranks, sources
-from fnloop._support.nested import map_tensors
+from fnloop._support.digests import digest
 from fnloop._support.randomness import RandomState, seed_globals
 
 _TRIAL_BATCHES: Final = 4
@@ -20,7 +18,12 @@ _TRIAL_BATCHES: Final = 4
 def why_inexact(data: object) -> str | None:
     """Why a run on this data may not resume bit for bit, with the remedy."""
     holder = sources.stateful(data)
-    if getattr(holder, "resumes_anywhere", False):
+    if isinstance(holder, sources.Seekable):
+        if sources.has_workers(data) and sources.generators_of(getattr(holder, "dataset", None)):
+            return (
+                "the data set has a random generator of its own, of which each worker has a copy. "
+                "Draw from the global generators, which fl.loader seeds for each sample."
+            )
         return None
     remedy = "Use fl.loader, which is exact with any workers; or num_workers=0."
     if getattr(holder, "num_workers", 0):
@@ -41,11 +44,18 @@ def why_inexact(data: object) -> str | None:
 
 
 def replayed(
-    data: Iterable[object], at_start: RandomState, seen: int, strict: bool
+    data: Iterable[object], at_start: RandomState, seen: int, first_batch: int | None, strict: bool
 ) -> Iterator[object]:
     """Begin a pass as it was begun before, and skip the batches that were seen."""
     at_the_save = RandomState.capture()
-    batches = _skipping(data, at_start, seen, strict)
+    batches, first = _skipping(data, at_start, seen, strict)
+    if strict and seen and first_batch not in (None, first):
+        arguments.warn(
+            "This run does not resume bit for bit: the data began this pass with another batch "
+            "than before, so samples may be repeated or missed. If it shuffles in place or counts "
+            "its passes, give it state_dict() and load_state_dict(), or use fl.loader."
+        )
+        return batches
     if (
         _is_read_here(data)
         and seen > 1
@@ -58,22 +68,30 @@ def replayed(
                 "batches, as a shuffle buffer does, and the step drew from the same generator. "
                 "Give the data a generator of its own, as an attribute, or a state_dict()."
             )
-        return _skipping(data, at_start, seen, strict)
+        return _skipping(data, at_start, seen, strict)[0]
     return batches
+
+
+def batch_digest(batch: object, data: object) -> int:
+    grouped = sources.batches_per_item(data) > 1 and isinstance(batch, Iterable)
+    return digest([*cast("Iterable[object]", batch)] if grouped else batch)
 
 
 def _skipping(
     data: Iterable[object], at_start: RandomState, seen: int, strict: bool
-) -> Iterator[object]:
+) -> tuple[Iterator[object], int | None]:
+    """The rest of the pass, and a digest of its first batch."""
     at_start.restore(sources.generators_of(data))
     batches = iter(data)
-    found = sum(1 for _ in _shown(islice(batches, seen), seen))
+    found, first = 0, None
+    for found, batch in enumerate(_shown(islice(batches, seen), seen), 1):
+        first = batch_digest(batch, data) if found == 1 else first
     if found < seen and strict:
         raise ValueError(
             f"The run to carry on had taken {seen} batches from its data, but this data has only "
             f"{found}. Pass the same data, or begin anew: without start=, or in a new folder."
         )
-    return batches
+    return batches, first
 
 
 def _shown(batches: Iterator[object], total: int) -> Iterable[object]:
@@ -105,20 +123,5 @@ def _carries_draws(data: Iterable[object], at_start: RandomState) -> bool:
         for _ in islice(batches, _TRIAL_BATCHES):
             pass
         seed_globals(0)
-        trials.append([_outline(batch) for batch in islice(batches, _TRIAL_BATCHES)])
+        trials.append([batch_digest(batch, data) for batch in islice(batches, _TRIAL_BATCHES)])
     return trials[0] != trials[1]
-
-
-def _outline(batch: object) -> list[object]:
-    parts = batch if isinstance(batch, Iterable) and not hasattr(batch, "keys") else [batch]
-    found: list[object] = []
-
-    def note(tensor: torch.Tensor) -> torch.Tensor:
-        found.append(tensor.double().nan_to_num().sum().item())
-        return tensor
-
-    for part in [batch] if isinstance(batch, torch.Tensor | np.ndarray | str) else parts:
-        if isinstance(part, int | float | str | np.ndarray):
-            found.append(repr(part))
-        map_tensors(note, part)
-    return found

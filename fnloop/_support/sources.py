@@ -1,16 +1,22 @@
 """What can be learnt about the user's data without reading any."""
 
+import math
 import random
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
+from types import FunctionType, ModuleType, NoneType
 from typing import cast
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from fnloop import _arguments as arguments
 from fnloop._support.randomness import PrivateGenerator
 from fnloop._support.stateful import Stateful, is_stateful
 
-_INNER = ("source", "sampler", "batch_sampler", "dataset", "datasets", "loader", "dataloader")
+_INNER = ("source", "sampler", "batch_sampler", "dataset", "datasets")
+_TORCH_PIECES = (DataLoader, Dataset, Sampler)
+_LARGEST_CONTAINER = 32
+_OPAQUE = (type, ModuleType, FunctionType, Tensor, str, int, float, NoneType)
 
 
 class Wrapper:
@@ -21,6 +27,17 @@ class Wrapper:
     varies_by_epoch = False
     drained = False
     """Whether its latest pass has seen the end of the source, while items may be left to yield."""
+
+
+class Seekable:
+    """Data of ours that can begin a pass at any place, on any number of ranks."""
+
+    state_after: Callable[[int], object]
+    """Gives the state after so many batches of the pass that was begun last."""
+
+    def settings(self) -> dict[str, object]:
+        """What must stay the same for a run to resume exactly."""
+        raise NotImplementedError
 
 
 def root(data: object) -> object:
@@ -73,6 +90,18 @@ def pieces(data: object) -> Iterator[object]:
         for name in _INNER:
             inner = getattr(piece, name, None)
             waiting.extend(inner if name == "datasets" and isinstance(inner, list) else [inner])
+        waiting += [each for each in _attributes(piece) if isinstance(each, _TORCH_PIECES)]
+
+
+def _attributes(holder: object) -> list[object]:
+    """Its attributes, with the items of those that are small containers."""
+    found = []
+    for value in getattr(holder, "__dict__", {}).values():
+        if not isinstance(value, list | tuple | dict):
+            found.append(value)
+        elif len(value) <= _LARGEST_CONTAINER:
+            found += value.values() if isinstance(value, dict) else value
+    return found
 
 
 def set_epoch(data: object, epoch: int) -> None:
@@ -82,13 +111,20 @@ def set_epoch(data: object, epoch: int) -> None:
 
 
 def generators_of(data: object) -> list[PrivateGenerator]:
-    """The random generators that the data's pieces hold as attributes."""
-    found = (value for piece in pieces(data) for value in getattr(piece, "__dict__", {}).values())
-    return [
-        value
-        for value in found
-        if isinstance(value, PrivateGenerator) and not isinstance(value, random.SystemRandom)
-    ]
+    """The random generators that the data's pieces hold, down to a list of transforms."""
+    seen: dict[int, object] = {}
+    level = [*pieces(data)]
+    for _ in range(3):
+        held = (each for holder in level for each in _attributes(holder))
+        fresh = {id(e): e for e in held if id(e) not in seen and not isinstance(e, _OPAQUE)}
+        seen |= fresh
+        level = [*fresh.values()]
+    found = [each for each in seen.values() if isinstance(each, PrivateGenerator)]
+    return [each for each in found if not isinstance(each, random.SystemRandom)]
+
+
+def batches_per_item(data: object) -> int:
+    return math.prod(p.batches_per_item for p in pieces(data) if isinstance(p, Wrapper))
 
 
 def stateful(data: object) -> Stateful | None:

@@ -36,6 +36,10 @@ def require_stateful(value: T, what: str) -> T:
     return value
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 @contextmanager
 def kept_objects(objects: Iterable[Stateful]) -> Iterator[None]:
     """On exit the objects are bit for bit as on entry, gradients and unsaved buffers included."""
@@ -47,7 +51,7 @@ def kept_objects(objects: Iterable[Stateful]) -> Iterator[None]:
                 for module in held.modules():
                     _keep_module(stack, module)
             elif isinstance(held, Optimizer):
-                own = {id(each): each for group in held.param_groups for each in group["params"]}
+                own = {id(each): each for each in parameters_of(held)}
                 parameters |= own
                 # Not through load_state_dict, which casts the state to each parameter's dtype.
                 saved = copy.deepcopy((dict(held.state), held.param_groups), dict(own))

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from fnloop import _arguments as arguments
+
 
 def replicated(models: Iterable[nn.Module]) -> list[DistributedDataParallel]:
     modules = (module for model in models for module in model.modules())
@@ -64,7 +66,19 @@ def fix_buckets(wrapper: DistributedDataParallel) -> None:
     It rearranges them after its first backward pass. With three ranks or more that changes the
     order of the sums, so a resumed run's first update would differ in its last bits.
     """
-    if wrapper._has_rebuilt_buckets or wrapper.static_graph or wrapper.find_unused_parameters:
+    if (
+        wrapper._has_rebuilt_buckets
+        or wrapper.find_unused_parameters
+        or not torch.is_grad_enabled()
+    ):
+        return
+    if wrapper.static_graph or any(getattr(m, "sparse", None) is True for m in wrapper.modules()):
+        if dist.get_rank() == 0:
+            arguments.warn(
+                "This run may not resume bit for bit: with static_graph=True or sparse gradients, "
+                "DDP sums a process's first gradients in another order. For exactness, use "
+                "find_unused_parameters=True and no static graph."
+            )
         return
     parameters = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
     with ExitStack() as stack:

@@ -52,8 +52,9 @@ def checkpoint_pause():
     seconds = {"pause": pauses, "save": plain[2:]}
     report(
         "The pause for a 400 MB checkpoint",
-        f"1/{ratio(seconds, 'save', 'pause'):.1f} of torch.save: {median(pauses):.3f} s (the first "
-        f"{first:.3f} s) against {median(plain):.3f} s; {(max(grown) - grown[0]) / 1e6:.0f} MB more",
+        f"1/{ratio(seconds, 'save', 'pause'):.1f} of torch.save: {median(pauses):.3f} s "
+        f"(the first {first:.3f} s) against {median(plain):.3f} s; "
+        f"{(max(grown) - grown[0]) / 1e6:.0f} MB more",
         "1/5, one copy",
     )
 

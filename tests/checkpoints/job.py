@@ -1,13 +1,12 @@
-"""A noisy training job that can be interrupted in many ways. Tests import it, and run it."""
+"""A noisy training job that can be interrupted in many ways. Tests import it."""
 
 import argparse
+import multiprocessing
 import os
 import random
 import signal
-import sys
 import time
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -86,6 +85,9 @@ DATA = {
 WITH_WORKERS = {
     "workers": lambda: DataLoader(Augmented(), 8, shuffle=True, num_workers=2),
     "slow workers": lambda: DataLoader(Augmented(0.02), 8, shuffle=True, num_workers=2),
+    "slow loader": lambda: fl.grouped(
+        fl.loader(Augmented(0.02), 4, shuffle=True, num_workers=1), 2
+    ),
     "persistent loader": lambda: fl.loader(
         Augmented(), 8, shuffle=True, num_workers=2, persistent_workers=True
     ),
@@ -122,9 +124,13 @@ class Job:
         return [state, history, dict(result.metrics), result.iteration, chance]
 
 
-def main():
+def launched(folder, arguments):
+    """As the main function of a process, which leads a group of its own."""
+    os.setsid()
+    multiprocessing.set_start_method("fork", force=True)
+    output = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(output, 1), os.dup2(output, 2)
     parser = argparse.ArgumentParser()
-    parser.add_argument("folder", type=Path)
     parser.add_argument("--data", default="plain")
     parser.add_argument("--epochs", type=int, default=3)
     parser.add_argument("--every", type=int)
@@ -133,13 +139,12 @@ def main():
     parser.add_argument("--signal", default="SIGKILL", type=lambda name: signal.Signals[name])
     parser.add_argument("--group", action="store_true")
     parser.add_argument("--where", default="backward")
-    options = parser.parse_args()
-    run(options)
+    run(parser.parse_args(arguments, argparse.Namespace(folder=folder)))
 
 
 def run(options):
     torch.set_num_threads(1)
-    slow = DataLoader(Augmented(0.01), 8, num_workers=2) if "slow" in options.data else None
+    slow = DataLoader(Augmented(0.01), 8, num_workers=2) if options.data == "slow workers" else None
     job, folder = Job(options.data, validation=slow), options.folder
 
     def interrupt(*_):
@@ -185,7 +190,3 @@ def run(options):
         job.evaluator.attach(fl.on(Events.ITERATION_COMPLETED(fl.at(options.at)), interrupt))
     result = job.loop.run(job.data, *plans, epochs=options.epochs)
     torch.save(job.outcome(result)[:4], folder / "outcome.pt")
-
-
-if __name__ == "__main__":
-    sys.exit(main())

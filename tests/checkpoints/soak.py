@@ -13,23 +13,15 @@ import torch
 from checkpoints import job
 from models import assert_identical, curves
 
-EPOCHS = 40
-
-
-def train(folder, started):
-    os.setsid()
-    quiet = os.open(folder / "output", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-    os.dup2(quiet, 1), os.dup2(quiet, 2)
-    started.set()
-    job.run(argparse.Namespace(folder=folder, data="workers", epochs=EPOCHS, every=2, keep=1, at=0))
+ARGUMENTS = ["--data=workers", "--epochs=40", "--every=2", "--keep=1"]
 
 
 def attempt(context, folder, seconds=None):
     """Whether the process was killed before it ended by itself."""
-    started = context.Event()
-    process = context.Process(target=train, args=(folder, started))
+    process = context.Process(target=job.launched, args=(folder, ARGUMENTS))
     process.start()
-    started.wait()
+    while os.getpgid(process.pid) != process.pid:
+        time.sleep(0.001)
     process.join(seconds)
     if killed := process.exitcode is None:
         os.killpg(process.pid, signal.SIGKILL)  # Its own group: the run and its loader's workers.

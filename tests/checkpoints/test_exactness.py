@@ -6,13 +6,14 @@ import operator
 import random
 import tempfile
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
 from checkpoints.job import DATA, Augmented, Job, X, Y, stateful
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import assert_identical, echo
+from models import assert_identical, echo, noisy
 from torch.utils.data import DataLoader, IterableDataset
 
 import fnloop as fl
@@ -149,6 +150,68 @@ def test_where_exactness_cannot_be_had_one_warning_says_why(tmp_path, make_data,
     with pytest.warns(fl.LoopWarning, match=message) as caught:
         attempt("plain", tmp_path, limits={"iterations": 5}, make_data=make_data)
     assert sum("bit for bit" in str(warning.message) for warning in caught) == 1
+
+
+class InPlace:
+    def __init__(self):
+        self.rows = list(range(40))
+
+    def __iter__(self):
+        random.shuffle(self.rows)
+        return ((X[self.rows[n : n + 8]], Y[self.rows[n : n + 8]]) for n in range(0, 40, 8))
+
+
+def test_data_that_replays_otherwise_gets_a_warning(tmp_path):
+    attempt("plain", tmp_path, limits={"iterations": 7}, make_data=InPlace)
+    with pytest.warns(fl.LoopWarning, match="with another batch.*shuffles in place"):
+        attempt("plain", tmp_path, limits={"iterations": 9}, make_data=InPlace)
+
+
+class Nested:
+    """A loader under any name, whose data set has a generator inside a list of transforms."""
+
+    description = "as Hugging Face's data sets have"
+
+    def __init__(self):
+        dataset = Transformed()
+        self.anything = DataLoader(dataset, 8, True, generator=torch.Generator().manual_seed(1))
+
+    def __iter__(self):
+        return iter(self.anything)
+
+
+class Transformed(Augmented):
+    def __init__(self):
+        self.transform = SimpleNamespace(steps=[SimpleNamespace(rng=random.Random(1))])
+
+    def __getitem__(self, index):
+        return X[index] + self.transform.steps[0].rng.random(), Y[index]
+
+
+def test_generators_deep_in_the_data_are_saved(tmp_path):
+    for limits in ({"epochs": 1}, {"iterations": 8}, {"epochs": 3}):
+        _, outcome = attempt("plain", tmp_path, limits=limits, make_data=Nested)
+    assert_identical(outcome[0], unbroken("plain", limits=limits, make_data=Nested)[0])
+
+
+def test_gradients_that_a_step_accumulates_by_hand_are_saved(tmp_path):
+    def train(folder, iterations):
+        model = noisy()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def step(batch, clock):
+            model(batch).square().mean().backward()
+            if clock.iteration % 4 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+
+        saving = fl.checkpoint(folder, {"model": model, "optimizer": optimizer}, resume=True)
+        fl.Loop.with_clock(step).run(X[:40].split(5), saving, iterations=iterations)
+        return model.state_dict()
+
+    for iterations in (2, 3, 7, 8):
+        resumed = train(tmp_path / "broken", iterations)
+    assert_identical(resumed, train(tmp_path / "whole", 8))
 
 
 PING = fl.Event[int]("ping")

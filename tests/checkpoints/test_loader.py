@@ -63,6 +63,14 @@ def test_persistent_workers_hear_of_the_epoch():
     assert torch.cat(seen(data, epochs=3)).tolist() == [0, 1, 2]
 
 
+def test_a_handler_that_peeks_into_the_loader_does_not_move_the_place(tmp_path):
+    data, batches, each = fl.loader(range(12), 2), [], fl.Events.ITERATION_COMPLETED
+    plans = fl.checkpoint(tmp_path, {}, resume=True), fl.on(each, lambda m: next(iter(data)))
+    for _ in range(2):
+        fl.Loop(batches.append).run(data, *plans, fl.on(each(fl.at(4)), lambda m: fl.Suspend()))
+    assert torch.cat(batches).tolist() == list(range(12))
+
+
 def test_another_seed_is_a_change_of_data(tmp_path):
     saving = fl.checkpoint(tmp_path, {}, resume=True)
     fl.Loop(echo).run(fl.loader(range(9), 2, seed=1), saving)

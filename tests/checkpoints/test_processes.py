@@ -1,31 +1,28 @@
 """Real interruptions of real processes, each resumed in a new one."""
 
 import functools
-import os
+import multiprocessing
 import signal
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+from checkpoints import job
 from models import assert_identical, curves
-
-TESTS = Path(__file__).parents[1]
 
 
 def launch(folder, *arguments, status=0):
-    done = subprocess.run(
-        [sys.executable, "-m", "checkpoints.job", *map(str, (folder, *arguments))],
-        env={**os.environ, "PYTHONPATH": str(TESTS)},
-        capture_output=True,
-        text=True,
-        start_new_session=True,
-        timeout=120,
-    )
-    assert done.returncode == status, done.stderr
-    return done
+    """Run the job in a new process, and return its output. Only the imports are done before."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "torchmetrics", "fnloop"])
+    process = context.Process(target=job.launched, args=(Path(folder), [*map(str, arguments)]))
+    process.start()
+    process.join(120)
+    process.kill()
+    output = Path(folder, "output").read_text()
+    assert process.exitcode == status, output
+    return output
 
 
 def outcome(folder):
@@ -66,7 +63,7 @@ def test_killed(tmp_path, data, options):
         ("plain", ["--signal", "SIGTERM", "--at", 9], 143, [9]),
         ("plain", ["--signal", "SIGUSR1", "--at", 6], 128 + signal.SIGUSR1, [6]),
         ("workers", ["--signal", "SIGTERM", "--at", 9, "--group"], 143, [9]),
-        ("workers", ["--signal", "SIGINT", "--at", 9, "--group"], -signal.SIGINT, [9]),
+        ("workers", ["--signal", "SIGINT", "--at", 9, "--group"], 1, [9]),
         (
             "slow workers",
             ["--signal", "SIGTERM", "--at", 8, "--group", "--where", "fetch"],
@@ -77,8 +74,16 @@ def test_killed(tmp_path, data, options):
     ],
 )
 def test_signalled(tmp_path, data, options, status, saved):
-    done = launch(tmp_path, "--data", data, *options, status=status)
-    assert done.stdout.split() == ["running", "closed"]
+    output = launch(tmp_path, "--data", data, *options, status=status)
+    assert "closed" in output.splitlines()
+    assert output.endswith("KeyboardInterrupt\n") == ("SIGINT" in options)
     assert saved_at(tmp_path) in saved
     launch(tmp_path, "--data", data)
     assert_identical(outcome(tmp_path), unbroken(data))
+
+
+def test_a_signal_in_mid_fetch_keeps_the_loaders_place(tmp_path):
+    options = ["--signal", "SIGTERM", "--at", 8, "--group", "--where", "fetch"]
+    launch(tmp_path, "--data", "slow loader", *options, status=143)
+    assert "Finding the place" not in launch(tmp_path, "--data", "slow loader")
+    assert_identical(outcome(tmp_path), unbroken("slow loader"))

@@ -1,12 +1,14 @@
 """Nothing is lost: to a crash, a full disk, a damaged file, a second run or a changed setting."""
 
 import copy
+import enum
 import os
 import resource
 import signal
 import subprocess
 import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -201,6 +203,49 @@ def test_resume_false_refuses_an_occupied_folder_but_not_its_own_run(tmp_path):
     with pytest.raises(FileExistsError, match="resume=True"):
         loop.run([1])
     assert loop.run([1], epochs=2, start=first).iteration == 2
+
+
+def test_another_runs_files_are_never_deleted(tmp_path):
+    def train(latest, best, resume, **options):
+        plans = fl.checkpoint(tmp_path / latest, {}, resume=resume), scripted("x", 2, 1)
+        keeping = fl.keep_best(tmp_path / best, {}, "x", mode="min")
+        fl.Loop(echo).run([1], *plans, keeping, **options)
+
+    train("a", "a", False), train("b", "b", False)
+    before, start = names(tmp_path / "b"), fl.latest_checkpoint(tmp_path / "a")
+    for arguments in [("b", "a", False), ("b", "a", True), ("a", "b", True)]:
+        with pytest.raises(FileExistsError, match="of another run"):
+            train(*arguments, epochs=2, start=start)
+    assert names(tmp_path / "b") == before
+
+    torch.save({}, foreign := tmp_path / "a" / files(2)[0])
+    with pytest.warns(fl.LoopWarning, match="not written by fnloop"):
+        run(tmp_path / "a", data=[1], epochs=5, when=EACH(at(3, 4)), keep=1)
+    assert foreign.exists()
+
+
+def test_any_damage_to_the_archives_index_is_noticed_or_harmless(tmp_path):
+    run(tmp_path, epochs=2)
+    sound = (path := fl.latest_checkpoint(tmp_path)).read_bytes()
+    for place in range(len(sound) - 200, len(sound)):
+        path.write_bytes(sound[:place] + bytes([sound[place] ^ 0xFF]) + sound[place + 1 :])
+        with warnings.catch_warnings(action="ignore"):
+            assert torch.load(fl.latest_checkpoint(tmp_path))["__fnloop__"]["iteration"] in (3, 6)
+
+
+class Why(enum.StrEnum):
+    DONE = "done"
+
+
+def test_odd_settings_and_reasons_load_back(tmp_path):
+    for epochs in (1, 2):
+        model = linear()
+        optimizer = SGD([{"params": model.parameters(), "kind": Why.DONE, "home": tmp_path}])
+        pause = fl.on(Events.EPOCH_COMPLETED, lambda m: fl.Suspend(Why.DONE))
+        result = run(tmp_path, pause, state={"m": model, "o": optimizer}, epochs=9)
+        assert result.epoch == epochs
+    with pytest.raises(ValueError, match="'o' is a SGD, whose state a Adam"):
+        run(tmp_path, state={"m": model, "o": Adam(model.parameters())}, changes="apply")
 
 
 SECOND_RUN = """

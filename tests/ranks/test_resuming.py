@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints.job import Augmented
+from checkpoints.test_safety import Holder
 from models import assert_identical, forward_of, noisy
 from ranks.cluster import rank, weights, wrapped
 from torch.utils.data import DataLoader, DistributedSampler
@@ -76,6 +77,39 @@ def orders(folder, epochs):
 def test_a_distributed_sampler_goes_on_with_the_next_epochs_order(two, tmp_path):
     two(orders, tmp_path / "a", 2)
     assert two(orders, tmp_path / "a", 3) == [own[12:] for own in two(orders, tmp_path / "b", 3)]
+
+
+def own_buffer(folder, epochs):
+    buffer = Holder([])
+    saving = fl.checkpoint(folder, {"buffer": buffer}, resume=True)
+    fl.Loop(lambda batch: buffer.value.append(rank())).run([0], saving, epochs=epochs)
+    return buffer.value
+
+
+def test_each_rank_gets_its_own_state_of_a_users_object_back(three, tmp_path):
+    three(own_buffer, tmp_path, 1)
+    assert three(own_buffer, tmp_path, 2) == [[0, 0], [1, 1], [2, 2]]
+
+
+def on_rank_0_only(folder):
+    with pytest.raises(ValueError, match=r"different numbers of checkpoint plans: \[1, 0\]"):
+        fl.Loop(str).run([0], *[fl.checkpoint(folder, {}, resume=True)] * (rank() == 0))
+
+
+def test_a_checkpoint_on_one_rank_only_is_refused(two, tmp_path):
+    two(on_rank_0_only, tmp_path)
+
+
+def sparse(folder):
+    model = wrapped(torch.nn.Embedding(4, 2, sparse=True), "ddp")
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    step = fl.train_step(lambda batch: model(batch).sum(), *state.values())
+    return fl.Loop(step).run([torch.arange(3)], fl.checkpoint(folder, state, resume=True)).iteration
+
+
+def test_where_ddp_cannot_be_exact_it_trains_with_a_warning(three, tmp_path):
+    iterations, (said,) = three(saying, "sparse", tmp_path)[0]
+    assert (iterations, "sparse gradients" in said) == (1, True)
 
 
 def saying(function, *arguments):

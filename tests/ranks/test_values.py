@@ -82,6 +82,15 @@ def test_a_padding_sampler_gets_a_warning(two):
     assert all("repeats 1 of" in said and "fl.loader" in said for said in two(padded))
 
 
+def without_eval_mode():
+    with pytest.warns(fl.LoopWarning, match=r"fl.eval_mode\(model\)"):
+        fl.Loop(torch.mean).run(fl.loader(torch.arange(7.0), 1), fl.mean("x", lambda out: out))
+
+
+def test_an_evaluation_that_is_taken_for_training_gets_a_warning(three):
+    three(without_eval_mode)
+
+
 def trained(kind, sizes, group):
     """`sizes` has, for each rank, those of its batches. One process takes each update whole."""
     torch.manual_seed(0)

@@ -51,9 +51,16 @@ class Custody:
     def find_start(
         self, job: Job, parts: Sequence[AnyPlan], start: posts.Start
     ) -> posts.Found | None:
+        keepers = dict.fromkeys(part for part in parts if isinstance(part, Keeper))
         if ranks.world()[1] > 1:
-            ranks.group()  # Before anything can fail, so that the other ranks hear of it.
-        for keeper in dict.fromkeys(part for part in parts if isinstance(part, Keeper)):
+            # This also connects the ranks before anything can fail, so that all hear of it.
+            counts = [int(count) for (count,) in ranks.exchange([len(keepers)])]
+            if len(set(counts)) > 1:
+                raise ValueError(
+                    f"The ranks have different numbers of checkpoint plans: {counts}. Give every "
+                    "rank the same ones. Each has state to save, and only rank 0 writes."
+                )
+        for keeper in keepers:
             self._posts.append(Post(keeper))
         return posts.find_start(self._posts, job, parts, start)
 
@@ -178,7 +185,7 @@ class Custody:
             post.close()
         for keeper in [k for k in keepers if all(post.keeper is not k for post in self._posts)]:
             self._posts.append(post := Post(keeper))
-            post.refuse_another_runs_files(None)
+            post.refuse_another_runs_files(self._run.job.start.identity, None)
             self._prepare(keeper)
         if not (self._latest() or self._watch.received):
             self._watch.disarm()
@@ -199,7 +206,7 @@ class Custody:
         for post in dict.fromkeys([*first, *best, *chosen]):
             header = {
                 "status": end and end.status.value,
-                "reason": end.reason if end else "it was saved under way",
+                "reason": str(end.reason) if end else "it was saved under way",
                 "limits": attrs.asdict(self._run.job.limits),
                 "data": resuming.description(self._run.job),
                 "settings": post.settings,

@@ -15,7 +15,7 @@ from fnloop._interpreter.keeping.specs import Keeper
 from fnloop._interpreter.result import Result
 from fnloop._language.clock import Limits
 from fnloop._language.plan import AnyPlan
-from fnloop._storage import files, settings, shelves
+from fnloop._storage import files, gradients, settings, shelves
 from fnloop._storage.remote import local_file
 from fnloop._support import ranks
 
@@ -40,6 +40,13 @@ class Post:
             if ranks.world()[0] == 0:
                 stack.enter_context(keeper.store.reserve(self.prefix))
                 self.shelf = shelves.Shelf(keeper.store, self.prefix, keeper.keep)
+            self.unused_gradients = {
+                key: gradients.Unused(each)
+                for key, each in self._optimizers.items()
+                if not keeper.ranking and hasattr(each, "_optimizer_step_post_hooks")
+            }
+            for each in self.unused_gradients.values():
+                stack.callback(each.close)
             self._reservation = stack.pop_all()
 
     def close(self) -> None:
@@ -61,20 +68,24 @@ class Post:
             file = files.read(self.keeper.store.fetch(name), verified=True)
         return file if file and (begun is None or file.ours["iteration"] > begun) else None
 
-    def refuse_another_runs_files(self, begun: int | None) -> None:
-        if not self.entries or self.entries[0].iteration == begun:
+    def refuse_another_runs_files(self, identity: str | None, begun: int | None) -> None:
+        """Those of this very run may stay, unless they are checkpoints beyond its start."""
+        if not (self.shelf and self.entries):
             return
-        found = f"{self.keeper.store} holds {self.entries[0].name} of an earlier run"
-        if not self.keeper.ranking:
+        first, ranking = self.entries[0], self.keeper.ranking
+        in_the_way = not ranking and first.iteration > (begun or 0)
+        if identity and not in_the_way and self.shelf.owner() in (identity, None):
+            return
+        found = f"{self.keeper.store} holds {first.name} of another run"
+        if ranking:
             raise FileExistsError(
-                f"{found}. To carry that on, add the checkpoint before the run, with resume=True. "
-                "To begin anew, name another folder."
-            )
-        if begun is None:
-            raise FileExistsError(
-                f"{found}, which this new one might delete. Name another folder, remove the best "
+                f"{found}, which this one might delete. Name another folder, remove the best "
                 "files, or resume that run with fl.checkpoint(..., resume=True)."
             )
+        raise FileExistsError(
+            f"{found}. To carry that on, add the checkpoint before the run, with resume=True and "
+            "without start=. To begin anew, name another folder."
+        )
 
 
 @attrs.frozen
@@ -94,17 +105,20 @@ def find_start(
     begun = start.iteration if isinstance(start, Result) else None
     begun = file.ours.get("iteration", 0) if file else begun
     owners = [post for post in posts if not post.keeper.ranking] or posts
+    source = None
     for post in posts:
         if post.keeper.resume and (later := post.later_file(begun)):
-            file, begun, owners = later, later.ours["iteration"], [post]
+            file, begun, owners, source = later, later.ours["iteration"], [post], post
             if start is not None:
                 arguments.warn(
                     f"The run resumes from {file.path}, which is ahead of start=. To go back to "
                     "start=, name another folder for the checkpoints."
                 )
+    identity = start._snapshot.identity if isinstance(start, Result) else None
+    identity = files.identity_in(file.ours) if file else identity
     for post in posts:
-        if not post.keeper.resume:
-            post.refuse_another_runs_files(begun)
+        if post is not source:
+            post.refuse_another_runs_files(identity, begun)
     if file is None:
         return Found(start) if isinstance(start, Result) else None
 

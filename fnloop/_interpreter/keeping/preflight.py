@@ -23,6 +23,7 @@ from fnloop._storage import objects, plain
 from fnloop._storage.stores import Folder
 from fnloop._support import ranks, sources, wrappers
 from fnloop._support.reach import reached, schedulers_within, trainers_in
+from fnloop._support.stateful import parameters_of
 
 
 def require_savable(keeper: Keeper, snapshot: Snapshot, data: object) -> None:
@@ -54,11 +55,10 @@ def require_complete(keeper: Keeper, job: Job, parts: Sequence[AnyPlan]) -> None
     if all(isinstance(each, nn.Module | Optimizer | LRScheduler | GradScaler) for each in held):
         saved = {id(p) for each in held if isinstance(each, nn.Module) for p in each.parameters()}
         for key, each in keeper.objects.items():
-            groups = each.param_groups if isinstance(each, Optimizer) else []
-            if groups and saved.isdisjoint(id(p) for group in groups for p in group["params"]):
+            if isinstance(each, Optimizer) and not saved.issuperset(map(id, parameters_of(each))):
                 arguments.warn(
-                    f"The state has the optimizer {key!r} but not the weights that it trains, so "
-                    'a resumed run would not have them. Add them: {"model": model, ...}.'
+                    f"The state has the optimizer {key!r} but not all the weights that it trains, "
+                    'so a resumed run would not have them. Add them: {"model": model, ...}.'
                 )
 
 

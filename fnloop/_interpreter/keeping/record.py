@@ -31,15 +31,17 @@ def encoded(snapshot: Snapshot) -> tuple[Any, plain.Note]:
     fetch([*snapshot.finals.values(), *(e.value for h in snapshot.history.values() for e in h)])
     finals = snapshot.finals.items()
     record = {
+        "identity": snapshot.identity,
         "clock": snapshot.clock._asdict(),
         "phase": snapshot.phase.name,
-        "stopping": snapshot.stopping,
+        "stopping": snapshot.stopping and str(snapshot.stopping),
         "random": _random(snapshot.random),
         "data": {
             "pass": position.number,
             "first_iteration": position.first_iteration,
             "random": _random(position.random),
             "made_with": _random(position.made_with),
+            "first_batch": position.first_batch,
             "finished": position.finished,
             "ended": position.ended,
             "one_shot": position.one_shot is not None,
@@ -70,6 +72,7 @@ def decoded(data: Any, note: plain.Note, known: Iterable[type]) -> Snapshot:
     record = plain.decode(data, note, known=known)
     place = record["data"]
     return Snapshot(
+        identity=record["identity"],
         clock=Clock(**record["clock"]),
         phase=Phase[record["phase"]],
         stopping=record["stopping"],
@@ -79,6 +82,7 @@ def decoded(data: Any, note: plain.Note, known: Iterable[type]) -> Snapshot:
             first_iteration=place["first_iteration"],
             random=_random_from(place["random"]),
             made_with=_random_from(place["made_with"]),
+            first_batch=place["first_batch"],
             finished=place["finished"],
             ended=place["ended"],
             one_shot=object() if place["one_shot"] else None,

@@ -15,7 +15,7 @@ from fnloop._interpreter.keeping.specs import Changes, Lasting
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.snapshot import Snapshot, Status
 from fnloop._language.plan import AnyPlan, Fold
-from fnloop._storage import objects, plain, settings
+from fnloop._storage import gradients, objects, plain, settings
 from fnloop._storage.files import File
 from fnloop._support import ranks, sources
 from fnloop._support.reach import schedulers_within
@@ -38,6 +38,7 @@ def resume(
     snapshot = record.decoded(own["run"], own["note"], known)
     regrouped = len(saved_ranks) != world_size
 
+    _require_same_classes(file, held)
     in_data = _changes_in_data(file.ours["data"], job, regrouped)
     in_settings = {
         key: settings.changes(each, file.ours["settings"][key], _saved_settings(file, key))
@@ -57,6 +58,8 @@ def resume(
         )
 
     _make_lasting_changes(parts, snapshot)
+    if not regrouped:
+        file = objects.with_states(file, own["objects"])
     objects.load(file, {key: each for key, each in held.items() if key in file.contents})
     if changes == "apply":
         for key, found in in_settings.items():
@@ -67,6 +70,9 @@ def resume(
         snapshot = snapshot if rank < len(saved_ranks) else attrs.evolve(snapshot, random=None)
     else:
         _load_own_buffers(own["buffers"], held)
+        for key, saved in own["gradients"].items():
+            if isinstance(owner := held.get(key), Optimizer):
+                gradients.restore(owner, saved)
     if regrouped or in_data:
         snapshot = _on_other_data(snapshot, job)
 
@@ -83,8 +89,18 @@ def description(job: Job) -> dict[str, object]:
     return {
         "length": None if varies else sources.length_of(job.data),
         "epoch_length": job.epoch_length,
-        **({} if varies else getattr(holder, "description", {})),
+        **(holder.settings() if isinstance(holder, sources.Seekable) and not varies else {}),
     }
+
+
+def _require_same_classes(file: File, held: Mapping[str, Stateful]) -> None:
+    for key, before in file.ours["classes"].items():
+        if key in held and (now := type(held[key]).__name__) != before:
+            raise ValueError(
+                f"In {file.path}, {key!r} is a {before}, whose state a {now} cannot take. Use that "
+                "class again. Or start a run in a new folder from the saved weights: "
+                'fl.load_checkpoint(path, {"model": model}).'
+            )
 
 
 def _changes_in_data(saved: Mapping[str, object], job: Job, regrouped: bool) -> list[str]:
@@ -124,7 +140,7 @@ def _load_own_buffers(saved: Mapping[str, Any], held: Mapping[str, Stateful]) ->
 
 def _on_other_data(snapshot: Snapshot, job: Job) -> Snapshot:
     """The rest of the epoch under way is of unknown length, and the data's state may not fit."""
-    portable = getattr(sources.stateful(job.data), "resumes_anywhere", False)
+    portable = isinstance(sources.stateful(job.data), sources.Seekable)
     bookmark = snapshot.position.bookmark if portable or sources.varies(job.data) else None
     return attrs.evolve(
         snapshot,
@@ -134,13 +150,13 @@ def _on_other_data(snapshot: Snapshot, job: Job) -> Snapshot:
 
 
 def _warn_of_other_ranks(before: int, now: int, data: object) -> None:
-    if getattr(sources.stateful(data), "resumes_anywhere", False):
+    if isinstance(sources.stateful(data), sources.Seekable):
         samples = "No sample is repeated or dropped."
     else:
         samples = "In that epoch, samples may be repeated or dropped; fl.loader avoids that."
     if ranks.world()[0] == 0:
         arguments.warn(
             f"The checkpoint is from {before} rank(s), and this run has {now}. No longer exact are "
-            "the random draws, the batches that make up each update, each rank's own buffers, and "
+            "the random draws, the batches that make up each update, each rank's own state, and "
             f"the training metrics of the epoch under way. {samples}"
         )

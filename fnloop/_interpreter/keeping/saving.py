@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from fnloop._interpreter.keeping import record
 from fnloop._interpreter.keeping.posts import Post
@@ -17,6 +19,7 @@ from fnloop._storage.shelves import name_for
 from fnloop._storage.staging import Scribe
 from fnloop._storage.stores import Folder
 from fnloop._support import ranks
+from fnloop._support.digests import digest
 
 
 def staged_write(
@@ -29,7 +32,14 @@ def staged_write(
     keeper, shelf, score = post.keeper, post.shelf, post.asked or 0.0
     iteration = snapshot.clock.iteration
     run, note = record.encoded(snapshot)
-    by_rank = ranks.gather({"run": run, "note": note, "buffers": _own_buffers(keeper)})
+    own = {
+        "run": run,
+        "note": note,
+        "buffers": _own_buffers(keeper),
+        "objects": _own_states(keeper),
+        "gradients": {key: each.copies() for key, each in post.unused_gradients.items()},
+    }
+    by_rank = ranks.gather(own)
     sharded: dict[str, Tensor] = {}
 
     def keep(held: object, tensor: Tensor, path: plain.Path) -> object:
@@ -50,7 +60,13 @@ def staged_write(
         return finish_shards
 
     _drop_repeated_buffers(by_rank, contents)
-    ours = {**header, "iteration": iteration, "notes": notes, "ranks": by_rank}
+    classes = {
+        key: type(held).__name__
+        for key, held in keeper.objects.items()
+        if isinstance(held, Optimizer | LRScheduler)
+    }
+    ours = {**plain.encode(header, ("header",))[0], "classes": classes}
+    ours |= {"iteration": iteration, "notes": notes, "ranks": by_rank}
     metadata: dict[str, object] = {"iteration": iteration, "epoch": snapshot.clock.epoch}
     if keeper.ranking:
         metadata |= {"metric": keeper.ranking.metric, "score": score}
@@ -79,6 +95,27 @@ def _begin_shards(
     # A name of its own, so that saving an iteration again cannot spoil the earlier save.
     folder = ranks.gather(f"{name}{shards.SUFFIX}{secrets.token_hex(4)}")[0]
     return shards.begin_saving(tensors, keeper.store.path / folder)
+
+
+def _own_states(keeper: Keeper) -> dict[str, tuple[object, plain.Note]]:
+    """Of the user's own kinds of object, such as a replay buffer, where it is not rank 0's."""
+    if ranks.world()[1] == 1:
+        return {}
+    states = {
+        key: held.state_dict()
+        for key, held in keeper.objects.items()
+        if not isinstance(held, nn.Module | Optimizer)
+    }
+    sharded: list[object] = []
+
+    def look(tensor: Tensor, path: plain.Path) -> Tensor:
+        sharded.extend(path[:1] * ranks.is_sharded(tensor))
+        return tensor
+
+    digests = {key: digest(plain.encode(state, (key,), look)) for key, state in states.items()}
+    main = ranks.gather(digests)[0]
+    differing = [key for key in states if digests[key] != main[key] and key not in sharded]
+    return {key: plain.encode(states[key], (key,)) for key in differing}
 
 
 def _own_buffers(keeper: Keeper) -> dict[str, dict[str, Tensor]]:
