@@ -55,6 +55,12 @@ def labelled(label: str, fn: T) -> T:
     return fn
 
 
+def quiet(fn: T) -> T:
+    """Promise that a handler gives no command on an iteration, so ranks need not meet after it."""
+    vars(fn)["quiet"] = True
+    return fn
+
+
 def whole(value: object, what: str, example: str, *, least: int | None = 1) -> int:
     bound = "" if least is None else f" of at least {least}"
     message = f"{what} must be a whole number{bound}, got {shown(value)}. For example: {example}"

@@ -28,6 +28,8 @@ class Slot:
     """Its plan's key in the roster, then its place in that plan."""
     label: str
     kind: Literal["handler", "upkeep"]
+    quiet: bool
+    """Whether it never gives a command on an iteration's event."""
     detach: Callable[[], None]
     """Takes this slot's handler off all its events."""
 
@@ -105,6 +107,9 @@ class Channel:
         if self._reads & Reads.EPOCH:
             self._stale = True
             self.wake()
+
+    def loud_filters(self) -> set[Filter]:
+        return {slot.only for slot in self._slots if not slot.quiet}
 
     def select(self, count: int, moment: Moment) -> Stages:
         """The slots that fire at this occurrence, by stage."""

@@ -41,6 +41,10 @@ class Job:
     start: Snapshot
     parent: Moment | None
 
+    @property
+    def is_clocked(self) -> bool:
+        return isinstance(self.step, Clocked)
+
     def step_with(self, clock: Callable[[], Clock]) -> Callable[[object], object]:
         step = self.step
         return (lambda batch: step.fn(batch, clock())) if isinstance(step, Clocked) else step

@@ -195,6 +195,7 @@ class Roster:
         index: int | None = None,
     ) -> None:
         plugged: list[tuple[Channel, Slot]] = []
+        quiet = isinstance(getattr(call, "__self__", None), Folding) or hasattr(call, "quiet")
         call = ranks.alone(call) if member.alone else call
 
         def unplug() -> None:
@@ -209,7 +210,9 @@ class Roster:
             unplug()
 
         for channel, only in where:
-            slot = Slot(call, only, stage, (member.key, next(self._orders)), label, kind, detach)
+            slot = Slot(
+                call, only, stage, (member.key, next(self._orders)), label, kind, quiet, detach
+            )
             plugged.append((channel, slot))
             member.slots.append(slot)
             channel.add(slot)

@@ -39,7 +39,7 @@ class Run:
         self._dispatcher = Dispatcher(self._odometer, self._switchboard, self._roster)
         self._dispatcher.ending = None if start.stopping is None else Stop(start.stopping)
         self._feed = Feed(job.data, job.epoch_length, self._odometer, start.position)
-        self._team = Team(job, self._odometer)
+        self._team = Team(job, self._odometer, self._switchboard)
         self._stepper = Stepper(
             job, self._odometer, self._switchboard, self._dispatcher, self._feed, self._team
         )
@@ -88,11 +88,13 @@ class Run:
 
     def _boundary(self) -> Ending | None:
         """Agree with any other ranks on whether to go on, and take the checkpoints that are due."""
+        if self._team.is_apart(self._phase):
+            return None
         self._switchboard.interrupted = False
         custody, saves = self._custody, self._dispatcher.saves
         own_end = self._end()
         verdict = Verdict(own_end, self._phase, custody.signal, custody.due(saves))
-        end, self._phase, signal, due = self._team.agree(verdict)
+        end, self._phase, signal, due = self._team.agree(verdict, busy=bool(self._roster.inbox))
         if end and end.status is Status.STOPPED:
             self._dispatcher.ending = Stop(end.reason)
         if end and end.status is Status.EXHAUSTED:

@@ -34,7 +34,12 @@ class Stepper:
         self._dispatcher = dispatcher
         self._feed = feed
         self._team = team
-        self._step = job.step_with(odometer.clock)
+        step = job.step_with(odometer.clock)
+        self._step = (
+            step
+            if odometer.frame.setting.world_size == 1
+            else lambda batch: team.count(step(batch))
+        )
         self._during_keys: list[object] = []
         self._left_for_a_signal = False
 
@@ -98,7 +103,7 @@ class Stepper:
         if limits.iterations is not None:
             batches = islice(batches, limits.iterations - self._odometer.iteration)
         if self._team.in_step:
-            self._switchboard.interrupt()  # Ranks agree at every boundary.
+            self._switchboard.interrupt()  # Each boundary may be a meeting.
             return self._team.next_batch(batches)
         return batches if self._odometer.samples is None else self._counted(batches, limits.samples)
 

@@ -8,8 +8,10 @@ from typing import NamedTuple
 from fnloop._interpreter.channel import Channel, Tally
 from fnloop._interpreter.odometer import Odometer
 from fnloop._language.events import ITERATION_EVENTS, Events, Improvement, Publication, Trigger
+from fnloop._language.filters import NEVER
 from fnloop._language.moments import Emitted, Moment, Published
 from fnloop._language.ranking import is_better
+from fnloop._language.schedules import EverySeconds
 
 
 class Queued(NamedTuple):
@@ -75,6 +77,17 @@ class Switchboard:
         for channel in (*self._channels.values(), self.around):
             by_iteration = channel.event in ITERATION_EVENTS
             channel.begin_epoch(self._odometer.iteration if by_iteration else channel.count)
+
+    def next_command(self) -> tuple[int, bool]:
+        """The first iteration at which a handler may give one, and whether time may bring one."""
+        following, base = self._odometer.iteration + 1, self._odometer.frame.epoch_base
+        filters = {
+            f for each in (self.started, self.around, self.completed) for f in each.loud_filters()
+        }
+        counts = [
+            f._next(following, base, True) for f in filters if not isinstance(f, EverySeconds)
+        ]
+        return min(counts, default=NEVER), len(counts) < len(filters)
 
     def wake(self) -> None:
         """Have the run look up from its steps. Another thread may call this."""

@@ -1,22 +1,29 @@
-"""Keeping the ranks of a run in step. With one process, nothing here does anything."""
+"""Keeping the ranks of a run in step. With one process, nothing here does anything.
+
+Ranks that train meet after every iteration in which a handler of any rank may give a command.
+Between those they meet about ten times a second, for signals and the time: waiting for each other
+on every short step would cost a tenth of it.
+"""
 
 import functools
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Final, NamedTuple
 
 import torch
 from torch.utils.data import DistributedSampler
 
 from fnloop import _arguments as arguments
-from fnloop._interpreter.job import Job
+from fnloop._interpreter.job import Job, limit_reached
 from fnloop._interpreter.odometer import Odometer
 from fnloop._interpreter.snapshot import Ending, Phase, Status
+from fnloop._interpreter.switchboard import Switchboard
 from fnloop._support import ranks, sources
 from fnloop._support.reach import trainers_in
 
 _NOTHING: Final = object()
 _BY_PRIORITY: Final = (None, Status.FINISHED, Status.EXHAUSTED, Status.SUSPENDED, Status.STOPPED)
+_SECONDS_APART: Final = 0.1
 
 
 class Verdict(NamedTuple):
@@ -30,9 +37,10 @@ class Verdict(NamedTuple):
 
 
 class Team:
-    def __init__(self, job: Job, odometer: Odometer) -> None:
+    def __init__(self, job: Job, odometer: Odometer, switchboard: Switchboard) -> None:
         self._job = job
         self._odometer = odometer
+        self._switchboard = switchboard
         self.rank, self._size = ranks.world()
         self.in_step = False
         """Whether the ranks train, and so take each iteration together."""
@@ -42,6 +50,10 @@ class Team:
         """Whether it measures with gradients on, but with no optimizer in sight."""
         self._length_holds = False
         """Whether every rank is sure to have a batch until the epoch's agreed length."""
+        self._sizes: Callable[[], list[int]] | None = None
+        """Of the batches under way, until they are counted."""
+        self._last_met = (odometer.iteration, 0.0)
+        self._next_meeting = 0
 
     def open(self, *, measures: bool) -> None:
         if self._size > 1:
@@ -52,6 +64,7 @@ class Team:
             _warn_of_padding(self._job.data)
 
     def give_up(self, error: BaseException) -> None:
+        self._sizes = None
         if self._size > 1:
             ranks.give_up(error)
 
@@ -67,8 +80,8 @@ class Team:
         return None if min(lengths) < 0 else int(min(lengths))
 
     def next_batch(self, batches: Iterator[object]) -> Iterator[object]:
-        """One batch if every rank has one, with the samples of all counted."""
-        odometer = self._odometer
+        """One batch, if every rank has one."""
+        odometer, board = self._odometer, self._switchboard
         batch = next(batches, _NOTHING)
         if self._length_holds:
             if odometer.epoch_iteration == odometer.frame.epoch_length:
@@ -82,14 +95,76 @@ class Team:
         if counted or not self._length_holds:
             size = -1 if batch is _NOTHING else self._job.size_of(batch) if counted else 0
             sizes = ranks.exchange_sizes(size, batch if counted else None, self._job.size)
-            if min(sizes) < 0:
-                if max(sizes) >= 0:
+            if not self._length_holds and min(sizes()) < 0:
+                if max(sizes()) >= 0:
                     self._cut_short()
                 return
-            if odometer.samples is not None:
-                odometer.size = size
-                odometer.samples += sum(sizes)
+            if counted:
+                odometer.size, self._sizes = size, sizes
+            # Unless something can see the clock first, the sizes travel during the step.
+            if (
+                self._job.is_clocked
+                or odometer.iteration >= min(board.started.due, board.around.due) - 1
+            ):
+                self.count(None)
         yield batch
+
+    def count(self, output: object) -> object:
+        """Add all ranks' samples to the clock. A step's output passes through."""
+        if self._sizes is not None:
+            self._odometer.samples = (self._odometer.samples or 0) + sum(self._sizes())
+            self._sizes = None
+        return output
+
+    def is_apart(self, phase: Phase) -> bool:
+        """Whether this boundary passes without a meeting."""
+        return (
+            self._odometer.iteration < self._next_meeting
+            and phase is Phase.IN_EPOCH
+            and not limit_reached(self._job.limits, self._odometer.clock(), in_epoch=True)
+        )
+
+    def agree(self, own: Verdict, *, busy: bool) -> Verdict:
+        """`busy` says that the next iteration brings changes which cannot be foreseen."""
+        if self._size == 1:
+            return own
+        if self.evaluating and own.phase is Phase.IN_EPOCH and not own.end:
+            return own._replace(signal=0, saves=0)
+        priority = _BY_PRIORITY.index(own.end and own.end.status)
+        due, timed = (0, False) if busy else self._switchboard.next_command()
+        row = [priority, own.phase is Phase.EPOCH_OVER, own.signal, own.saves, due, timed]
+        rows = ranks.exchange([*row, self._odometer.own_seconds()])
+        priorities, overs, signals, saves, dues, timeds, seconds = zip(*rows, strict=True)
+        status, end = _BY_PRIORITY[int(max(priorities))], None
+        # An epoch that is over on any rank completes on all, before a limit ends the run.
+        if status in (Status.STOPPED, Status.SUSPENDED) or (status and not any(overs)):
+            end = ranks.gather(own.end)[priorities.index(max(priorities))]
+        phase = Phase.EPOCH_OVER if any(overs) else own.phase
+        if self.in_step:
+            self._part(phase, seconds[0], int(min(dues)), timed=any(timeds))
+        return Verdict(
+            end, phase, int(max(signals)), functools.reduce(operator.or_, map(int, saves))
+        )
+
+    def _part(self, phase: Phase, seconds: float, due: int, *, timed: bool) -> None:
+        """Set the clock to rank 0's, and fix the next meeting, from what all ranks know."""
+        odometer = self._odometer
+        iteration, (earlier, then) = odometer.iteration, self._last_met
+        self._last_met = (iteration, seconds)
+        pace = max(seconds - then, 1e-9) / max(iteration - earlier, 1)
+        # The pace is trusted only as the run grows.
+        apart = min(int(_SECONDS_APART / pace), (iteration - self._job.start.clock.iteration) // 10)
+        stepping = phase is Phase.IN_EPOCH and iteration > earlier
+        # A filter of time can hold only just after the clock moves, which then takes a meeting.
+        if not (
+            timed
+            and stepping
+            and apart > 1
+            and seconds - odometer.clock().seconds < _SECONDS_APART / 2
+        ):
+            odometer.hold_at(seconds)
+            due = 0 if timed else due
+        self._next_meeting = min(iteration + apart, due) if stepping else 0
 
     def _cut_short(self) -> None:
         if self._may_evaluate:
@@ -98,25 +173,6 @@ class Team:
                 "The epoch ends with the rank that has the fewest batches, as in training. If this "
                 "is an evaluation, add fl.eval_mode(model) to it, so that every sample counts."
             )
-
-    def agree(self, own: Verdict) -> Verdict:
-        if self._size == 1:
-            return own
-        if self.evaluating and own.phase is Phase.IN_EPOCH and not own.end:
-            return own._replace(signal=0, saves=0)
-        priority = _BY_PRIORITY.index(own.end and own.end.status)
-        over = own.phase is Phase.EPOCH_OVER
-        rows = ranks.exchange([priority, over, own.signal, own.saves, self._odometer.own_seconds()])
-        priorities, overs, signals, saves, seconds = zip(*rows, strict=True)
-        if self.in_step:
-            self._odometer.hold_at(seconds[0])
-        status, end = _BY_PRIORITY[int(max(priorities))], None
-        # An epoch that is over on any rank completes on all, before a limit ends the run.
-        if status in (Status.STOPPED, Status.SUSPENDED) or (status and not any(overs)):
-            end = ranks.gather(own.end)[priorities.index(max(priorities))]
-        phase = Phase.EPOCH_OVER if any(overs) else own.phase
-        due = functools.reduce(operator.or_, map(int, saves))
-        return Verdict(end, phase, int(max(signals)), due)
 
 
 def _warn_of_padding(data: object) -> None:

@@ -53,4 +53,5 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
         | Events.EPOCH_COMPLETED
         | Events.COMPLETED
     )
-    return plan(kept, on(when, arguments.labelled(name, keep), stage=Stage.MEASURE, publishes=name))
+    handler = arguments.quiet(arguments.labelled(name, keep))
+    return plan(kept, on(when, handler, stage=Stage.MEASURE, publishes=name))

@@ -61,7 +61,7 @@ def _updating(
     average: nn.Module, when: Trigger[Moment], update: Callable[[Moment], None]
 ) -> Plan[object, object]:
     vars(update)["updates"] = [average]  # So that a checkpoint notices if it is left out.
-    return on(when, arguments.labelled("ema", update), stage=Stage.UPDATE)
+    return on(when, arguments.quiet(arguments.labelled("ema", update)), stage=Stage.UPDATE)
 
 
 def _require_twins(model: nn.Module, average: nn.Module) -> None:

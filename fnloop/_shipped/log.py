@@ -97,7 +97,12 @@ def log(
     reads = [name for probe in metrics for name in probe.names]
     parts: list[Plan[object, object]] = [
         upkeep,
-        on(when, arguments.labelled(label, measure), stage=Stage.REPORT, reads=reads),
+        on(
+            when,
+            arguments.quiet(arguments.labelled(label, measure)),
+            stage=Stage.REPORT,
+            reads=reads,
+        ),
     ]
     if metrics:
         parts.append(on(published(), arguments.labelled(label, write_final), stage=Stage.REPORT))

@@ -74,7 +74,7 @@ def metric(
         return None
 
     when = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
-    handler = arguments.labelled(name, measure)
+    handler = arguments.quiet(arguments.labelled(name, measure))
     return plan(held, on(when, handler, stage=Stage.MEASURE, publishes=name))
 
 

@@ -64,7 +64,7 @@ def progress(
         | Events.EPOCH_COMPLETED
         | Events.COMPLETED
     )
-    handler = arguments.labelled("progress", show)
+    handler = arguments.quiet(arguments.labelled("progress", show))
     return plan(display, on(when, handler, stage=Stage.REPORT, reads=metrics))
 
 

@@ -37,7 +37,7 @@ def schedule(
         if metric is not None:
             raise TypeError(f"{kind} takes no metric. Drop metric=, or use ReduceLROnPlateau.")
         step = arguments.labelled(f"schedule {kind}", lambda moment: scheduler.step())
-        return on(when, step, name=name, stage=Stage.UPDATE)
+        return on(when, arguments.quiet(step), name=name, stage=Stage.UPDATE)
     if metric is None:
         raise TypeError(f"{kind} needs the name of the metric to watch. For example: {example}")
     label = name or f"schedule {metric}"

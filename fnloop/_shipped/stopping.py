@@ -13,6 +13,7 @@ from fnloop._language.moments import AfterStep, Moment, Published
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import fold, on, scope
 from fnloop._language.ranking import is_better
+from fnloop._language.schedules import every
 from fnloop._support.outputs import Amount, WithLoss, amount, loss_of
 
 O = TypeVar("O")
@@ -71,7 +72,8 @@ def time_limit(seconds: float) -> Plan[object, object]:
         late = moment.seconds >= moment.resource(deadline)
         return Suspend(f"reached the time limit of {seconds:g} seconds") if late else None
 
-    when = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED
+    # Only when the clock has moved, so that several ranks need not meet after every step.
+    when = Events.ITERATION_COMPLETED(every(seconds=1e-3)) | Events.EPOCH_COMPLETED
     return plan(deadline, on(when, arguments.labelled("time_limit", check)))
 
 

@@ -42,7 +42,8 @@ def throughput(*, samples: bool = True) -> Plan[object, object]:
         if moment.world_size > 1 and torch.is_grad_enabled():
             # Ranks that train show the time that they agreed on before this step.
             counts = max(first[1:], marks[2][1:]) if marks else first[1:]
-            return first, (now[0], *counts), now
+            still = marks and marks[1][0] == now[0] and marks[0] == first
+            return first, marks[1] if still else (now[0], *counts), now
         return first, now
 
     def rates(marks: tuple[_Mark, ...]) -> dict[str, float]:

@@ -55,7 +55,7 @@ class TrainStep(Generic[B, O]):
         if isinstance(batch, Group):
             output = self._accumulate(batch)
         else:
-            output = self._backward(batch, self._weight(batch) if self._parallel else 1)
+            output = self._backward(batch, 1, self._weighing(batch) if self._parallel else None)
         self._update()
         return output
 
@@ -64,7 +64,7 @@ class TrainStep(Generic[B, O]):
         sizes = counted or [int((self.size_of or default_size)(batch)) for batch in group]
         total = sum(sizes) or 1
         shares = [size / total for size in sizes]
-        weight = self._weight(group, sum(sizes)) if self._parallel else 1
+        weighing = self._weighing(group, sum(sizes)) if self._parallel else None
         if (
             self._sharded
             and ranks.world()[1] > 1
@@ -74,7 +74,9 @@ class TrainStep(Generic[B, O]):
                 "A sharded model needs groups of as many batches on every rank. Use fl.loader, "
                 "which gives the ranks equal numbers of batches."
             )
-        *earlier, last = [(batch, s * weight) for batch, s in zip(group, shares, strict=True)]
+        *earlier, last = [
+            (batch, share, weighing) for batch, share in zip(group, shares, strict=True)
+        ]
         with wrappers.without_gradient_sync(self._model) if self._parallel else nullcontext():
             outputs = [self._backward(*each) for each in earlier]
         outputs.append(self._backward(*last))
@@ -82,23 +84,25 @@ class TrainStep(Generic[B, O]):
         group.report(outputs, output)
         return output
 
-    def _weight(self, batch: Any, size: int | None = None) -> float:
-        """This rank's weight in the average of gradients, so that it is the joined batch's."""
+    def _weighing(self, batch: Any, size: int | None = None) -> Callable[[], float] | None:
+        """Gives this rank's weight in the joined batch, once the others' sizes have arrived."""
         rank, world_size = ranks.world()
         if world_size == 1:
-            return 1
+            return None
         sizes = ranks.sizes_of(batch, self.size_of)
         if sizes is None:
             if size is None:
                 size = self.size_of(batch) if self.size_of else _size_if_clear(batch)
             sizes = ranks.exchange_sizes(int(size))
-        return sizes[rank] * world_size / (sum(sizes) or 1)
+        return lambda: sizes()[rank] * world_size / (sum(sizes()) or 1)
 
-    def _backward(self, batch: B, weight: float) -> O:
+    def _backward(self, batch: B, weight: float, weighing: Callable[[], float] | None) -> O:
         output = self._forward(batch)
         loss = loss_of(output)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise _unusable(loss)
+        if weighing is not None:
+            weight *= weighing()
         if weight != 1:
             loss = loss * weight
         # The mean over a batch of size 0 is NaN, but other ranks wait for this backward pass.

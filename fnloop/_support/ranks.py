@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Literal, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Literal, ParamSpec, TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -20,8 +20,11 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 T = TypeVar("T")
 
+Sizes: TypeAlias = Callable[[], list[int]]
+"""Waits for each rank's size of its batch."""
+
 _alone = ContextVar("fnloop.alone", default=False)
-_latest_sizes = ContextVar[tuple[int, int, list[int] | None]]("fnloop.sizes", default=(0, 0, None))
+_latest_sizes = ContextVar[tuple[int, int, Sizes | None]]("fnloop.sizes", default=(0, 0, None))
 _groups: dict[str, tuple[object, dist.ProcessGroup]] = {}
 """By purpose: the default group that it was made under, and ours."""
 
@@ -84,21 +87,37 @@ def gather_on(among: dist.ProcessGroup, value: T) -> list[T]:
 
 def exchange(row: Sequence[float]) -> list[list[float]]:
     """Each rank's row of numbers, by rank. Far cheaper than `gather`."""
+    return _begin_exchange(row)()
+
+
+def _begin_exchange(row: Sequence[float]) -> Callable[[], list[list[float]]]:
     mine = torch.tensor(row, dtype=torch.float64, device="cpu")
-    with _hearing_of_failures():
-        rows = mine.new_empty(group().size(), len(row))
-        dist.all_gather([*rows], mine, group=group())
-    return cast("list[list[float]]", rows.tolist())
+    rows = mine.new_empty(group().size(), len(row))
+    work = dist.all_gather([*rows], mine, group=group(), async_op=True)
+
+    def result() -> list[list[float]]:
+        nonlocal work
+        if work is not None:
+            waiting, work = [work], None  # It would keep the group's connections open.
+            with _hearing_of_failures():
+                waiting.pop().wait()
+        return cast("list[list[float]]", rows.tolist())
+
+    return result
 
 
-def exchange_sizes(size: int, batch: object = None, counter: object = None) -> list[int]:
-    """Each rank's size of its batch. The step can ask again with `sizes_of`, at no cost."""
-    sizes = [int(size) for (size,) in exchange([size])]
+def exchange_sizes(size: int, batch: object = None, counter: object = None) -> Sizes:
+    """Send off this rank's size of its batch. The step can share the answer, with `sizes_of`."""
+    rows = _begin_exchange([size])
+
+    def sizes() -> list[int]:
+        return [int(each) for (each,) in rows()]
+
     _latest_sizes.set((id(batch), id(counter), sizes))
     return sizes
 
 
-def sizes_of(batch: object, counter: object) -> list[int] | None:
+def sizes_of(batch: object, counter: object) -> Sizes | None:
     """What the loop has just exchanged for this batch, unless another counter is wanted."""
     known, counted_by, sizes = _latest_sizes.get()
     _latest_sizes.set((0, 0, None))
@@ -107,6 +126,7 @@ def sizes_of(batch: object, counter: object) -> list[int] | None:
 
 def give_up(error: BaseException) -> None:
     """Leave word of this rank's error and hang up, so that no rank waits for this one."""
+    _latest_sizes.set((0, 0, None))
     if "agreeing" in _groups:
         with suppress(RuntimeError, ValueError):  # The store may have gone with its rank.
             told = f"Rank {dist.get_rank()} raised {type(error).__name__}: {error}"

@@ -8,6 +8,8 @@ from torch.nn.functional import cross_entropy
 
 import fnloop as fl
 
+STEPS = 400
+
 
 def on_a_rank():
     torch.manual_seed(0)
@@ -25,17 +27,17 @@ def on_a_rank():
             step(batch)
 
     def batches(size):
-        return [(torch.randn(size, 64), torch.randint(10, (size,)))] * 20
+        return [(torch.randn(size, 64), torch.randint(10, (size,)))] * STEPS
 
     size = 1000
     for _ in range(4):  # Towards 10 ms on this machine.
-        seconds = torch.tensor(timed(lambda size=size: bare(batches(size))) / 20)
+        seconds = torch.tensor(timed(lambda size=size: bare(batches(size)[:20])) / 20)
         torch.distributed.broadcast(seconds, 0)
         size = round(size * 0.010 / seconds.item())
     data = batches(size)
     shipped = fl.Loop(fl.train_step(fl.supervised(model, cross_entropy), model, optimizer))
     return in_turns(
-        31,
+        5,
         bare=lambda: lambda: bare(data),
         agreeing=lambda: lambda: fl.Loop(step).run(data),
         weighing=lambda: lambda: shipped.run(data, fl.mean("loss", lambda out: out.loss)),
@@ -48,6 +50,6 @@ def main():
         seconds = cluster(on_a_rank)[0]
     finally:
         cluster.close()
-    step = f"to {median(seconds['bare']) / 20 * 1e3:.1f} ms"
+    step = f"to {median(seconds['bare']) / STEPS * 1e3:.1f} ms"
     report("Agreement of two ranks", f"{ratio(seconds, 'agreeing', 'bare') - 1:+.1%} {step}", "5%")
     report("  with train_step and a mean", f"{ratio(seconds, 'weighing', 'bare') - 1:+.1%} {step}")

@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.utils.data import TensorDataset
 
 import fnloop as fl
 from fnloop import Events, at, every, probes, sinks
+from fnloop._support import ranks
 from fnloop.testing import FakeTimer
 
 EACH = Events.ITERATION_COMPLETED
@@ -87,6 +89,42 @@ def by_different_clocks():
 
 def test_time_is_rank_0s(two):
     assert two(by_different_clocks) == [([4, 7], 8, 8)] * 2
+
+
+def long_run(folder):
+    """Long enough for the ranks to pass most boundaries without meeting."""
+    timer, meetings, exchange = FakeTimer(), [], ranks.exchange
+    loop, evaluator, model, optimizer = ddp_loop(timer=timer)
+
+    def step(batch):
+        timer.advance(0.001 * (1 + rank()))
+        if next(steps) == 555 + 96 and rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return loop.step(batch)
+
+    steps, quick = itertools.count(1), fl.Loop(step, timer=timer).using(loop.plan)
+    when = EACH(every(seconds=0.2))
+    plans = [fl.evaluate("val", evaluator, [BATCH], model=model, when=when)]
+    if rank() == 1:
+        plans.append(fl.on(EACH(at(333)), lambda m: fl.EndEpoch()))
+        plans.append(fl.on(EACH(at(555)), lambda m: fl.Stop()))
+    with mock.patch.object(ranks, "exchange", lambda row: meetings.append(1) or exchange(row)):
+        result = quick.run([BATCH] * 1000, *plans, epochs=2)
+    saving = fl.checkpoint(folder, {"model": model, "optimizer": optimizer}, resume=True)
+    with pytest.raises(SystemExit):
+        quick.run([BATCH] * 1000, saving)
+    evaluated = [point.iteration for point in result.history["val/loss"]]
+    return summary(result)[2], result.samples, evaluated, len(meetings)
+
+
+def test_ranks_meet_rarely_in_a_long_run_but_on_time_for_commands(two, tmp_path):
+    first, second = two(long_run, tmp_path)
+    ends, samples, evaluated, meetings = first
+    assert first == second
+    assert (ends, samples) == ([333, 555], 555 * 8)
+    assert evaluated == [pytest.approx(250, abs=50), pytest.approx(450, abs=50)]
+    assert meetings < 200
+    assert 96 <= torch.load(fl.latest_checkpoint(tmp_path))["__fnloop__"]["iteration"] <= 106
 
 
 def failing(how):
