@@ -104,7 +104,7 @@ class Channel:
 
     def begin_epoch(self, occurrences: int) -> None:
         self.epoch_base = occurrences
-        if self._reads & Reads.EPOCH:
+        if self._gates and self._reads & Reads.EPOCH:
             self._stale = True
             self.wake()
 

@@ -6,12 +6,12 @@ from itertools import islice
 from typing import Final
 
 from fnloop import _arguments as arguments
-from fnloop._interpreter.board import Board, readings_of
+from fnloop._interpreter.board import Board, running_in
 from fnloop._interpreter.job import Job
 from fnloop._interpreter.snapshot import Phase
 from fnloop._language.clock import Tick
 from fnloop._language.events import ITERATION_EVENTS, Events, Improvement, Publication, Trigger
-from fnloop._language.filters import AllOf, AnyOf, Filter, Reads, candidates, never
+from fnloop._language.filters import AllOf, AnyOf, Filter, Reads, always, candidates, never
 from fnloop._language.moments import Moment
 from fnloop._language.plan import AnyPlan, Handler, triggers_of
 from fnloop._language.schedules import EverySamples, EverySeconds, PerEpoch
@@ -69,7 +69,7 @@ def at_the_end(parts: Sequence[AnyPlan], board: Board) -> None:
                     f"{known} Correct the name, or have what publishes it fire before the end."
                 )
         for name in part.reads if isinstance(part, Handler) else ():
-            seen = [*board.finals(), *readings_of(board.ledger).running]
+            seen = [*board.finals(), *running_in(board.live)]
             missing = not any(_within(metric, name) for metric in seen)
             if missing and not _near_miss(name, _declared(parts)):
                 arguments.warn(f"{part!r} shows the metric {name!r}, never published. {known}")
@@ -115,6 +115,9 @@ def _misspelt(part: AnyPlan, name: str, near: str, declared: Iterable[str]) -> s
 
 def _problem_with(when: Trigger[Moment], job: Job) -> str | None:
     events = when.events
+    unfiltered = all(only is always for only in events.values())
+    if unfiltered and Events.EPOCH_COMPLETED not in events:
+        return None
     for only in events.values():
         if (mixed := _clock_and_count(only)) is not None:
             return (

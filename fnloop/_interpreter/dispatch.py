@@ -53,7 +53,9 @@ class Dispatcher:
             for slot in stage:
                 try:
                     reply = slot.call(moment)
-                    if reply is not None:
+                    if reply is CHANGED:
+                        moment = moment._showing(self._board.ledger)
+                    elif reply is not None:
                         moment = self._obey(slot, reply, moment)
                 except BaseException as error:
                     note(error, f"raised in {self._culprit(slot, moment)}")
@@ -137,9 +139,8 @@ class Dispatcher:
             self._switchboard.depth = 0
 
     def _obey(self, slot: Slot, reply: object, moment: Moment) -> Moment:
-        if reply is not CHANGED:
-            for command in reply if isinstance(reply, tuple) else (reply,):
-                self._carry_out(slot.detach, command)
+        for command in reply if isinstance(reply, tuple) else (reply,):
+            self._carry_out(slot.detach, command)
         return self._renewed(moment)
 
     def _carry_out(self, detach: Callable[[], None], command: object) -> None:

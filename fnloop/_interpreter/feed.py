@@ -10,7 +10,7 @@ import attrs
 
 from fnloop._interpreter.odometer import Odometer
 from fnloop._support import sources
-from fnloop._support.randomness import RandomState, kept_random_state
+from fnloop._support.randomness import NO_DRAWS, RandomState, kept_random_state
 from fnloop._support.replay import batch_digest, replayed
 from fnloop._support.stateful import Stateful
 
@@ -188,7 +188,8 @@ class Feed:
     def _current(self) -> Iterator[object]:
         if self._pass is not None:
             return self._pass
-        random = RandomState.capture(sources.generators_of(self._data))
+        fixed = type(self._data) in (list, tuple, range)
+        random = NO_DRAWS if fixed else RandomState.capture(sources.generators_of(self._data))
         self.position = attrs.evolve(self.position, random=random)
         batches = iter(self._data)
         if self.notes_first_batches and sources.stateful(self._data) is None:

@@ -29,7 +29,10 @@ class Folding:
         self._store(self._state, running=self._running)
 
     def fold(self, moment: Moment) -> object:
-        self._store(self._spec.fn(self._state, moment), running=True)
+        spec = self._spec
+        self._state = state = spec.fn(self._state, moment)
+        self._running = True
+        self._board.put(spec, (state, True))
         return CHANGED if isinstance(moment, BeforeStep) else self.finalise(moment)
 
     def finalise(self, moment: Moment) -> object:

@@ -12,7 +12,6 @@ from fnloop._interpreter.board import readings_of
 from fnloop._interpreter.snapshot import Snapshot, Status
 from fnloop._language import ledger as ledgers
 from fnloop._language.clock import Clock
-from fnloop._language.ledger import Ledger
 from fnloop._language.moments import Readings
 from fnloop._language.plan import Fold, Resource
 from fnloop._language.ranking import is_better
@@ -36,7 +35,7 @@ class Result:
     status: Status
     reason: str
     _snapshot: Snapshot
-    _ledger: Ledger
+    _ledger: dict[object, object]
     _readings: Readings = attrs.field(
         init=False, default=attrs.Factory(lambda self: readings_of(self._ledger), takes_self=True)
     )

@@ -2,6 +2,8 @@
 
 from contextlib import ExitStack
 
+import torch
+
 from fnloop import _arguments as arguments
 from fnloop._interpreter import check
 from fnloop._interpreter.board import Board, Reader
@@ -143,13 +145,15 @@ class Run:
 
     def _snapshot(self) -> Snapshot:
         ending = self._dispatcher.ending
+        # An evaluation's draws are undone anyway.
+        fleeting = self._job.parent is not None and not torch.is_grad_enabled()
         return Snapshot(
             identity=self._job.start.identity,
             clock=self._odometer.clock(),
             phase=self._phase,
             stopping=ending.reason if isinstance(ending, Stop) else None,
             position=self._feed.place(),
-            random=RandomState.capture(sources.generators_of(self._job.data)),
+            random=None if fleeting else RandomState.capture(sources.generators_of(self._job.data)),
             tallies=self._switchboard.tallies(),
             folds=self._roster.folds(),
             scopes=self._scopes.states(),
@@ -160,7 +164,7 @@ class Run:
 
 
 def _setting(job: Job, scopes: Scopes) -> Setting:
-    rank, world_size = ranks.world()
+    (rank, world_size), reader = ranks.world(), Reader()
     return Setting(
         limits=job.limits,
         rank=rank,
@@ -169,7 +173,8 @@ def _setting(job: Job, scopes: Scopes) -> Setting:
         step=job.step,
         data=job.data,
         size_of=job.size_of,
-        read=Reader(),
+        read=reader.readings,
+        read_running=reader.running,
         gather=ranks.gather,
         scopes=scopes,
     )

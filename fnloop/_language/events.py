@@ -114,8 +114,10 @@ class _Bare(Trigger[M_co]):
         return {self: always}
 
 
-@attrs.frozen(repr=False)
+@attrs.frozen(repr=False, eq=False)
 class BuiltIn(_Bare[M_co]):
+    """There is one of each, copies included, so identity is its value."""
+
     name: str
 
     def __repr__(self) -> str:

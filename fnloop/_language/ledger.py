@@ -21,11 +21,13 @@ Folded: TypeAlias = tuple[object, bool]
 
 
 def flattened(ledger: Ledger) -> dict[object, object]:
+    if isinstance(ledger, dict):
+        return ledger
     changes = []
     while isinstance(ledger, tuple):
         changes.append(ledger[:2])
         ledger = ledger[2]
-    return ledger | dict(reversed(changes)) if changes else ledger
+    return ledger | dict(reversed(changes))
 
 
 def state(ledger: Ledger, fold: Fold[T, Never, Never]) -> T:

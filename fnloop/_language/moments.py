@@ -27,7 +27,6 @@ class Readings(NamedTuple):
     """The published values in one version of the ledger."""
 
     metrics: Mapping[str, float]
-    running: Mapping[str, float]
     results: Mapping[str, object]
 
 
@@ -43,6 +42,7 @@ class Setting:
     data: object
     size_of: Callable[[object], int]
     read: Callable[[Ledger], Readings]
+    read_running: Callable[[Ledger], Mapping[str, float]]
     gather: Callable[[Any], list[Any]]
     scopes: object
     """The run's open scopes, through which an inner run shares the keyed ones."""
@@ -168,7 +168,7 @@ class Moment:
     @property
     def running(self) -> Mapping[str, float]:
         """Those of `metrics` that are not final yet."""
-        return self._frame.setting.read(self._ledger).running
+        return self._frame.setting.read_running(self._ledger)
 
     @property
     def results(self) -> Mapping[str, object]:
@@ -185,7 +185,11 @@ class Moment:
 
     def resource(self, scope: Resource[T, Never], /) -> T:
         """The value of a `scope`, or of a `during` on an iteration that it chose."""
-        return ledgers.resource(self._ledger, scope)
+        ledger = self._ledger
+        if type(ledger) is dict and scope in ledger:  # The usual case, on every iteration.
+            value: T = ledger[scope]  # type: ignore[assignment]  # a ledger's values are untyped
+            return value
+        return ledgers.resource(ledger, scope)
 
 
 class BeforeStep(Moment, Generic[B_co]):

@@ -63,15 +63,15 @@ def smoothed(
 ) -> Plan[Any, Any]:
     """An exponential running average of `fn(output)`, from the first value on and across epochs."""
     example = 'fl.smoothed("loss", lambda out: out.loss, decay=0.9)'
-    measure = selector(name, fn, with_batch, example)
+    selector(name, fn, with_batch, example)
     decay = arguments.real(decay, "decay", example, least=0, below=1)
     source = repr(name)
 
     def blend(average: Amount | None, moment: AfterStep[object, object]) -> Amount | None:
         for part in moment.parts:
-            if moment.samples is not None and not part.size:
+            if part.samples is not None and not part.size:
                 continue
-            value = amount(measure(part.batch, part.output), source)
+            value = amount(fn(part.batch, part.output) if with_batch else fn(part.output), source)
             average = value if average is None else decay * average + (1 - decay) * value
         return average
 

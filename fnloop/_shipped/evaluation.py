@@ -118,7 +118,8 @@ def _evaluating(
             if module.training != training:
                 module.train(training)
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                module.training = training
 
 
 def _modules(models: object) -> tuple[nn.Module, ...]:

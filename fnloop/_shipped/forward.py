@@ -51,6 +51,16 @@ def supervised(
                 "write the forward function yourself and wrap it in fl.on_device(forward, device)."
             )
         x, y = batch
+        if (
+            autocast is None
+            and anchor is not None
+            and anchor.is_cpu
+            and type(x) is Tensor is type(y)
+            and x.is_cpu
+            and y.is_cpu
+        ):
+            prediction = model(x)  # Here the step may be so short that the rest would show.
+            return tuple.__new__(Supervised, (loss_fn(prediction, y), prediction, y))
         if anchor is None or anchor.is_meta:
             device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
         else:

@@ -86,7 +86,8 @@ def log(
                 arguments.instance(found, Iterable, "What a probe returns", "records", _RECORDS)
                 raise
         if line.outlets:
-            line.write(step_of(moment), records, stem, moment.seconds)
+            step = moment.iteration if axis == "iterations" and not line.nested else step_of(moment)
+            line.write(step, records, stem, moment.seconds)
 
     def write_final(moment: Published) -> None:
         line = moment.resource(held)

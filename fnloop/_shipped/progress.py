@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Final, NoReturn, TextIO
 
 from fnloop import _arguments as arguments
 from fnloop._language.events import Events
-from fnloop._language.moments import Moment
+from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
 
@@ -85,14 +85,13 @@ class _Display:
 
     def advance(self, moment: Moment) -> None:
         self._iteration = iteration = moment.iteration
-        if moment.event is Events.ITERATION_COMPLETED:
-            if (
-                moment.seconds < self._drawn_at + _SECONDS_BETWEEN_DRAWS
-                and iteration < self._draw_by
-            ):
-                return
-        elif moment.event is Events.EPOCH_COMPLETED:
+        soon = moment.seconds < self._drawn_at + _SECONDS_BETWEEN_DRAWS
+        if soon and type(moment) is AfterStep and iteration < self._draw_by:
+            return
+        if moment.event is Events.EPOCH_COMPLETED:
             self._seen_length = moment.epoch_iteration
+        if soon and moment.event in (Events.EPOCH_STARTED, Events.EPOCH_COMPLETED):
+            return
         self._drawn_at = moment.seconds
         self._draw(moment, self._total(moment))
 

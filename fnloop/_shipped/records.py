@@ -1,6 +1,7 @@
 """The language between probes, which measure, and sinks, which store."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -15,6 +16,10 @@ class Scalar(NamedTuple):
 
     tag: str
     value: float
+
+
+scalar_from: Callable[[tuple[str, float]], Scalar] = functools.partial(tuple.__new__, Scalar)
+"""Several times as fast as the constructor, for probes that run on every iteration."""
 
 
 class Histogram(NamedTuple):

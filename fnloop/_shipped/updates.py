@@ -223,9 +223,9 @@ def _scaled_step(scaler: GradScaler, optimizer: Optimizer, *, must_know: bool) -
 
 def _detached(output: O) -> O:
     if isinstance(output, Supervised) and type(output.prediction) is Tensor is type(output.target):
-        loss, prediction, target = output.loss, output.prediction, output.target
-        target = target.detach() if target.requires_grad else target
-        return cast("O", Supervised(loss.detach(), prediction.detach(), target))
+        target = output.target.detach() if output.target.requires_grad else output.target
+        fields = (output.loss.detach(), output.prediction.detach(), target)
+        return cast("O", tuple.__new__(Supervised, fields))
     return map_tensors(Tensor.detach, output)
 
 

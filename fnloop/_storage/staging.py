@@ -11,7 +11,7 @@ class Scribe:
     """One run's writer. It holds one copy of each tensor, in buffers that it uses again."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="fnloop-checkpoint")
+        self._thread: ThreadPoolExecutor | None = None
         self._writes: list[Future[None]] = []
         self._buffers: dict[Hashable, Tensor] = {}
         self._copies: dict[Hashable, tuple[Tensor, Tensor]] = {}
@@ -41,6 +41,7 @@ class Scribe:
             for write in writes:
                 write()
 
+        self._thread = self._thread or ThreadPoolExecutor(1, "fnloop-checkpoint")
         future = self._thread.submit(write_all)
         self._writes.append(future)
         future.add_done_callback(lambda done: on_failure() if done.exception() else None)
@@ -59,5 +60,6 @@ class Scribe:
         try:
             self.wait()
         finally:
-            self._thread.shutdown()
+            if self._thread:
+                self._thread.shutdown()
             self._buffers.clear()

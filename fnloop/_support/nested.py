@@ -108,6 +108,10 @@ def field_names(value: object) -> list[str]:
 
 def default_size(batch: object) -> int:
     """The first dimension that a batch's tensors share, or 1 for a plain number."""
+    if type(batch) in (tuple, list) and len(pair := cast("list[Any]", batch)) == 2:
+        x, y = pair
+        if type(x) is Tensor is type(y) and (shared := x.shape[:1]) and shared == y.shape[:1]:
+            return shared[0]
     lengths: set[int] = set()
     _collect_lengths((batch,), lengths)
     if len(lengths) == 1:

@@ -45,10 +45,12 @@ def loss_of(output: object) -> Amount:
 def amount(value: object, source: str) -> Amount:
     """A number, or the mean of a tensor's elements."""
     if isinstance(value, Tensor):
-        if value.ndim:
-            value = widened(value).mean()
-        return float(value.item()) if value.is_cpu else widened(value)
-    if isinstance(value, numbers.Real):
+        if not value.is_cpu:
+            return widened(value).mean() if value.ndim else widened(value)
+        if not value.ndim:
+            return float(value.item())
+        return value.detach().mean(dtype=torch.float64).item()
+    if isinstance(value, (float, int, numbers.Real)):
         return float(value)
     raise TypeError(
         f"The function of {source} must return a number or a tensor, got {arguments.shown(value)}. "

@@ -1,9 +1,10 @@
 """Capturing and restoring every random generator that a run may draw from."""
 
 import random
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Self, TypeAlias
+from typing import Any, Final, Self, TypeAlias
 
 import attrs
 import numpy as np
@@ -34,6 +35,8 @@ class RandomState:
         )
 
     def restore(self, generators: Sequence[PrivateGenerator] = ()) -> None:
+        if not self.python:
+            return
         random.setstate(self.python)
         np.random.set_state(self.numpy)  # noqa: NPY002 - as above
         torch.set_rng_state(self.cpu)
@@ -46,12 +49,18 @@ class RandomState:
 
     def shares_draws(self, before: Self, truly: Self) -> bool:
         """Whether a global generator has moved since `before`, but not to where it `truly` went."""
+        if not before.python:
+            return False
         triples = zip(self._globals(), before._globals(), truly._globals(), strict=True)
         return any(now != earlier and now != true for now, earlier, true in triples)
 
     def _globals(self) -> tuple[object, ...]:
         numpy = {key: np.asarray(value).tolist() for key, value in self.numpy["state"].items()}
         return self.python, numpy, self.cpu.tolist()
+
+
+NO_DRAWS: Final = RandomState((), {}, torch.empty(0, dtype=torch.uint8), {}, [])
+"""Stands for the state before work that draws nothing."""
 
 
 def seed_globals(seed: int) -> None:
@@ -88,7 +97,7 @@ def _accelerator_states() -> dict[str, list[Tensor]]:
         for kind in ("cuda", "xpu")
         if (module := getattr(torch, kind)).is_initialized()
     }
-    if torch.backends.mps.is_available():
+    if sys.platform == "darwin" and torch.backends.mps.is_available():
         states["mps"] = [torch.mps.get_rng_state()]
     return states
 

@@ -79,6 +79,9 @@ def is_one_shot(data: object) -> bool:
 
 def pieces(data: object) -> Iterator[object]:
     """The data, then the loaders, samplers and data sets inside it, each once."""
+    if type(data) in (list, tuple, range):
+        yield data
+        return
     seen: dict[int, object] = {}
     waiting = [data]
     while waiting:

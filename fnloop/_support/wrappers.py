@@ -38,7 +38,7 @@ def without_gradient_sync(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def without_buffer_sync(models: Iterable[nn.Module], *, together: bool) -> Iterator[None]:
     """Let each rank take its own number of forward passes, all with rank 0's buffers."""
-    models = list(models)
+    models = list(models) if dist.is_available() and dist.is_initialized() else []
     with ExitStack() as stack:
         for wrapper in replicated(models):
             due = wrapper.require_forward_param_sync

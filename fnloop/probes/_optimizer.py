@@ -1,5 +1,6 @@
 """The probe of an optimizer's settings."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
@@ -7,7 +8,7 @@ import attrs
 
 from fnloop import _arguments as arguments
 from fnloop._language.moments import Moment
-from fnloop._shipped.records import Notice, Probe, Record, Scalar
+from fnloop._shipped.records import Notice, Probe, Record, scalar_from
 from fnloop.probes._values import records_of
 
 
@@ -30,6 +31,11 @@ def optimizer(optimizer: HasParamGroups, parameter: str = "lr") -> Probe[Moment]
     return _Setting(optimizer, parameter)
 
 
+@functools.cache
+def _tag(parameter: str, index: int) -> str:
+    return f"{parameter}/group_{index}"
+
+
 @attrs.frozen
 class _Setting:
     optimizer: HasParamGroups
@@ -38,9 +44,9 @@ class _Setting:
     def __call__(self, moment: Moment, /) -> list[Record | Notice]:
         records: list[Record | Notice] = []
         for index, group in enumerate(self.optimizer.param_groups):
-            tag, value = f"{self.parameter}/group_{index}", group.get(self.parameter)
+            tag, value = _tag(self.parameter, index), group.get(self.parameter)
             if type(value) is float:
-                records.append(Scalar(tag, value))
+                records.append(scalar_from((tag, value)))
             elif value is not None:
                 records += records_of(tag, value)
         return records

@@ -10,7 +10,7 @@ from fnloop import _arguments as arguments
 from fnloop._language.clock import Clock
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Fold
-from fnloop._shipped.records import Notice, Probe, Record, Scalar, Text
+from fnloop._shipped.records import Notice, Probe, Record, Scalar, Text, scalar_from
 from fnloop._support.nested import field_names
 from fnloop._support.scalars import Whole, fetch, leaves
 
@@ -97,7 +97,9 @@ class Metrics:
 
     def __call__(self, moment: Moment, /) -> list[Record]:
         running = moment.running
-        return [Scalar(name, running[name]) for name in running if self.selects(name)]
+        if self.names or self.patterns or self.excluded:
+            return [Scalar(name, running[name]) for name in running if self.selects(name)]
+        return [*map(scalar_from, running.items())]
 
 
 def _matches(metric: str, pattern: str) -> bool:

@@ -21,13 +21,15 @@ import fnloop as fl
 from fnloop import Events, probes, sinks
 from fnloop.demo import digits
 
+DIGITS = digits()
+
 
 class Job:
     def __init__(self, epochs=40, width=128, depth=1):
         self.epochs = epochs
         self.train, self.val = (
             [*zip(x.flatten(1).split(32), y.split(32), strict=True)]
-            for x, y in (each.tensors for each in digits())
+            for x, y in (each.tensors for each in DIGITS)
         )
         torch.manual_seed(0)
         hidden = [m for _ in range(depth - 1) for m in (nn.Linear(width, width), nn.ReLU())]
@@ -72,12 +74,21 @@ def by_hand(job, folder):
 
 
 def ours(job, folder):
-    evaluator = fl.Loop(lambda batch: job.model(batch[0]).argmax(1) == batch[1])
+    """Around the very step that the bare loop takes."""
+    around(job, folder, job.step, lambda loss: loss)
+
+
+def ours_with_train_step(job, folder):
     step = fl.train_step(fl.supervised(job.model, cross_entropy), job.model, job.optimizer)
+    around(job, folder, step, lambda out: out.loss)
+
+
+def around(job, folder, step, loss):
+    evaluator = fl.Loop(lambda batch: job.model(batch[0]).argmax(1) == batch[1])
     board = sinks.TensorBoard(folder)
     fl.Loop(step).run(
         job.train,
-        fl.smoothed("loss", lambda out: out.loss),
+        fl.smoothed("loss", loss),
         fl.evaluate(
             "val", evaluator.using(fl.mean("accuracy", lambda hits: hits)), job.val, model=job.model
         ),
@@ -178,8 +189,8 @@ def seconds_of(way, **shape):
     return seconds
 
 
-def compare(work, rounds, target="", peers=(by_hand, ignites, lightnings), **shape):
-    ways = {way.__name__: lambda way=way: seconds_of(way, **shape) for way in (bare, ours, *peers)}
+def compare(work, rounds, others, target="", **shape):
+    ways = {way.__name__: lambda way=way: seconds_of(way, **shape) for way in (bare, *others)}
     seconds = in_turns(rounds, **ways)
     job = Job(**shape)
     step = median(seconds["bare"]) / (job.epochs * len(job.train))
@@ -188,5 +199,7 @@ def compare(work, rounds, target="", peers=(by_hand, ignites, lightnings), **sha
 
 
 def main():
-    compare("The standard job", 11, "1.2x")
-    compare("The same with a larger net", 3, epochs=2, width=1536, depth=4)
+    peers = (by_hand, ignites, lightnings)
+    compare("The standard job", 41, (ours, ours_with_train_step), "1.2x")
+    compare("  by others", 3, peers)
+    compare("The same with a larger net", 5, (ours, *peers), epochs=1, width=1280, depth=4)

@@ -1,5 +1,6 @@
 """Checkpoints, probes of a whole model, resuming a loader, and importing."""
 
+import compileall
 import itertools
 import subprocess
 import sys
@@ -118,11 +119,19 @@ def loader_resumption():
 
 
 def importing():
-    def once(module):
-        code = f"import torch, time; t = time.time(); import {module}; print(time.time() - t)"
+    statements = {
+        "fnloop": "import fnloop",
+        "with every name loaded": "from fnloop import *; from fnloop.sinks import *",
+        "ignite": "import ignite",
+        "Lightning": "import lightning",
+    }
+
+    def once(statement):
+        code = f"import torch, time; t = time.time(); {statement}; print(time.time() - t)"
         return float(subprocess.run([sys.executable, "-c", code], capture_output=True).stdout)
 
-    seconds = in_turns(5, **{m: lambda m=m: once(m) for m in ("fnloop", "ignite", "lightning")})
+    compileall.compile_dir(Path(fl.__file__).parent, quiet=1)  # As pip does on installing.
+    seconds = in_turns(3, **{name: lambda s=s: once(s) for name, s in statements.items()})
     each = ", ".join(f"{name} {median(values):.3f} s" for name, values in seconds.items())
     report("Importing after torch", each, "0.1 s")
 

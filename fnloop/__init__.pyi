@@ -1,0 +1,160 @@
+from . import probes, sinks
+from ._arguments import LoopWarning
+from ._checkpoints.clearml import ClearMLStore
+from ._checkpoints.plans import checkpoint, keep_best
+from ._checkpoints.reading import best_checkpoint, latest_checkpoint, load_checkpoint
+from ._checkpoints.since import since
+from ._interpreter.handles import Handle
+from ._interpreter.loop import Loop
+from ._interpreter.preview import Forecast, Preview, preview
+from ._interpreter.result import Point, Result
+from ._interpreter.snapshot import Status
+from ._language.clock import Clock, Limits, Tick
+from ._language.commands import Detach, Emit, EndEpoch, Publish, Reply, Stop, Suspend
+from ._language.events import Event, Events, Trigger, improved, published
+from ._language.filters import Filter, always, never
+from ._language.groups import Group
+from ._language.moments import AfterStep, BeforeStep, Emitted, Failure, Moment, Published
+from ._language.plan import Fold, Plan, Resource, Stage, plan
+from ._language.primitives import (
+    Span,
+    alone,
+    count_samples,
+    during,
+    fold,
+    main_only,
+    observe,
+    on,
+    scope,
+)
+from ._language.schedules import (
+    after,
+    at,
+    before,
+    between,
+    every,
+    geometric,
+    per_epoch,
+    where,
+)
+from ._presets import Trainer, trainer
+from ._shipped.averages import mean, smoothed
+from ._shipped.batches import epochwise, grouped
+from ._shipped.collect import collect
+from ._shipped.ema import ema
+from ._shipped.evaluation import eval_mode, evaluate
+from ._shipped.forward import Supervised, on_device, supervised
+from ._shipped.grad_hooks import log_grad_histograms
+from ._shipped.loader import loader
+from ._shipped.log import log
+from ._shipped.lr_finder import find_lr, lr_finder
+from ._shipped.metric_objects import metric
+from ._shipped.progress import progress
+from ._shipped.scheduling import schedule, schedule_value
+from ._shipped.stopping import early_stop, require_finite, time_limit
+from ._shipped.sweep import Sweep
+from ._shipped.timing import Profile, profile, throughput, torch_profile
+from ._shipped.updates import train_step
+from ._storage.stores import Store
+from ._support.stateful import Stateful
+
+__all__ = [
+    "AfterStep",
+    "BeforeStep",
+    "ClearMLStore",
+    "Clock",
+    "Detach",
+    "Emit",
+    "Emitted",
+    "EndEpoch",
+    "Event",
+    "Events",
+    "Failure",
+    "Filter",
+    "Fold",
+    "Forecast",
+    "Group",
+    "Handle",
+    "Limits",
+    "Loop",
+    "LoopWarning",
+    "Moment",
+    "Plan",
+    "Point",
+    "Preview",
+    "Profile",
+    "Publish",
+    "Published",
+    "Reply",
+    "Resource",
+    "Result",
+    "Span",
+    "Stage",
+    "Stateful",
+    "Status",
+    "Stop",
+    "Store",
+    "Supervised",
+    "Suspend",
+    "Sweep",
+    "Tick",
+    "Trainer",
+    "Trigger",
+    "after",
+    "alone",
+    "always",
+    "at",
+    "before",
+    "best_checkpoint",
+    "between",
+    "checkpoint",
+    "collect",
+    "count_samples",
+    "during",
+    "early_stop",
+    "ema",
+    "epochwise",
+    "eval_mode",
+    "evaluate",
+    "every",
+    "find_lr",
+    "fold",
+    "geometric",
+    "grouped",
+    "improved",
+    "keep_best",
+    "latest_checkpoint",
+    "load_checkpoint",
+    "loader",
+    "log",
+    "log_grad_histograms",
+    "lr_finder",
+    "main_only",
+    "mean",
+    "metric",
+    "never",
+    "observe",
+    "on",
+    "on_device",
+    "per_epoch",
+    "plan",
+    "preview",
+    "probes",
+    "profile",
+    "progress",
+    "published",
+    "require_finite",
+    "schedule",
+    "schedule_value",
+    "scope",
+    "since",
+    "sinks",
+    "smoothed",
+    "supervised",
+    "throughput",
+    "time_limit",
+    "torch_profile",
+    "train_step",
+    "trainer",
+    "where",
+]
