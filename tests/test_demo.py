@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import site
 import subprocess
 import sys
@@ -69,3 +70,16 @@ def test_it_runs_when_installed_outside_the_checkout(tmp_path, source):
     assert str(packages) in run(python, "-c", "print(__import__('fnloop'))", cwd=tmp_path).stdout
     demo("--out", "out", "--epochs", 1, python=python, cwd=tmp_path)
     assert "val/accuracy" in curves(tmp_path / "out")
+
+
+def test_it_resumes_after_ctrl_c_and_says_when_it_is_finished(tmp_path):
+    arguments = ("--out", tmp_path, "--epochs", 6)
+    command = [sys.executable, "-u", "-m", "fnloop.demo", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as first:
+        first.stdout.readline()
+        first.send_signal(signal.SIGINT)
+        assert b"again to carry on" in first.communicate()[1]
+    assert first.returncode == 130
+    assert "epoch  1" not in demo(*arguments).stdout
+    assert [step for step, _ in curves(tmp_path)["val/accuracy"]] == [45, 90, 135, 180, 225, 270]
+    assert "No step was taken" in demo(*arguments).stderr

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import softplus
 
 import fnloop as fl
 from fnloop import Events, every, probes, sinks
@@ -64,7 +64,7 @@ def train(out: Path, iterations: int, sample_every: int) -> fl.Result:
         return Losses(d_step(real), g_step(real))
 
     def samples(moment: fl.Moment) -> Tensor:
-        return pad(average(fixed_noise).view(-1, 1, 8, 8), (1, 1, 1, 1))  # A border for the grid.
+        return torch.reshape(average(fixed_noise), (-1, 1, 8, 8))
 
     board = sinks.TensorBoard(out)
     now_and_then = Events.ITERATION_COMPLETED(every(sample_every))

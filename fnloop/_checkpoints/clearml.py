@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, Final, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, Final, NamedTuple, Protocol, cast
 
 from fnloop import _arguments as arguments
 from fnloop._storage import shelves
@@ -54,6 +54,13 @@ class _Slot(NamedTuple):
     """Tells the later of two saves of one name, should a crash leave both."""
 
 
+class AnyTask(Protocol):
+    """A `clearml.Task`, in terms that hold where ClearML is not installed."""
+
+    @property
+    def upload_artifact(self) -> Callable[..., object]: ...
+
+
 class ClearMLStore:
     """Checkpoints as artifacts of a ClearML task, in slots that are used again.
 
@@ -65,7 +72,7 @@ class ClearMLStore:
 
     def __init__(
         self,
-        task: sink.ClearML | Task | str | None = None,
+        task: sink.ClearML | AnyTask | str | None = None,
         *,
         output_uri: str | os.PathLike[str] | None = None,
     ) -> None:
@@ -74,7 +81,7 @@ class ClearMLStore:
                 'fl.ClearMLStore needs clearml. Install it with: pip install "fnloop[clearml]"',
                 name="clearml",
             )
-        self._source = _source_of(task)
+        self._source = _source_of(cast("sink.ClearML | Task | str | None", task))
         self._output_uri = None if output_uri is None else _absolute(output_uri)
         self._reserved: dict[str, list[Task]] = {}
         """The tasks found for each reservation, so that a save need not search again."""

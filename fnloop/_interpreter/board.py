@@ -37,16 +37,16 @@ class Board:
         if len(self.live) < _SMALL:
             self.ledger = self.live.copy()
         elif key in self._chained:
-            self._flatten()
+            self.flatten()
         else:
             self._chained.add(key)
             self.ledger = (key, value, self.ledger)
 
     def drop(self, key: object) -> None:
         self.live.pop(key, None)
-        self._flatten()
+        self.flatten()
 
-    def _flatten(self) -> None:
+    def flatten(self) -> None:
         self.ledger = self.live.copy()
         self._chained.clear()
 

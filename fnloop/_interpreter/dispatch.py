@@ -123,6 +123,7 @@ class Dispatcher:
 
     def _drain(self) -> None:
         follow_ups = 0
+        self._board.flatten()  # Or each of many events would search one long chain of changes.
         try:
             while self._queue:
                 channel, kind, detail, depth = self._queue.popleft()

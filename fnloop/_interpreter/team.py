@@ -1,7 +1,7 @@
 """Keeping the ranks of a run in step. With one process, nothing here does anything.
 
 Ranks that train meet after every iteration in which a handler of any rank may give a command.
-Between those they meet about ten times a second, for signals and the time: waiting for each other
+Between those they meet about five times a second, for signals and the time: waiting for each other
 on every short step would cost a tenth of it.
 """
 
@@ -23,7 +23,7 @@ from fnloop._support.reach import trainers_in
 
 _NOTHING: Final = object()
 _BY_PRIORITY: Final = (None, Status.FINISHED, Status.EXHAUSTED, Status.SUSPENDED, Status.STOPPED)
-_SECONDS_APART: Final = 0.1
+_SECONDS_APART: Final = 0.2
 
 
 class Verdict(NamedTuple):
@@ -153,7 +153,7 @@ class Team:
         self._last_met = (iteration, seconds)
         pace = max(seconds - then, 1e-9) / max(iteration - earlier, 1)
         # The pace is trusted only as the run grows.
-        apart = min(int(_SECONDS_APART / pace), (iteration - self._job.start.clock.iteration) // 10)
+        apart = min(int(_SECONDS_APART / pace), (iteration - self._job.start.clock.iteration) // 5)
         stepping = phase is Phase.IN_EPOCH and iteration > earlier
         # A filter of time can hold only just after the clock moves, which then takes a meeting.
         if not (

@@ -148,7 +148,7 @@ def train_step(
     from `grouped`, it accumulates, weighing each batch by its size.
 
     Args:
-        forward: Its output has a `loss`, which is the batch's mean.
+        forward: Its output has a `loss`, or is the loss: the mean over the batch.
         model: The module that is trained, in any DDP, FSDP2 or compile wrapper.
         optimizer: It is zeroed at the start of each step.
         scheduler: Stepped with each update that the scaler does not skip.

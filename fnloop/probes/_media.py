@@ -109,6 +109,8 @@ def _image(tag: str, given: Tensor, channels: str) -> list[Record | Notice]:
 
 
 def _grid(batch: Tensor) -> Tensor:
+    if len(batch) > 1:  # A gutter, or neighbours would run into each other.
+        batch = torch.nn.functional.pad(batch, (0, 0, 1, 1, 1, 1))
     count, height, width, depth = batch.shape
     columns = min(count, 8)
     rows = -(-count // columns)

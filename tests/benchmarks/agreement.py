@@ -37,7 +37,7 @@ def on_a_rank():
     data = batches(size)
     shipped = fl.Loop(fl.train_step(fl.supervised(model, cross_entropy), model, optimizer))
     return in_turns(
-        5,
+        9,
         bare=lambda: lambda: bare(data),
         agreeing=lambda: lambda: fl.Loop(step).run(data),
         weighing=lambda: lambda: shipped.run(data, fl.mean("loss", lambda out: out.loss)),

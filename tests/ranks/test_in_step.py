@@ -122,9 +122,9 @@ def test_ranks_meet_rarely_in_a_long_run_but_on_time_for_commands(two, tmp_path)
     ends, samples, evaluated, meetings = first
     assert first == second
     assert (ends, samples) == ([333, 555], 555 * 8)
-    assert evaluated == [pytest.approx(250, abs=50), pytest.approx(450, abs=50)]
+    assert evaluated == [pytest.approx(250, abs=50), pytest.approx(475, abs=75)]
     assert meetings < 200
-    assert 96 <= torch.load(fl.latest_checkpoint(tmp_path))["__fnloop__"]["iteration"] <= 106
+    assert 96 <= torch.load(fl.latest_checkpoint(tmp_path))["__fnloop__"]["iteration"] <= 116
 
 
 def failing(how):

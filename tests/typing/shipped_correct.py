@@ -36,6 +36,18 @@ trainer.run(batches)
 trainer.run(fl.grouped(batches, 4))
 trainer.run(fl.grouped(fl.epochwise(lambda epoch: batches[:epoch]), 4))
 
+state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+trainer.run(
+    batches,
+    fl.checkpoint("runs/a", {"model": model, "optimizer": optimizer}, resume=True),
+    fl.keep_best("runs/a", {"model": model}, "loss", mode="min"),
+    fl.main_only(fl.mean("size", lambda out: out.target)),
+    fl.fold("n", Events.EPOCH_COMPLETED, 0, lambda n, m: n + len(m.gather(m.rank)), merge=sum),
+    start=fl.latest_checkpoint("runs/a"),
+)
+fl.load_checkpoint(fl.best_checkpoint("runs/a"), model)
+fl.checkpoint("runs/a", state, resume=True)
+
 profile = fl.profile()
 assert_type(trainer.run(batches, profile).resource(profile).seconds, Mapping[str, float])
 assert_type(fl.find_lr(trainer, batches, model, optimizer, loss=lambda o: o.loss).suggestion, float)

@@ -1,0 +1,37 @@
+site_name: fnloop
+theme:
+  name: readthedocs
+  highlightjs: false # It would load scripts from a third party.
+use_directory_urls: false
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_source: false
+            show_root_heading: true
+            show_signature_annotations: true
+            separate_signature: true
+            show_if_no_docstring: true
+            members_order: alphabetical
+            filters: ["!^_"]
+nav:
+  - Home: index.md
+  - tutorial.md
+  - plans.md
+  - metrics.md
+  - training.md
+  - logging.md
+  - trackers.md
+  - checkpoints.md
+  - stores.md
+  - format.md
+  - processes.md
+  - testing.md
+  - examples.md
+  - ignite.md
+  - performance.md
+  - architecture.md
+  - limits.md
+  - reference.md
