@@ -31,5 +31,7 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", BLOCK.sub("", page.read_text()))
+    targets = re.findall(
+        r"\]\((?!https?:|#)([^)#]+)", re.sub("`.*?`", "", BLOCK.sub("", page.read_text()))
+    )
     assert [target for target in targets if not (page.parent / target).exists()] == []

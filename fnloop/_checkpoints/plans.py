@@ -13,12 +13,11 @@ from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on
 from fnloop._storage import objects
 from fnloop._storage.remote import Place, store_at
-from fnloop._support.stateful import Stateful
 
 
 def checkpoint(
     to: Place,
-    state: Mapping[str, Stateful],
+    state: Mapping[str, object],
     *,
     resume: bool,
     when: Trigger[Moment] = Events.EPOCH_COMPLETED,
@@ -66,7 +65,7 @@ def checkpoint(
 
 
 def keep_best(
-    to: Place, state: Mapping[str, Stateful], metric: str, *, mode: Mode, keep: int = 1
+    to: Place, state: Mapping[str, object], metric: str, *, mode: Mode, keep: int = 1
 ) -> Plan[object, object]:
     """Keep the files with the best final values of a metric. NaN never counts.
 

@@ -41,7 +41,7 @@ def best_checkpoint(to: Place, metric: str | None = None) -> Path:
 
 
 def load_checkpoint(
-    path: str | os.PathLike[str], state: Mapping[str, Stateful] | Stateful, *, strict: bool = True
+    path: str | os.PathLike[str], state: Mapping[str, object] | Stateful, *, strict: bool = True
 ) -> None:
     """Load objects from a file of fnloop's or ignite's, or from a bare state dict.
 
@@ -54,7 +54,7 @@ def load_checkpoint(
     """
     example = 'fl.load_checkpoint(fl.best_checkpoint("runs/a"), {"model": model})'
     single = is_stateful(state)
-    named = cast("Mapping[str, Stateful]", {"model": state} if single else state)
+    named = cast("Mapping[str, object]", {"model": state} if single else state)
     held = objects.named(named, example)
     file = files.read(local_file(path))
     if single and file.ours and len(file.contents) == 1:

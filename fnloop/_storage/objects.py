@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,13 @@ from fnloop._support.ranks import is_sharded
 from fnloop._support.stateful import Stateful, parameters_of, require_stateful
 
 
-def named(state: Mapping[str, Stateful], example: str) -> dict[str, Stateful]:
+def named(state: Mapping[str, object], example: str) -> dict[str, Stateful]:
     arguments.instance(state, Mapping, "The state", "a dict of named objects", example)
     for key, value in state.items():
         require_stateful(value, f"state[{arguments.text(key, 'A key of the state', example)!r}]")
     if RESERVED in state:
         raise ValueError(f"The key {RESERVED!r} is reserved. Give that object another.")
-    return dict(state)
+    return cast("dict[str, Stateful]", dict(state))
 
 
 def state_of(held: Stateful) -> object:

@@ -6,7 +6,7 @@ import time
 
 import psutil
 import torch
-from benchmarks.measuring import in_turns, median, ratio, report
+from benchmarks.measuring import in_turns, median, ratio, report, timed
 from torch import nn
 
 import fnloop as fl
@@ -32,26 +32,27 @@ def memory():
     )
 
 
-def handlers(n):
+def handlers(n, sink):
     return [fl.on(EACH(every(1 + i % 7)), lambda m: None) for i in range(n)]
 
 
-def metrics(n):
+def metrics(n, sink):
     means = [fl.mean(f"m{i}", lambda out: out) for i in range(n)]
-    return [*means, fl.log(EACH, sinks.Memory(), probes.metrics())]
+    return [*means, fl.log(EACH, sink, probes.metrics())]
 
 
-def parameters(n):
+def parameters(n, sink):
     model = nn.ParameterList(torch.ones(100) for _ in range(n))
-    return [fl.log(EACH(every(10)), sinks.Memory(), probes.weights(model))]
+    return [fl.log(EACH(every(10)), sink, probes.weights(model))]
 
 
 def growth():
     for make in (handlers, metrics, parameters):
 
         def run(n, make=make):
-            plans = make(n)
-            return lambda: fl.Loop(float).run(range(200), *plans)
+            with tempfile.TemporaryDirectory() as folder:
+                plans = make(n, sinks.TensorBoard(folder))
+                return timed(lambda: fl.Loop(float).run(range(200), *plans))
 
         seconds = in_turns(5, few=lambda: run(100), many=lambda: run(1000))
         work = f"1,000 {make.__name__} against 100"

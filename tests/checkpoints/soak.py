@@ -1,6 +1,7 @@
 """`make soak`: kill -9 training runs at random times, and compare them with an unbroken one."""
 
 import argparse
+import logging
 import multiprocessing
 import os
 import random
@@ -40,6 +41,7 @@ def main():
     parser.add_argument("--kills", type=int, default=200)
     wanted, chance = parser.parse_args().kills, random.Random()
     torch.set_num_threads(1)
+    logging.disable(logging.WARNING)  # TensorBoard's reader remarks on every resumption.
     job.Job()  # Its imports are then done before each fork, so that kills hit the run itself.
     context = multiprocessing.get_context("fork")
     with tempfile.TemporaryDirectory() as root:

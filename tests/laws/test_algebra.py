@@ -14,7 +14,7 @@ import fnloop as fl
 from fnloop import Tick, always, at, every, never
 from fnloop.testing import _strategies, filters, ticks, trace, triggers
 
-NAMES = vars(fl) | vars(_strategies)
+NAMES = {name: getattr(fl, name) for name in fl.__all__} | vars(_strategies)
 any_filter, count_filter = filters(), filters(count_only=True)
 
 

@@ -154,7 +154,7 @@ def test_text(measured):
         (torch.tensor([1.0, 0, 0.2]).view(3, 1, 1).expand(3, 2, 5), "first", (2, 5), [255, 0, 51]),
         (np.full((2, 5, 3), (1, 2, 3), np.uint8)[::-1], "last", (2, 5), [1, 2, 3]),
         (torch.zeros(4, 2, 5), "first", (2, 5), [255, 255, 255]),
-        (torch.ones(9, 1, 2, 5, dtype=torch.bool), "first", (4, 40), [255, 255, 255]),
+        (torch.ones(9, 1, 2, 5, dtype=torch.bool), "first", (8, 56), [0, 0, 0]),
     ],
     ids=["grey", "rgb", "array", "transparent", "batch"],
 )
@@ -163,10 +163,11 @@ def test_images(measured, value, channels, shape, corner):
     assert (pixels.shape, pixels.dtype, pixels[0, 0].tolist()) == ((*shape, 3), np.uint8, corner)
 
 
-def test_a_batch_is_laid_out_row_by_row(measured):
+def test_a_batch_is_laid_out_row_by_row_with_a_gutter(measured):
     batch = torch.arange(1, 11, dtype=torch.uint8).view(10, 1, 1, 1)
     pixels = measured(probes.image("x", lambda moment: batch))["x"]
-    assert pixels[:, :, 0].tolist() == [[*range(1, 9)], [9, 10, *[0] * 6]]
+    assert pixels[1::3, 1::3, 0].tolist() == [[*range(1, 9)], [9, 10, *[0] * 6]]
+    assert pixels[:, :, 0].sum() == 55
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,6 @@ fl.Loop(silent_step).using(fl.require_finite())  # error
 fl.find_lr(trainer, batches, model, optimizer, loss=lambda out: out.los)  # error
 fl.trainer(step, forward, {"val": words}, model=model, optimizer=optimizer)  # error
 fl.checkpoint("runs/a", {"model": model})  # error
-fl.checkpoint("runs/a", {"model": model.state_dict()}, resume=True)  # error
 fl.checkpoint("runs/a", model, resume=True)  # error
 fl.keep_best("runs/a", {"model": model}, "loss", mode="lowest")  # error
 trainer.using(fl.main_only(fl.mean("loss", lambda out: out.los)))  # error
