@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import importlib.util
 import itertools
-import json
 import os
 import re
 import shutil
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Final, NamedTuple, Protocol, cast
 
 from fnloop import _arguments as arguments
+from fnloop._checkpoints import clearml_tasks
 from fnloop._storage import shelves
 from fnloop._storage.remote import downloads
 from fnloop._storage.stores import Folder, in_use
@@ -26,23 +26,9 @@ from fnloop.sinks import _trackers as trackers
 if TYPE_CHECKING:
     from clearml import Artifact, Task
 
-_EXAMPLE: Final = 'fl.ClearMLStore(tracker), with tracker = sinks.ClearML("examples", "digits")'
 _SLOT: Final = re.compile(r"fnloop-[\w-]+-\d+")
 _editing: Final = threading.Lock()
 """Several stores may share a task, and each save sets its `output_uri` for a while."""
-
-
-class _Named(NamedTuple):
-    project: str
-    name: str
-    offline: bool
-
-    def running(self) -> Task | None:
-        """Files in a task of another name would never be found again."""
-        task = _running()
-        if task is None or not task.running_locally():
-            return task
-        return task if (task.get_project_name(), task.name) == (self.project, self.name) else None
 
 
 class _Slot(NamedTuple):
@@ -81,14 +67,14 @@ class ClearMLStore:
                 'fl.ClearMLStore needs clearml. Install it with: pip install "fnloop[clearml]"',
                 name="clearml",
             )
-        self._source = _source_of(cast("sink.ClearML | Task | str | None", task))
+        self._source = clearml_tasks.source_of(cast("sink.ClearML | Task | str | None", task))
         self._output_uri = None if output_uri is None else _absolute(output_uri)
         self._reserved: dict[str, list[Task]] = {}
         """The tasks found for each reservation, so that a save need not search again."""
 
     def __str__(self) -> str:
         source = self._source
-        if isinstance(source, _Named):
+        if isinstance(source, clearml_tasks.Named):
             return f"the ClearML task {source.name!r} of {source.project!r}"
         return f"the ClearML task {source if isinstance(source, str) else source.id}"
 
@@ -104,16 +90,20 @@ class ClearMLStore:
                 stack.enter_context(locks.reserve(prefix))
             except RuntimeError:
                 raise in_use(self) from None
-            if isinstance(self._source, _Named) and _running() and not self._source.running():
+            if (
+                isinstance(self._source, clearml_tasks.Named)
+                and clearml_tasks.running_task()
+                and not self._source.running()
+            ):
                 raise ValueError(
                     f"Another task is running, and not {self}. Close it first, or keep the "
                     "checkpoints in it with fl.ClearMLStore()."
                 )
             tasks = self._find()
             if self._output_uri:
-                _require_writable(self._output_uri)
-            if prefix == shelves.LATEST and not isinstance(self._source, _Named):
-                _warn_of_namesakes(tasks[0])
+                clearml_tasks.require_writable(self._output_uri)
+            if prefix == shelves.LATEST and not isinstance(self._source, clearml_tasks.Named):
+                clearml_tasks.warn_of_namesakes(tasks[0])
             self._reserved[prefix] = tasks
             stack.callback(self._reserved.pop, prefix)
             yield
@@ -128,7 +118,11 @@ class ClearMLStore:
         """Upload into a free slot, so that no file is overwritten."""
         with tempfile.TemporaryDirectory(prefix="fnloop-") as folder, _editing:
             tasks = self._tasks()
-            task = self._source.running() if isinstance(self._source, _Named) else tasks[0]
+            task = (
+                self._source.running()
+                if isinstance(self._source, clearml_tasks.Named)
+                else tasks[0]
+            )
             if task is None:
                 raise RuntimeError(
                     f"{name} has nowhere to go, as {self} is not running. Add the store's sink to "
@@ -181,146 +175,45 @@ class ClearMLStore:
     def _find(self) -> list[Task]:
         from clearml import Task
 
-        source, running = self._source, _running()
+        source, running = self._source, clearml_tasks.running_task()
         if isinstance(source, str):
             if running and running.id == source:
                 return [running]
-            _require_task(source)
+            clearml_tasks.require_task(source)
             return [Task.get_task(task_id=source)]
-        if not isinstance(source, _Named):
+        if not isinstance(source, clearml_tasks.Named):
             return [source]
         if running and not running.running_locally():
             return []  # An agent's task is a clone, or is itself the one that is restarted.
         if source.offline and not (running or Task.is_offline()):
             Task.set_offline(True)  # As the sink is about to.
             sink._Reporter.switched_offline = True
-        return [task for task in _namesakes(source.project, source.name) if _slots([task])]
+        return [
+            task for task in clearml_tasks.namesakes(source.project, source.name) if _slots([task])
+        ]
 
     def _tasks(self) -> list[Task]:
         """Those that hold files, or will."""
         reserved = [*self._reserved.values()]
         found = reserved[0] if reserved else self._find()
         source = self._source
-        running = source.running() if isinstance(source, _Named) else _running()
+        running = (
+            source.running()
+            if isinstance(source, clearml_tasks.Named)
+            else clearml_tasks.running_task()
+        )
         if running is None:
             return found
         # Two objects for one task would undo each other's edits.
         others = [task for task in found if task.id != running.id]
-        ours = isinstance(source, _Named) or len(others) < len(found)
+        ours = isinstance(source, clearml_tasks.Named) or len(others) < len(found)
         return [running, *others] if ours else found
-
-
-def _source_of(given: sink.ClearML | Task | str | None) -> _Named | Task | str:
-    if isinstance(given, str):
-        return arguments.text(given, "A task's id", _EXAMPLE)
-    if isinstance(given, sink.ClearML):
-        if given.mode == "disabled":
-            raise ValueError(
-                'A sink with mode="disabled" has no task to keep checkpoints in. Use '
-                'mode="offline", or name a folder in place of fl.ClearMLStore.'
-            )
-        if given.project and given.name:
-            return _Named(given.project, given.name, given.mode == "offline")
-        given = given.task
-    task = _running() if given is None else given
-    if task is None:
-        raise ValueError(
-            "No ClearML task is running, and without a project and a name a restarted script "
-            f"could not find its checkpoints. Pass a task, its id, or a sink with both: {_EXAMPLE}"
-        )
-    if not hasattr(task, "upload_artifact"):
-        raise TypeError(
-            f"task must be a sinks.ClearML, a clearml.Task or its id, got {arguments.shown(task)}. "
-            f"For example: {_EXAMPLE}"
-        )
-    return task
 
 
 def _absolute(uri: str | os.PathLike[str]) -> str:
     given = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
     text = arguments.text(given, "output_uri", 'output_uri="s3://bucket/models"')
     return text.rstrip("/") if "://" in text else str(Path(text).expanduser().absolute())
-
-
-def _running() -> Task | None:
-    from clearml import Task
-
-    task = Task.current_task()
-    return task if task is not None and isinstance(task.id, str) else None  # Not ClearML's stub.
-
-
-def _require_server() -> None:
-    from clearml.backend_api import Session
-
-    if (host := Session.get_api_server_host()) != Session.default_host:
-        remedy = 'Correct it with `clearml-init`, or give the sink mode="offline".'
-        trackers.require_server("ClearML", host, remedy)
-
-
-def _require_task(task_id: str) -> None:
-    from clearml import Task
-    from clearml.config import get_offline_dir
-
-    if not Task.is_offline():
-        _require_server()
-    elif not Path(get_offline_dir(task_id), "task.json").exists():  # ClearML would make one up.
-        raise FileNotFoundError(
-            f"There is no offline ClearML task {task_id!r} in {get_offline_dir()}. Pass the id of "
-            f"one, or a sink: {_EXAMPLE}"
-        )
-
-
-def _require_writable(uri: str) -> None:
-    from clearml.storage.helper import StorageHelper
-
-    try:
-        if "://" not in uri.removeprefix("file://"):
-            Path(uri.removeprefix("file://")).mkdir(parents=True, exist_ok=True)
-        helper = StorageHelper.get(uri)
-        if helper is None:
-            raise ValueError("it has no driver or credentials for that")
-        helper.check_write_permissions(uri)
-    except (OSError, ValueError) as error:
-        raise OSError(
-            f"ClearML cannot write to {trackers.without_secrets(uri)} ({error}). Correct "
-            "output_uri, or its credentials in clearml.conf."
-        ) from error
-
-
-def _namesakes(project: str, name: str) -> list[Task]:
-    from clearml import Task
-    from clearml.config import get_offline_dir
-
-    if not Task.is_offline():
-        _require_server()
-        pattern = f"^{re.escape(name)}$"
-        return Task.get_tasks(project_name=project, task_name=pattern, allow_archived=False)
-    found = []
-    for path in sorted(Path(get_offline_dir()).glob("*/task.json")):
-        try:
-            details = json.loads(path.read_bytes())
-        except ValueError:  # ClearML rewrites it in place.
-            arguments.warn(
-                f"{path} is damaged, so any checkpoints of that task cannot be found. Pass the "
-                "newest of its .pt files as start=, or delete its folder."
-            )
-            continue
-        if (details.get("project_name"), details.get("name")) == (project, name):
-            found.append(Task.get_task(task_id=path.parent.name))
-    return found
-
-
-def _warn_of_namesakes(task: Task) -> None:
-    """`Task.init` makes a new task at each start, in which there is nothing to resume."""
-    project = task.get_project_name()
-    if not project or not task.running_locally() or _slots([task]):
-        return
-    if earlier := _slots(_namesakes(project, task.name)):
-        arguments.warn(
-            f"The ClearML task {task.id} has no checkpoints, so this run begins anew, though "
-            f"{earlier[0].task.id} of the same name has some. To carry that on, pass "
-            f"sinks.ClearML({project!r}, {task.name!r}) or that id to fl.ClearMLStore."
-        )
 
 
 def _slots(tasks: Iterable[Task]) -> list[_Slot]:
