@@ -72,7 +72,10 @@ def at_the_end(parts: Sequence[AnyPlan], board: Board) -> None:
             seen = [*board.finals(), *running_in(board.live)]
             missing = not any(_within(metric, name) for metric in seen)
             if missing and not _near_miss(name, _declared(parts)):
-                arguments.warn(f"{part!r} shows the metric {name!r}, never published. {known}")
+                arguments.warn(
+                    f"{part!r} shows the metric {name!r}, never published. {known} "
+                    "Correct the name, or add what publishes it."
+                )
 
 
 def _needed_by(part: AnyPlan) -> list[str]:

@@ -48,7 +48,9 @@ class _Grouped(sources.Wrapper, Generic[B]):
     def __len__(self) -> int:
         length = sources.length_of(self.source)
         if length is None:
-            raise TypeError("The grouped data has no length.")
+            raise TypeError(
+                "The grouped data has no length, as its source has none. Group sized data."
+            )
         return -(-length // self.batches_per_item)
 
 
@@ -73,5 +75,8 @@ class _Epochwise(sources.Wrapper, Generic[B]):
     def __len__(self) -> int:
         length = sources.length_of(self.source)
         if length is None:
-            raise TypeError("This epoch's data has no known length.")
+            raise TypeError(
+                "This epoch's data has no known length. "
+                "Call set_epoch() first, and return data that has a len()."
+            )
         return length

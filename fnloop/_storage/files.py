@@ -58,13 +58,17 @@ def read(path: Path, *, verified: bool = False) -> File:
         loaded = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         if not zipfile.is_zipfile(path) and "Unsupported global" not in str(error):
-            raise DamagedError(f"{path} is damaged, or is not a file of torch.save.") from error
+            raise DamagedError(
+                f"{path} is damaged, or is not a file of torch.save. Replace it with a sound copy."
+            ) from error
         raise ValueError(
             f"{path} holds Python objects that are not safe to load. If you trust it, load it with "
             "torch.load(weights_only=False) and save just the state dicts."
         ) from error
     except (RuntimeError, EOFError, KeyError, IndexError, ValueError, struct.error) as error:
-        raise DamagedError(f"{path} is damaged, or is not a file of torch.save.") from error
+        raise DamagedError(
+            f"{path} is damaged, or is not a file of torch.save. Replace it with a sound copy."
+        ) from error
     if not isinstance(loaded, dict):
         raise ValueError(f"{path} holds a {type(loaded).__name__}. Pass a file of state dicts.")
     ours = loaded.pop(RESERVED, {})
@@ -75,7 +79,10 @@ def read(path: Path, *, verified: bool = False) -> File:
         )
     manifest = None if verified else ours.get("shards")
     if manifest and (damaged := shards.first_damaged(path, manifest)):
-        raise DamagedError(f"{path} is incomplete: its shard {damaged} is missing or altered.")
+        raise DamagedError(
+            f"{path} is incomplete: its shard {damaged} is missing or altered. "
+            "Replace it with a sound copy."
+        )
     return File(path, loaded, ours)
 
 
@@ -91,6 +98,10 @@ def verify(path: Path) -> None:
         except Exception as error:  # Damage to the archive's index shows in many ways.
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise
-            raise DamagedError(f"{path} is damaged or cut short ({error}).") from error
+            raise DamagedError(
+                f"{path} is damaged or cut short ({error}). Replace it with a sound copy."
+            ) from error
     if damaged:
-        raise DamagedError(f"{path} is damaged: the checksum of {damaged} is wrong.")
+        raise DamagedError(
+            f"{path} is damaged: the checksum of {damaged} is wrong. Replace it with a sound copy."
+        )

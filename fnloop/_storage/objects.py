@@ -168,7 +168,10 @@ def _placed(value: object, like: Any) -> object:
 
 def _require_same_groups(where: str, optimizer: Optimizer, saved: Any) -> None:
     if not isinstance(saved, Mapping) or "param_groups" not in saved:
-        raise ValueError(f"{where} is not an optimizer's state. Check the keys.")
+        raise ValueError(
+            f"{where} is not an optimizer's state. "
+            "Give the optimizer the key that it was saved under."
+        )
     groups = (saved["param_groups"], optimizer.param_groups)
     before, now = ([len(group["params"]) for group in each] for each in groups)
     if before != now:

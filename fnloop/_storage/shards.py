@@ -38,7 +38,10 @@ def begin_saving(tensors: dict[str, Tensor], folder: Path) -> Callable[[], Manif
         except Exception:
             raise
         except BaseException as error:  # torch's CheckpointException is not an Exception.
-            raise OSError(f"The shards could not be written to {folder}: {error}") from error
+            raise OSError(
+                f"The shards could not be written to {folder}. Check that every rank can write "
+                f"there, and that it has room. torch says: {error}"
+            ) from error
         sync_folder(folder)
         mine = [*folder.glob(f"__{rank}_*"), *([folder / ".metadata"] if rank == 0 else [])]
         sums = ranks.gather_on(group, {path.name: _checksum(path) for path in mine})

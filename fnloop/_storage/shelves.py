@@ -62,7 +62,9 @@ def first_sound(
         try:
             file = files.read(store.fetch(entry.name))
             if not file.ours:
-                raise ValueError(f"{file.path} was not written by fnloop.")
+                raise ValueError(
+                    f"{file.path} was not written by fnloop. Move it out of the folder."
+                )
         except ValueError as error:
             if damaged is not None and isinstance(error, files.DamagedError):
                 damaged.append(entry)

@@ -90,7 +90,8 @@ class Metrics:
     def unmatched(self, known: Collection[str]) -> list[str]:
         """A warning for each pattern that chose nothing. The run itself checks plain names."""
         return [
-            f"probes.metrics({pattern!r}) matched no metric. These were: {[*known]}."
+            f"probes.metrics({pattern!r}) matched no metric. These were: {[*known]}. "
+            "Correct the pattern, or add what publishes it."
             for pattern in self.patterns
             if not any(_matches(metric, pattern) for metric in known)
         ]

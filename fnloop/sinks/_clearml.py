@@ -172,7 +172,10 @@ class _Reporter(Calls):
         logger, step = self._logger, entry.step
         match record:
             case Scalar(tag, value) if not math.isfinite(value):
-                self.context.warn(f"ClearML would show NaN or inf in {tag!r} as 0, so skips them.")
+                self.context.warn(
+                    f"ClearML would show NaN or inf in {tag!r} as 0, so skips them. "
+                    "To keep them, log to sinks.JsonLines too."
+                )
             case Scalar(_, value):
                 logger.report_scalar(*self._split(record), value, step)
             case Histogram(_, edges, counts):

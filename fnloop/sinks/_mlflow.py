@@ -91,7 +91,10 @@ class _RunWriter(Calls):
             except Exception as error:
                 if getattr(error, "error_code", None) != "RESOURCE_DOES_NOT_EXIST":
                     raise
-                self.context.warn(f"MLflow has no run {run_id} to continue, so starts a new one.")
+                self.context.warn(
+                    f"MLflow has no run {run_id} to continue, so starts a new one. "
+                    "To continue it, name the tracking server that holds it."
+                )
                 return None
         return run_id
 
@@ -111,7 +114,10 @@ class _RunWriter(Calls):
             for tag, value in (scalar for record in records for scalar in _scalars(record)):
                 key = _key(tag)
                 if math.isinf(value):
-                    self.context.warn(f"MLflow would show inf in {tag!r} as 1.8e308, so skips it.")
+                    self.context.warn(
+                        f"MLflow would show inf in {tag!r} as 1.8e308, so skips it. "
+                        "To keep it, log to sinks.JsonLines too."
+                    )
                 elif step > self._stored.get(key, -1):
                     metrics.append(Metric(key, value, int(time * 1000), step))
         for start in range(0, len(metrics), _METRICS_IN_A_CALL):
@@ -128,7 +134,8 @@ class _RunWriter(Calls):
         for tag, value in parameters:
             if known.setdefault(_key(tag), str(value)) != str(value):
                 self.context.warn(
-                    f"MLflow cannot change a parameter: {tag!r} keeps its first value."
+                    f"MLflow cannot change a parameter: {tag!r} keeps its first value. "
+                    "Log a value that changes as a scalar."
                 )
         new = [Param(key, value) for key, value in known.items() if key not in self._parameters]
         self.client.log_batch(self._id, params=new, synchronous=True)

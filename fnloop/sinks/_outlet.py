@@ -115,7 +115,10 @@ def settled(record: object) -> Record:
             return Parameter(tag, plain(setting))
         case Histogram(tag, edges, counts, mean, std):
             if len(edges) != len(counts) + 1 or len(edges) < 2:
-                raise ValueError(f"The histogram {tag!r} needs counts, and one more edge.")
+                raise ValueError(
+                    f"The histogram {tag!r} needs counts, and one more edge, but has "
+                    f"{len(counts)} and {len(edges)}. Pass them as numpy.histogram() gives them."
+                )
             bins = tuple(map(float, edges)), tuple(map(int, counts))
             return Histogram(tag, *bins, float(mean), float(std))
         case Image(tag, pixels):

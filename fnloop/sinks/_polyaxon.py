@@ -104,7 +104,10 @@ class _RunWriter(Calls):
                 try:
                     run.download_artifacts("events", folder, extract_path=folder)
                 except Exception as error:
-                    self.context.warn(f"Polyaxon's earlier curves cannot be fetched: {error!r}.")
+                    self.context.warn(
+                        f"Polyaxon's earlier curves cannot be fetched: {error!r}. "
+                        "New ones may replace them, so check access to the run's artifacts."
+                    )
                 # The archive unpacks into a folder of its own name.
                 for found in glob.glob(f"{glob.escape(folder)}/**/events", recursive=True)[-1:]:
                     shutil.copytree(found, events, dirs_exist_ok=True)
@@ -123,7 +126,10 @@ class _RunWriter(Calls):
         """The client's uploading thread dies of its first error. A new one sends all again."""
         uploader = getattr(self.client, "_sidecar", None)
         if uploader is not None and not uploader.is_alive():
-            self.context.warn("Polyaxon failed to upload. Training goes on, and it tries again.")
+            self.context.warn(
+                "Polyaxon failed to upload. Training goes on, and it tries again. "
+                "Check that its server can be reached."
+            )
             self.client.set_run_process_sidecar()
 
     def _log(self, entry: Entry, record: Record) -> None:

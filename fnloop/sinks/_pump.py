@@ -92,9 +92,15 @@ class Pump:
                 self._progress.wait_for(lambda: self._closed, SECONDS_TO_FLUSH)
         if lost := self._records_in - self._records_stored:
             why = f" The last error was {self._error}." if self._error else ""
-            self._context.warn(f"{self._label} dropped {lost} of {self._records_in} records.{why}")
+            self._context.warn(
+                f"{self._label} dropped {lost} of {self._records_in} records.{why} "
+                "Check that the tracker answers and accepts them, or log less often."
+            )
         elif not self._closed:
-            self._context.warn(f"{self._label} is slow to close, and does so in the background.")
+            self._context.warn(
+                f"{self._label} is slow to close, and does so in the background. "
+                "If its run stays open, end it in the tracker."
+            )
 
     def _progressed(self) -> bool:
         before = self._records_stored
@@ -129,7 +135,10 @@ class Pump:
                 self._batch, self._batch_weight, self._error = Batch([]), 0, None
                 self._announce()
         except Exception as error:
-            self._complain(f"failed with {error!r}. Training goes on, and the records wait for it")
+            self._complain(
+                f"failed with {error!r}. Training goes on, and the records wait for it. "
+                "Check that it is running and can be reached"
+            )
             self._error = repr(error)
             self._announce()
             return False
@@ -152,7 +161,10 @@ class Pump:
         while self._singles:
             if error := self._refusal(self._singles[0]):
                 tag = self._singles[0][0].records[0].tag
-                self._complain(f"refused {tag!r} with {error!r}. Such records are dropped")
+                self._complain(
+                    f"refused {tag!r} with {error!r}. Such records are dropped. "
+                    "Correct them, or log them to another sink"
+                )
             self._singles.popleft()
 
     def _refusal(self, batch: Batch) -> Exception | None:
@@ -167,7 +179,10 @@ class Pump:
         try:
             self._writer.close(outcome)
         except Exception as error:
-            self._context.warn(f"{self._label} could not end its run: {error!r}.")
+            self._context.warn(
+                f"{self._label} could not end its run: {error!r}. "
+                "If it stays open, end it in the tracker."
+            )
         finally:
             self._closed = True
             self._announce()

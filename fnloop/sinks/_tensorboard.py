@@ -122,7 +122,10 @@ class _EventWriter:
                     try:
                         values.append(start + events.pack_float(value))
                     except OverflowError:
-                        self._context.warn(f"TensorBoard skips values of {tag!r} beyond float32.")
+                        self._context.warn(
+                            f"TensorBoard skips values of {tag!r} beyond float32. "
+                            "Scale them down, or log their logarithm."
+                        )
                 case Histogram():
                     values.append(events.histogram(record))
                 case Image():

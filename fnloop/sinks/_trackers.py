@@ -165,7 +165,10 @@ class Calls:
             except Exception as error:
                 if not self.is_refusal(error):
                     raise
-                self.context.warn(f"{self.label} refused {what}, and drops them: {error!r:.200}")
+                self.context.warn(
+                    f"{self.label} refused {what}, and drops them: {error!r:.200}. "
+                    "Correct them, or log them to another sink."
+                )
             self._left.popleft()
         self._batch = None
 

@@ -94,7 +94,10 @@ class _WindowWriter(Calls):
         for step, _, records in entries:
             for tag, value in (record for record in records if isinstance(record, Scalar)):
                 if math.isinf(value):
-                    self.context.warn(f"Visdom cannot show inf in {tag!r}, so leaves a gap.")
+                    self.context.warn(
+                        f"Visdom cannot show inf in {tag!r}, so leaves a gap. "
+                        "To keep it, log to sinks.JsonLines too."
+                    )
                 curves[tag].append((step, math.nan if math.isinf(value) else value))
         for tag, points in curves.items():
             yield f"records of {tag!r}", partial(self._draw, tag, points, "append")
@@ -128,7 +131,9 @@ class _WindowWriter(Calls):
         opts |= {"title": tag, "layoutopts": {"plotly": {"title": html.escape(tag)}}}
         answer = method(*data, win=self._stem + tag, opts=opts)
         if answer != self._stem + tag:  # The client hands back an error page like any answer.
-            raise ConnectionError(f"The Visdom server answered {answer!r:.100}")
+            raise ConnectionError(
+                f"The Visdom server answered {answer!r:.100}. See its log for the cause."
+            )
 
     def close(self, outcome: Outcome, /) -> None:
         if self._owned:

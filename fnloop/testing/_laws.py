@@ -76,7 +76,8 @@ def _check_purity(candidate: fl.Filter, sample: Sequence[fl.Tick]) -> None:
     for tick in [*reversed(sample), *random.Random(0).sample(sample, len(sample))]:
         answer: object = candidate(tick)
         _require(
-            isinstance(answer, bool), f"{candidate!r} gave {answer!r}, not a bool, for {tick}."
+            isinstance(answer, bool),
+            f"{candidate!r} gave {answer!r}, not a bool, for {tick}. Wrap it in bool().",
         )
         _require(
             answer == answers[tick],
@@ -87,8 +88,14 @@ def _check_purity(candidate: fl.Filter, sample: Sequence[fl.Tick]) -> None:
 
 def _check_algebra(candidate: fl.Filter, other: fl.Filter, tick: fl.Tick) -> None:
     mine, theirs = candidate(tick), other(tick)
-    _require((~candidate)(tick) is not mine, f"~{candidate!r} is not its opposite at {tick}.")
-    _require((~~candidate)(tick) is mine, f"~~{candidate!r} differs from it at {tick}.")
+    _require(
+        (~candidate)(tick) is not mine,
+        f"~{candidate!r} is not its opposite at {tick}. Leave the operators of Filter as they are.",
+    )
+    _require(
+        (~~candidate)(tick) is mine,
+        f"~~{candidate!r} differs from it at {tick}. Leave the operators of Filter as they are.",
+    )
     on_filters: dict[str, Callable[[fl.Filter, fl.Filter], fl.Filter]] = {
         "&": operator.and_,
         "|": operator.or_,

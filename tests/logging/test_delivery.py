@@ -9,6 +9,7 @@ from fnloop import Events, probes, sinks
 from fnloop.sinks import _pump
 
 STEP = Events.ITERATION_COMPLETED
+REMEDY = "Check that the tracker answers and accepts them, or log less often."
 
 
 class Tracker:
@@ -85,7 +86,7 @@ def test_a_full_queue_drops_and_counts(monkeypatch):
     with pytest.warns(fl.LoopWarning) as caught:
         fl.Loop(float).run(range(25), log, fl.on(Events.COMPLETED, lambda moment: release.set()))
     assert tracker.values == [*range(10)]
-    assert messages(caught)[1:] == ["Tracker dropped 15 of 25 records."]
+    assert messages(caught)[1:] == [f"Tracker dropped 15 of 25 records. {REMEDY}"]
 
 
 def test_a_tracker_that_never_returns_is_given_up_and_the_run_still_ended(monkeypatch):
@@ -119,7 +120,7 @@ def test_a_refused_record_does_not_take_others_with_it():
         run(tracker, steps=5)
     assert tracker.values == [1, 2, 4, 5]
     assert "refused 'output'" in messages(caught)[0]
-    assert messages(caught)[1:] == ["Tracker dropped 1 of 5 records."]
+    assert messages(caught)[1:] == [f"Tracker dropped 1 of 5 records. {REMEDY}"]
 
 
 def test_a_failure_to_close_is_a_warning():
