@@ -57,7 +57,7 @@ def labelled(label: str, fn: T) -> T:
 
 def quiet(fn: T) -> T:
     """Promise that a handler gives no command on an iteration, so ranks need not meet after it."""
-    vars(fn)["quiet"] = True
+    vars(fn)["_fnloop_quiet"] = True
     return fn
 
 

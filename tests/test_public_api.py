@@ -13,6 +13,7 @@ import fnloop.testing
 
 PINNED = Path(__file__).with_name("public_api.txt")
 MODULES = (fnloop, fnloop.probes, fnloop.sinks, fnloop.testing)
+BUILT_FOR_USERS = (fnloop.Moment, fnloop.Trainer, fnloop.Profile)
 SPECIAL = {"__call__", "__and__", "__or__", "__invert__", "__enter__", "__iter__", "__len__"}
 
 
@@ -30,6 +31,10 @@ def members(kind):
     fields = getattr(kind, "_fields", ()) or [f.name for f in getattr(kind, "__attrs_attrs__", ())]
     lines = [f" has the fields {[n for n in fields if n[0] != '_']}"] if fields else []
     seen = set()
+    if issubclass(kind, BUILT_FOR_USERS):
+        seen = {"__init__", "with_clock"}
+    if issubclass(kind, fnloop.Fold | fnloop.Resource):  # Their fields are the interpreter's.
+        return []
     for base in ours:
         for name, value in {
             **dict.fromkeys(vars(base).get("__annotations__", ())),

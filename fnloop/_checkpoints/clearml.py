@@ -103,7 +103,7 @@ class ClearMLStore:
             if self._output_uri:
                 clearml_tasks.require_writable(self._output_uri)
             if prefix == shelves.LATEST and not isinstance(self._source, clearml_tasks.Named):
-                clearml_tasks.warn_of_namesakes(tasks[0])
+                _warn_of_namesakes(tasks[0])
             self._reserved[prefix] = tasks
             stack.callback(self._reserved.pop, prefix)
             yield
@@ -214,6 +214,19 @@ def _absolute(uri: str | os.PathLike[str]) -> str:
     given = os.fspath(uri) if isinstance(uri, os.PathLike) else uri
     text = arguments.text(given, "output_uri", 'output_uri="s3://bucket/models"')
     return text.rstrip("/") if "://" in text else str(Path(text).expanduser().absolute())
+
+
+def _warn_of_namesakes(task: Task) -> None:
+    """`Task.init` makes a new task at each start, in which there is nothing to resume."""
+    project = task.get_project_name()
+    if not project or not task.running_locally() or _slots([task]):
+        return
+    if earlier := _slots(clearml_tasks.namesakes(project, task.name)):
+        arguments.warn(
+            f"The ClearML task {task.id} has no checkpoints, so this run begins anew, though "
+            f"{earlier[0].task.id} of the same name has some. To carry that on, pass "
+            f"sinks.ClearML({project!r}, {task.name!r}) or that id to fl.ClearMLStore."
+        )
 
 
 def _slots(tasks: Iterable[Task]) -> list[_Slot]:

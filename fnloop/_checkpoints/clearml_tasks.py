@@ -122,16 +122,3 @@ def namesakes(project: str, name: str) -> list[Task]:
         if (details.get("project_name"), details.get("name")) == (project, name):
             found.append(Task.get_task(task_id=path.parent.name))
     return found
-
-
-def warn_of_namesakes(task: Task) -> None:
-    """`Task.init` makes a new task at each start, in which there is nothing to resume."""
-    project = task.get_project_name()
-    if not project or not task.running_locally() or _slots([task]):
-        return
-    if earlier := _slots(namesakes(project, task.name)):
-        arguments.warn(
-            f"The ClearML task {task.id} has no checkpoints, so this run begins anew, though "
-            f"{earlier[0].task.id} of the same name has some. To carry that on, pass "
-            f"sinks.ClearML({project!r}, {task.name!r}) or that id to fl.ClearMLStore."
-        )

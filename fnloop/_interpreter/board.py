@@ -109,7 +109,7 @@ def _running(ledger: Ledger) -> tuple[Mapping[str, float], dict[str, Leaf]]:
             else:
                 plain = False
                 values.update(leaves(fold.name, value))
-    return MappingProxyType(values) if plain else _numbers(values), values
+    return Numbers(values, on_the_host=True) if plain else _numbers(values), values
 
 
 def _readings(ledger: Ledger, running: dict[str, Leaf]) -> Readings:

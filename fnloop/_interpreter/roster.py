@@ -195,7 +195,10 @@ class Roster:
         index: int | None = None,
     ) -> None:
         plugged: list[tuple[Channel, Slot]] = []
-        quiet = isinstance(getattr(call, "__self__", None), Folding) or hasattr(call, "quiet")
+        quiet = (
+            isinstance(getattr(call, "__self__", None), Folding)
+            or getattr(call, "_fnloop_quiet", None) is True
+        )
         call = ranks.alone(call) if member.alone else call
 
         def unplug() -> None:

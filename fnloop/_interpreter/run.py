@@ -146,7 +146,8 @@ class Run:
     def _snapshot(self) -> Snapshot:
         ending = self._dispatcher.ending
         # An evaluation's draws are undone anyway.
-        fleeting = self._job.parent is not None and not torch.is_grad_enabled()
+        inner = self._job.parent is not None and not self._roster.keepers
+        fleeting = inner and not torch.is_grad_enabled()
         return Snapshot(
             identity=self._job.start.identity,
             clock=self._odometer.clock(),

@@ -24,6 +24,8 @@ from fnloop._support.reach import trainers_in
 _NOTHING: Final = object()
 _BY_PRIORITY: Final = (None, Status.FINISHED, Status.EXHAUSTED, Status.SUSPENDED, Status.STOPPED)
 _SECONDS_APART: Final = 0.2
+_MOST_STEPS_APART: Final = 32
+"""Steps may turn slow at any time, and a signal must not wait long then."""
 
 
 class Verdict(NamedTuple):
@@ -94,7 +96,9 @@ class Team:
         counted = odometer.samples is not None
         if counted or not self._length_holds:
             size = -1 if batch is _NOTHING else self._job.size_of(batch) if counted else 0
-            sizes = ranks.exchange_sizes(size, batch if counted else None, self._job.size)
+            # Decided by what all ranks share: a step inside another may get a changed batch.
+            shares = counted and getattr(self._job.step, "size_of", None) in (None, self._job.size)
+            sizes = ranks.exchange_sizes(size, self._job.step if shares else None)
             if not self._length_holds and min(sizes()) < 0:
                 if max(sizes()) >= 0:
                     self._cut_short()
@@ -154,6 +158,7 @@ class Team:
         pace = max(seconds - then, 1e-9) / max(iteration - earlier, 1)
         # The pace is trusted only as the run grows.
         apart = min(int(_SECONDS_APART / pace), (iteration - self._job.start.clock.iteration) // 5)
+        apart = min(apart, _MOST_STEPS_APART)
         stepping = phase is Phase.IN_EPOCH and iteration > earlier
         # A filter of time can hold only just after the clock moves, which then takes a meeting.
         if not (

@@ -99,7 +99,7 @@ def profile() -> Resource[Profile, object]:
 
 
 def torch_profile(
-    iterations: Filter,
+    when: Filter,
     to: str | os.PathLike[str] | Callable[[torch.profiler.profile], object],
     *,
     profiler: Callable[[], torch.profiler.profile] = torch.profiler.profile,
@@ -107,12 +107,12 @@ def torch_profile(
     """Run `torch.profiler` over the chosen iterations. Consecutive counts share one trace.
 
     Args:
-        iterations: A filter, such as `between(10, 12)`.
+        when: A filter, such as `between(10, 12)`.
         to: A folder for Chrome traces, or a function that gets each finished profiler.
         profiler: Makes the profiler: `lambda: torch.profiler.profile(record_shapes=True)`.
     """
     example = 'fl.torch_profile(between(10, 12), "traces")'
-    arguments.instance(iterations, Filter, "The first argument", "a filter", example)
+    arguments.instance(when, Filter, "The first argument", "a filter", example)
     arguments.function(profiler, "profiler", (), "profiler=lambda: profile(with_stack=True)")
     if not isinstance(to, str | os.PathLike):
         arguments.function(to, "The second argument, unless a folder,", ("profiler",), example)
@@ -129,14 +129,14 @@ def torch_profile(
 
     held = scope(arguments.labelled("torch_profile", opened))
     try:
-        last = iterations & ~iterations.shift(-1)
+        last = when & ~when.shift(-1)
     except TypeError:  # Only the count can be foreseen.
-        last = iterations | ~iterations
+        last = when | ~when
     start = arguments.labelled("torch_profile", lambda m: m.resource(held).cover(m.iteration))
     stop = arguments.labelled("torch_profile", lambda m: m.resource(held).stop())
     return plan(
         held,
-        on(Events.ITERATION_STARTED(iterations), start, stage=Stage.UPDATE),
+        on(Events.ITERATION_STARTED(when), start, stage=Stage.UPDATE),
         on(Events.ITERATION_COMPLETED(last), stop, stage=Stage.REPORT),
     )
 

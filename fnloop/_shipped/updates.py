@@ -89,7 +89,7 @@ class TrainStep(Generic[B, O]):
         rank, world_size = ranks.world()
         if world_size == 1:
             return None
-        sizes = ranks.sizes_of(batch, self.size_of)
+        sizes = ranks.sizes_for(self)
         if sizes is None:
             if size is None:
                 size = self.size_of(batch) if self.size_of else _size_if_clear(batch)

@@ -24,7 +24,7 @@ Sizes: TypeAlias = Callable[[], list[int]]
 """Waits for each rank's size of its batch."""
 
 _alone = ContextVar("fnloop.alone", default=False)
-_latest_sizes = ContextVar[tuple[int, int, Sizes | None]]("fnloop.sizes", default=(0, 0, None))
+_latest_sizes = ContextVar[tuple[int, Sizes | None]]("fnloop.sizes", default=(0, None))
 _groups: dict[str, tuple[object, dist.ProcessGroup]] = {}
 """By purpose: the default group that it was made under, and ours."""
 
@@ -106,27 +106,27 @@ def _begin_exchange(row: Sequence[float]) -> Callable[[], list[list[float]]]:
     return result
 
 
-def exchange_sizes(size: int, batch: object = None, counter: object = None) -> Sizes:
-    """Send off this rank's size of its batch. The step can share the answer, with `sizes_of`."""
+def exchange_sizes(size: int, step: object = None) -> Sizes:
+    """Send off this rank's size of its batch. `step` can share the answer, by `sizes_for`."""
     rows = _begin_exchange([size])
 
     def sizes() -> list[int]:
         return [int(each) for (each,) in rows()]
 
-    _latest_sizes.set((id(batch), id(counter), sizes))
+    _latest_sizes.set((id(step), sizes))
     return sizes
 
 
-def sizes_of(batch: object, counter: object) -> Sizes | None:
-    """What the loop has just exchanged for this batch, unless another counter is wanted."""
-    known, counted_by, sizes = _latest_sizes.get()
-    _latest_sizes.set((0, 0, None))
-    return sizes if known == id(batch) and (counter is None or counted_by == id(counter)) else None
+def sizes_for(step: object) -> Sizes | None:
+    """What the loop has just sent off on behalf of this step, if anything."""
+    meant_for, sizes = _latest_sizes.get()
+    _latest_sizes.set((0, None))
+    return sizes if meant_for == id(step) else None
 
 
 def give_up(error: BaseException) -> None:
     """Leave word of this rank's error and hang up, so that no rank waits for this one."""
-    _latest_sizes.set((0, 0, None))
+    _latest_sizes.set((0, None))
     if "agreeing" in _groups:
         with suppress(RuntimeError, ValueError):  # The store may have gone with its rank.
             told = f"Rank {dist.get_rank()} raised {type(error).__name__}: {error}"

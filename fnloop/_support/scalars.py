@@ -2,8 +2,8 @@
 
 import numbers
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
@@ -81,10 +81,16 @@ def _indexed(name: str, values: Iterable[Number]) -> list[tuple[str, Leaf]]:
 class Numbers(Mapping[str, float]):
     """Named numbers. Reading one that is on a device fetches all of them together."""
 
-    __slots__ = ("_values",)
+    __slots__ = ("_on_the_host", "_values")
 
-    def __init__(self, values: dict[str, Number]) -> None:
+    def __init__(self, values: dict[str, Number], *, on_the_host: bool = False) -> None:
         self._values = values
+        self._on_the_host = on_the_host
+
+    def items(self) -> ItemsView[str, float]:
+        """Direct where it can be, as a log may ask on every iteration."""
+        plain: Mapping[str, Any] = self._values
+        return plain.items() if self._on_the_host else super().items()
 
     def __getitem__(self, name: str) -> float:
         value = self._values.get(name)

@@ -4,6 +4,7 @@ import enum
 import platform
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
@@ -77,7 +78,9 @@ def _versions() -> dict[str, object]:
     from importlib import metadata
 
     found = {"python": platform.python_version(), "torch": torch.__version__}
-    found |= {"numpy": np.__version__, "fnloop": metadata.version("fnloop")}
+    found["numpy"] = np.__version__
+    with suppress(metadata.PackageNotFoundError):  # A copy that was not installed has none.
+        found["fnloop"] = metadata.version("fnloop")
     return {**found, "cuda": torch.version.cuda} if torch.version.cuda else {**found}
 
 

@@ -219,8 +219,15 @@ def test_a_gpu_run_resumes_bit_for_bit(tmp_path):
 def test_a_file_of_each_released_format_resumes(tmp_path, fixture):
     """Each was written by `Job("loader")`, suspended at iteration 8 of 3 epochs."""
     shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
-    job, whole = Job("loader"), Job("loader")
-    expected = whole.outcome(whole.loop.run(whole.data, epochs=3))
+    whole = Job("loader")
+    expected = whole.loop.run(whole.data, epochs=3)
+    job = Job("loader")
+    nn.init.zeros_(job.model[4].weight)
     result = job.loop.run(job.data, fl.checkpoint(tmp_path, job.state, resume=True), epochs=3)
-    # Close rather than identical, as another processor wrote the file.
-    torch.testing.assert_close(job.outcome(result), expected, rtol=1e-2, atol=2e-2)
+    # Another processor may round otherwise, which Adam magnifies in the bias before batch norm.
+    for name in ("loss", "smooth"):
+        assert result.history[name] == tuple(
+            pytest.approx(p, abs=1e-3) for p in expected.history[name]
+        )
+    torch.testing.assert_close(job.model[4].weight, whole.model[4].weight, rtol=0, atol=1e-3)
+    assert (result.iteration, len(result.history["val/accuracy"])) == (18, 3)

@@ -299,6 +299,23 @@ def test_a_second_signal_acts_at_once_and_handlers_are_put_back(tmp_path):
         signal.signal(signal.SIGTERM, before)
 
 
+def test_an_inner_run_without_gradients_saves_its_random_state(tmp_path):
+    def draws(folder, *limits):
+        drawn = []
+
+        def inner(moment):
+            for epochs in limits:
+                torch.manual_seed(0)
+                saving = fl.checkpoint(folder, {}, resume=True)
+                loop = fl.Loop(lambda batch: drawn.append(torch.rand(1).item()))
+                torch.no_grad()(loop.run)([0], saving, epochs=epochs, parent=moment)
+
+        fl.Loop(echo).run([0], fl.on(Events.STARTED, inner))
+        return drawn
+
+    assert draws(tmp_path / "broken", 1, 2) == draws(tmp_path / "whole", 2)
+
+
 def test_a_run_in_another_thread_saves_too(tmp_path):
     thread = threading.Thread(target=run, args=[tmp_path])
     thread.start()

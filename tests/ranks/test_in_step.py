@@ -127,6 +127,26 @@ def test_ranks_meet_rarely_in_a_long_run_but_on_time_for_commands(two, tmp_path)
     assert 96 <= torch.load(fl.latest_checkpoint(tmp_path))["__fnloop__"]["iteration"] <= 116
 
 
+def one_rank_changes_its_batch():
+    loop = ddp_loop()[0]
+    outer = fl.Loop(lambda batch: loop.step([*batch] if rank() else batch)).using(loop.plan)
+    return outer.run([BATCH] * 3).samples
+
+
+def test_a_step_may_change_its_batch_on_one_rank(two):
+    assert two(one_rank_changes_its_batch) == [24, 24]
+
+
+def steps_that_turn_slow():
+    timer = FakeTimer()
+    loop = fl.Loop(lambda batch: timer.advance(batch >= 1000), timer=timer)
+    return loop.run(range(2000), fl.time_limit(1.5)).iteration
+
+
+def test_meetings_are_never_many_steps_apart(two):
+    assert all(1002 <= iteration <= 1035 for iteration in two(steps_that_turn_slow))
+
+
 def failing(how):
     loop, *_ = ddp_loop()
     plans = {

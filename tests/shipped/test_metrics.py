@@ -35,6 +35,12 @@ def test_a_mean_runs_within_an_epoch_and_starts_anew_in_the_next():
     assert result.history["x"] == ((2, 2, 1), (4, 4, 2))
 
 
+def test_a_misspelt_running_value_lists_the_known_ones():
+    typo = fl.on(Events.ITERATION_COMPLETED, lambda m: m.running["lss"])
+    with pytest.raises(KeyError, match=r"There are: \['loss'\]"):
+        fl.Loop(echo).run([1.0], fl.mean("loss", echo), typo)
+
+
 def test_a_mean_of_bfloat16_does_not_saturate():
     ones = [torch.ones((), dtype=torch.bfloat16)] * 1000
     assert fl.Loop(echo).run(ones, fl.mean("x", echo)).metrics["x"] == 1
