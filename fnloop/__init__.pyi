@@ -41,6 +41,7 @@ from ._presets import Trainer, trainer
 from ._shipped.averages import mean, smoothed
 from ._shipped.batches import epochwise, grouped
 from ._shipped.collect import collect
+from ._shipped.derived import derived
 from ._shipped.ema import ema
 from ._shipped.evaluation import eval_mode, evaluate
 from ._shipped.forward import Supervised, on_device, supervised
@@ -49,11 +50,13 @@ from ._shipped.loader import loader
 from ._shipped.log import log
 from ._shipped.lr_finder import find_lr, lr_finder
 from ._shipped.metric_objects import metric
+from ._shipped.profile import Profile, profile
 from ._shipped.progress import progress
 from ._shipped.scheduling import schedule, schedule_value
 from ._shipped.stopping import early_stop, require_finite, time_limit
 from ._shipped.sweep import Sweep
-from ._shipped.timing import Profile, profile, throughput, torch_profile
+from ._shipped.throughput import throughput
+from ._shipped.torch_profile import torch_profile
 from ._shipped.updates import train_step
 from ._storage.stores import Store
 from ._support.stateful import Stateful
@@ -110,6 +113,7 @@ __all__ = [
     "checkpoint",
     "collect",
     "count_samples",
+    "derived",
     "during",
     "early_stop",
     "ema",

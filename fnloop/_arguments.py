@@ -9,9 +9,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterable
-from typing import Literal, SupportsIndex, TypeAlias, TypeVar
-
-T = TypeVar("T")
+from typing import Literal, SupportsIndex, TypeAlias
 
 Mode: TypeAlias = Literal["min", "max"]
 """Whether lower or higher values of a metric are better."""
@@ -47,18 +45,6 @@ def label_of(fn: object) -> str:
     if name.endswith("<lambda>") and code:
         return f"<lambda at {os.path.basename(code.co_filename)}:{code.co_firstlineno}>"
     return name
-
-
-def labelled(label: str, fn: T) -> T:
-    """Give a local function the label that `label_of` finds."""
-    setattr(fn, "__qualname__", label)  # noqa: B010 - T does not declare the attribute
-    return fn
-
-
-def quiet(fn: T) -> T:
-    """Promise that a handler gives no command on an iteration, so ranks need not meet after it."""
-    vars(fn)["_fnloop_quiet"] = True
-    return fn
 
 
 def whole(value: object, what: str, example: str, *, least: int | None = 1) -> int:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop import probes, sinks
 from fnloop._interpreter.loop import Loop
 from fnloop._language.events import Events
@@ -130,7 +131,7 @@ def _banner(moment: Moment) -> None:
 
 
 def _table_of_metrics(loaders: list[str]) -> Plan[object, object]:
-    printed = scope(arguments.labelled("table", lambda moment: nullcontext([moment.iteration])))
+    printed = scope(marks.labelled("table", lambda moment: nullcontext([moment.iteration])))
 
     def table(moment: Moment) -> None:
         latest = moment.resource(printed)

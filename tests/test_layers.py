@@ -9,7 +9,7 @@ from pathlib import Path
 import fnloop
 
 PACKAGE = Path(fnloop.__file__).parent
-HELPERS = {"is_better"}
+HELPERS = {"chosen_iterations", "is_better", "is_under"}
 """Pure functions, with no access to a run."""
 
 

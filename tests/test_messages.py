@@ -129,7 +129,7 @@ def test_a_probe_with_nothing_to_log(probe, remedy):
 
 def test_gradient_hooks_that_catch_nothing():
     with warned("Is select= right?"):
-        run(1, fl.log_grad_histograms(sinks.Memory(), linear(), every=1))
+        run(1, fl.log_grad_histograms(STEP, sinks.Memory(), linear()))
 
 
 class NoWriter:

@@ -48,7 +48,7 @@ def debugging(model: nn.Module, to: sinks.Sink, when: fl.Filter) -> fl.Plan[obje
         silent,
         fl.on(chosen, lambda m: fl.Publish({"silent": m.resource(silent)}), publishes="silent"),
         fl.log(chosen, to, probes.grads(model), probes.metrics("silent")),
-        fl.log_grad_histograms(to, model, every=when),
+        fl.log_grad_histograms(when, to, model),
     )
 
 
@@ -71,8 +71,7 @@ def train(model: nn.Module, out: Path, steps: int, epochs: int) -> fl.Result:
     sweep.plot(figure.add_subplot())
     out.mkdir(parents=True, exist_ok=True)
     figure.savefig(out / "sweep.png")
-    for group in optimizer.param_groups:
-        group["lr"] = sweep.suggestion
+    sweep.apply(optimizer)
 
     # One stack holds fnloop's handles and torch's context managers alike.
     with ExitStack() as stack:

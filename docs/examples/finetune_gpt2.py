@@ -48,10 +48,6 @@ def read_passages(path: Path | None, length: int) -> list[Tensor]:
     return [piece for piece in pieces if len(piece) > 1]
 
 
-def perplexity(loss: fl.Published) -> fl.Publish:
-    return fl.Publish({"perplexity": math.exp(loss.value)})
-
-
 def train(args: argparse.Namespace) -> fl.Result:
     passages = read_passages(args.text, args.length)
     if len(passages) <= args.held_out:
@@ -75,7 +71,7 @@ def train(args: argparse.Namespace) -> fl.Result:
     step = fl.train_step(forward, model, optimizer, scheduler=warm_up, clip_norm=1.0, size=tokens)
     evaluator = fl.Loop(forward, size=tokens).using(
         fl.mean("loss", lambda loss: loss),
-        fl.on(fl.published("loss"), perplexity, publishes="perplexity"),
+        fl.derived("perplexity", "loss", math.exp),
     )
     validate = Events.ITERATION_COMPLETED(every(samples=args.validate_every))
     trainer = fl.Loop(step).using(

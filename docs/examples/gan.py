@@ -37,7 +37,7 @@ def network(inputs: int, outputs: int) -> nn.Sequential:
 def train(out: Path, iterations: int, sample_every: int) -> fl.Result:
     pixels, _ = load_digits(return_X_y=True)
     images = torch.tensor(pixels, dtype=torch.float32) / 16
-    data = fl.loader(list(images), batch_size=64, shuffle=True, drop_last=True)
+    data = fl.loader(images, batch_size=64, shuffle=True, drop_last=True)
 
     torch.manual_seed(0)
     generator = nn.Sequential(network(NOISE, PIXELS), nn.Sigmoid())

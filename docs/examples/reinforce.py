@@ -6,7 +6,6 @@ There is no data set. A batch is the seed of an episode, and the step plays it a
 import argparse
 import itertools
 from functools import partial
-from statistics import fmean
 from typing import NamedTuple, TypeAlias
 
 import gymnasium as gym
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 import fnloop as fl
-from fnloop import Events
+from fnloop import Events, after
 
 Env: TypeAlias = gym.Env[NDArray[np.float32], int]
 DISCOUNT = 0.99
@@ -48,25 +47,12 @@ def play(env: Env, policy: nn.Module, seed: int) -> Episode:
 
 
 def stop_at(goal: float, window: int) -> fl.Plan[object, Episode]:
-    """Publish the mean reward of the last `window` episodes, and stop when it reaches the goal."""
-
-    def judge(moment: fl.Moment) -> fl.Stop | None:
-        reward = moment.metrics["reward"]
-        if moment.iteration >= window and reward >= goal:
-            return fl.Stop(f"the last {window} episodes earned {reward:.1f} on average")
-        return None
-
-    none: tuple[float, ...] = ()
+    """Stop when the mean reward of the last `window` episodes reaches the goal."""
+    solved = fl.Stop(f"the last {window} episodes earned {goal:g} or more on average")
+    full_window = Events.ITERATION_COMPLETED(after(window - 1))
     return fl.plan(
-        fl.fold(
-            "reward",
-            Events.ITERATION_COMPLETED,
-            none,
-            lambda rewards, moment: (*rewards, moment.output.reward)[-window:],
-            publish=fmean,
-            stage=fl.Stage.MEASURE,
-        ),
-        fl.on(Events.ITERATION_COMPLETED, judge),
+        fl.smoothed("reward", lambda episode: episode.reward, window=window),
+        fl.on(full_window, lambda moment: solved if moment.metrics["reward"] >= goal else None),
     )
 
 

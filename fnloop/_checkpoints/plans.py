@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import cast, get_args
 
 from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop._arguments import Mode
 from fnloop._interpreter.keeping.specs import Changes, Keeper, Ranking, Save
 from fnloop._language.events import Events, Trigger, published, require_trigger
@@ -93,7 +94,7 @@ def _asking(
     # `Save` is a command that users cannot name, so it is no part of a handler's type.
     handler = cast("Callable[[Moment], None]", ask)
     label = "keep_best" if keeper.ranking else "checkpoint"
-    return plan(keeper, on(when, arguments.labelled(label, handler), stage=Stage.REPORT))
+    return plan(keeper, on(when, marks.labelled(label, handler), stage=Stage.REPORT))
 
 
 def _signals(signals: Iterable[int]) -> list[int]:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 
 from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop._interpreter.keeping.specs import Lasting
 from fnloop._language.events import Trigger
 from fnloop._language.moments import Moment
@@ -50,4 +51,4 @@ def since(
 
     lasting: Lasting[Cell[tuple[int, int, int] | None]]
     lasting = Lasting(lambda moment: nullcontext(Cell(None)), label, label, None, make_again)
-    return plan(lasting, on(when, arguments.labelled(label, make), stage=Stage.UPDATE))
+    return plan(lasting, on(when, marks.labelled(label, make), stage=Stage.UPDATE))

@@ -11,7 +11,7 @@ from typing import Self
 
 import attrs
 
-from fnloop._interpreter import check
+from fnloop._interpreter.checks.metrics import refuse_misspelt
 from fnloop._interpreter.job import Job, reads_samples, uncounted
 from fnloop._interpreter.roster import Roster
 from fnloop._language.names import Claim, Claims
@@ -82,7 +82,7 @@ class Attachments:
                     )
                 if not self._roster.counts_samples and any(map(reads_samples, plan.parts)):
                     raise uncounted()
-                check.names(plan.parts, self._roster.parts)
+                refuse_misspelt(plan.parts, self._roster.parts)
             key = next(self._keys)
             self._open[key] = (plan, self._claims.add(plan))
             if self._roster is not None:

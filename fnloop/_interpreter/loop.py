@@ -13,7 +13,8 @@ from typing import Any, Generic, Self, TypeVar, cast
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._interpreter import check
+from fnloop._interpreter.checks.data import require_enough
+from fnloop._interpreter.checks.metrics import refuse_misspelt
 from fnloop._interpreter.handles import Attachments, Handle
 from fnloop._interpreter.job import Clocked, Job, limit_reached
 from fnloop._interpreter.keeping.custody import Custody
@@ -108,7 +109,7 @@ class Loop(Tabular, Generic[B, O]):
 
     def check(self, *plans: Plan[B, O]) -> None:
         """Refuse clashing and misspelt names now, as `run` would before its first step."""
-        check.names(active([plan(self.plan, self.attached, *plans)])[0].parts, list)
+        refuse_misspelt(active([plan(self.plan, self.attached, *plans)])[0].parts, list)
 
     def run(
         self,
@@ -164,7 +165,7 @@ class Loop(Tabular, Generic[B, O]):
                 if _is_over(earlier.result, limits, earlier.saved_limits):
                     return earlier.result
                 job = attrs.evolve(job, start=earlier.result._snapshot)
-            check.data(job)
+            require_enough(job)
             return Run(job, custody).execute(self._attachments)
 
     def _table(self) -> Table:

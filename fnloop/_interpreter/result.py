@@ -8,7 +8,7 @@ import attrs
 
 from fnloop import _arguments as arguments
 from fnloop._arguments import Mode
-from fnloop._interpreter.board import readings_of
+from fnloop._interpreter.readings import readings_of
 from fnloop._interpreter.snapshot import Snapshot, Status
 from fnloop._language import ledger as ledgers
 from fnloop._language.clock import Clock

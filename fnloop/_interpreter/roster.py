@@ -9,6 +9,7 @@ from typing import Literal, Never, cast
 
 import attrs
 
+from fnloop import _marks as marks
 from fnloop._interpreter.channel import Channel, Slot
 from fnloop._interpreter.folding import Folding, fold_states
 from fnloop._interpreter.keeping.specs import Keeper
@@ -122,9 +123,9 @@ class Roster:
     def _main_only(self, plan: AnyPlan) -> set[AnyPlan]:
         if self._odometer.frame.setting.world_size == 1:
             return set()
-        marks = [part for part in plan.parts if isinstance(part, MainOnly)]
+        groups = [part for part in plan.parts if isinstance(part, MainOnly)]
         # A checkpoint needs every rank's state, and is written once as it is.
-        return {part for mark in marks for part in mark.company if not isinstance(part, Keeper)}
+        return {part for each in groups for part in each.company if not isinstance(part, Keeper)}
 
     def _places(self) -> Iterator[tuple[tuple[str, int], _Member, int]]:
         """How another run finds each handler: by its label, and which of that label it is."""
@@ -195,10 +196,7 @@ class Roster:
         index: int | None = None,
     ) -> None:
         plugged: list[tuple[Channel, Slot]] = []
-        quiet = (
-            isinstance(getattr(call, "__self__", None), Folding)
-            or getattr(call, "_fnloop_quiet", None) is True
-        )
+        quiet = isinstance(getattr(call, "__self__", None), Folding) or marks.is_quiet(call)
         call = ranks.alone(call) if member.alone else call
 
         def unplug() -> None:

@@ -5,14 +5,15 @@ from contextlib import ExitStack
 import torch
 
 from fnloop import _arguments as arguments
-from fnloop._interpreter import check
-from fnloop._interpreter.board import Board, Reader
+from fnloop._interpreter.board import Board
+from fnloop._interpreter.checks import metrics, triggers
 from fnloop._interpreter.dispatch import Dispatcher
 from fnloop._interpreter.feed import Feed
 from fnloop._interpreter.handles import Attachments
 from fnloop._interpreter.job import Job, limit_reached
 from fnloop._interpreter.keeping.custody import Access, Custody
 from fnloop._interpreter.odometer import Odometer
+from fnloop._interpreter.readings import Reader
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.roster import Roster
 from fnloop._interpreter.scopes import Scopes
@@ -59,7 +60,7 @@ class Run:
                 if end.status is not Status.SUSPENDED:
                     self._dispatcher.announce(Events.COMPLETED)
                     if self._team.rank == 0:  # The others lack what is published there alone.
-                        check.at_the_end(self._roster.parts(), self._board)
+                        metrics.at_the_end(self._roster.parts(), self._board)
                     self._feed.allow_more()
                 result = Result(*end, self._snapshot(), self._board.live.copy())
                 self._custody.save_at_the_end(result, self._dispatcher.saves)
@@ -128,7 +129,8 @@ class Run:
 
     def _open(self) -> None:
         parts = self._roster.parts()
-        check.before_the_run(parts, self._job)
+        metrics.before_the_run(parts)
+        triggers.before_the_run(parts, self._job)
         if self._job.counts_samples(parts):
             self._odometer.samples = self._odometer.samples or 0
         self._roster.open()

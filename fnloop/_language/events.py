@@ -10,7 +10,7 @@ import attrs
 
 from fnloop import _arguments as arguments
 from fnloop._arguments import Mode
-from fnloop._language.filters import Filter, always, hashable, require_filter
+from fnloop._language.filters import Filter, always, hashable, never, require_filter
 from fnloop._language.moments import AfterStep, BeforeStep, Emitted, Failure, Moment, Published
 
 M_co = TypeVar("M_co", bound=Moment, covariant=True)
@@ -143,6 +143,21 @@ class Events:
 ITERATION_EVENTS: Final = frozenset[Trigger[Moment]](
     {Events.ITERATION_STARTED, Events.ITERATION_COMPLETED}
 )
+
+
+def chosen_iterations(when: Filter | Trigger[Moment], what: str, example: str) -> Filter:
+    """A filter as it is, or those on an iteration's events, joined."""
+    if isinstance(when, Filter):
+        return hashable(when)
+    if not (isinstance(when, Trigger) and ITERATION_EVENTS.issuperset(when.events)):
+        raise TypeError(
+            f"{what} chooses iterations, with a filter or an iteration event, but got "
+            f"{arguments.shown(when)}. For example: {example}"
+        )
+    only = never
+    for each in when.events.values():
+        only |= each
+    return only
 
 
 @attrs.frozen(repr=False)

@@ -50,3 +50,8 @@ def _claims_of(part: AnyPlan) -> list[Claim]:
 def _share_a_key(one: AnyPlan, other: AnyPlan) -> bool:
     key = getattr(one, "key", None)
     return key is not None and key == getattr(other, "key", None)
+
+
+def is_under(name: str, stem: str) -> bool:
+    """Whether a metric is `stem` itself, or one that it flattens to, as `val/loss` is of `val`."""
+    return name == stem or name.startswith(f"{stem}/")

@@ -12,8 +12,8 @@ from typing_extensions import TypeVar
 from fnloop import _arguments as arguments
 from fnloop._language.clock import Clock
 from fnloop._language.commands import Reply
-from fnloop._language.events import ITERATION_EVENTS, Trigger, require_trigger
-from fnloop._language.filters import Filter, hashable, never
+from fnloop._language.events import Trigger, chosen_iterations, require_trigger
+from fnloop._language.filters import Filter
 from fnloop._language.moments import AfterStep, BeforeStep, Moment
 from fnloop._language.plan import (
     Alone,
@@ -223,17 +223,7 @@ def during(
     `moment.resource` gives its value at that iteration's `ITERATION_COMPLETED`.
     """
     example = "fl.during(every(100), lambda moment: torch.autograd.detect_anomaly())"
-    if isinstance(when, Filter):
-        only = hashable(when)
-    elif isinstance(when, Trigger) and ITERATION_EVENTS.issuperset(when.events):
-        only = never
-        for each in when.events.values():
-            only |= each
-    else:
-        raise TypeError(
-            "during() chooses iterations, with a filter or an iteration event, but got "
-            f"{arguments.shown(when)}. For example: {example}. For a whole run, use fl.scope."
-        )
+    only = chosen_iterations(when, "during()", f"{example}. For a whole run, use fl.scope.")
     _require_factory(factory, example)
     untyped: Callable[[Any], AbstractContextManager[T]] = factory
     return During(untyped, arguments.label_of(factory), only)

@@ -1,18 +1,20 @@
 """Running averages of something in the step's output."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias, TypeVar, overload
 
 from fnloop import _arguments as arguments
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import count_samples, fold
-from fnloop._support.outputs import Amount, amount
+from fnloop._support.outputs import Amount, amount, selector
 
 B = TypeVar("B")
 O = TypeVar("O")
+
+_Values: TypeAlias = Callable[[AfterStep[object, object]], list[Amount]]
 
 
 @overload
@@ -52,26 +54,56 @@ def mean(name: str, fn: Callable[..., Amount], *, with_batch: bool = False) -> P
     )
 
 
-@overload
-def smoothed(name: str, fn: Callable[[O], Amount], *, decay: float = ...) -> Plan[object, O]: ...
+# fmt: off
 @overload
 def smoothed(
-    name: str, fn: Callable[[B, O], Amount], *, decay: float = ..., with_batch: Literal[True]
+    name: str, fn: Callable[[O], Amount], *, decay: float | None = ..., window: int | None = ...
+) -> Plan[object, O]: ...
+@overload
+def smoothed(
+    name: str, fn: Callable[[B, O], Amount], *, decay: float | None = ...,
+    window: int | None = ..., with_batch: Literal[True],
 ) -> Plan[B, O]: ...
+# fmt: on
 def smoothed(
-    name: str, fn: Callable[..., Amount], *, decay: float = 0.98, with_batch: bool = False
+    name: str,
+    fn: Callable[..., Amount],
+    *,
+    decay: float | None = None,
+    window: int | None = None,
+    with_batch: bool = False,
 ) -> Plan[Any, Any]:
-    """An exponential running average of `fn(output)`, from the first value on and across epochs."""
+    """A running average of `fn(output)`, from the first value on and across epochs.
+
+    Args:
+        name: The metric's.
+        fn: Gives a number, or a tensor of values to average.
+        decay: The share of the average that each batch keeps. The default is 0.98.
+        window: In place of a decay: the plain mean of the last so many batches.
+        with_batch: Call `fn(batch, output)`.
+    """
     example = 'fl.smoothed("loss", lambda out: out.loss, decay=0.9)'
     selector(name, fn, with_batch, example)
-    decay = arguments.real(decay, "decay", example, least=0, below=1)
     source = repr(name)
 
+    def values(moment: AfterStep[object, object]) -> list[Amount]:
+        return [
+            amount(fn(part.batch, part.output) if with_batch else fn(part.output), source)
+            for part in moment.parts
+            if part.samples is None or part.size
+        ]
+
+    if window is None:
+        decay = arguments.real(0.98 if decay is None else decay, "decay", example, least=0, below=1)
+        return _decaying(name, values, decay)
+    if decay is not None:
+        raise TypeError(f"The average {name!r} has both a decay and a window. Drop one of them.")
+    return _windowed(name, values, arguments.whole(window, "window", "window=100"))
+
+
+def _decaying(name: str, values: _Values, decay: float) -> Plan[object, object]:
     def blend(average: Amount | None, moment: AfterStep[object, object]) -> Amount | None:
-        for part in moment.parts:
-            if part.samples is not None and not part.size:
-                continue
-            value = amount(fn(part.batch, part.output) if with_batch else fn(part.output), source)
+        for value in values(moment):
             average = value if average is None else decay * average + (1 - decay) * value
         return average
 
@@ -86,16 +118,21 @@ def smoothed(
     )
 
 
-def _mean_of(values: list[float]) -> float | None:
-    return sum(values) / len(values) if values else None
+def _windowed(name: str, values: _Values, window: int) -> Plan[object, object]:
+    def slide(latest: tuple[Amount, ...], moment: AfterStep[object, object]) -> tuple[Amount, ...]:
+        return (*latest, *values(moment))[-window:]
+
+    none: tuple[Amount, ...] = ()
+    return fold(
+        name,
+        Events.ITERATION_COMPLETED,
+        none,
+        slide,
+        stage=Stage.MEASURE,
+        publish=_mean_of,
+        merge=lambda windows: tuple(float(value) for each in windows for value in each),
+    )
 
 
-def selector(
-    name: str, fn: Callable[..., object], with_batch: bool, example: str
-) -> Callable[[object, object], object]:
-    """Check a metric's name and function, and give both of its forms one signature."""
-    arguments.text(name, "A metric's name", example)
-    parameters = ("batch", "output") if with_batch else ("output",)
-    hint = f"{example}, or with_batch=True for a function of (batch, output)"
-    arguments.function(fn, f"The function of {name!r}", parameters, hint)
-    return fn if with_batch else lambda batch, output: fn(output)
+def _mean_of(values: Sequence[Amount]) -> Amount:
+    return sum(values) / len(values) if values else math.nan

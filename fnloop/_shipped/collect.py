@@ -3,15 +3,15 @@
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
-from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Resource, Stage, plan
 from fnloop._language.primitives import on
-from fnloop._shipped.averages import selector
 from fnloop._shipped.cells import Cell, cell
 from fnloop._support.nested import map_tensors
+from fnloop._support.outputs import selector
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -53,5 +53,5 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
         | Events.EPOCH_COMPLETED
         | Events.COMPLETED
     )
-    handler = arguments.quiet(arguments.labelled(name, keep))
+    handler = marks.quiet(marks.labelled(name, keep))
     return plan(kept, on(when, handler, stage=Stage.MEASURE, publishes=name))

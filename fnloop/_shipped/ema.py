@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import swa_utils
 
 from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop._language.events import Events, Trigger
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage
@@ -60,8 +61,8 @@ def ema(
 def _updating(
     average: nn.Module, when: Trigger[Moment], update: Callable[[Moment], None]
 ) -> Plan[object, object]:
-    vars(update)["updates"] = [average]  # So that a checkpoint notices if it is left out.
-    return on(when, arguments.quiet(arguments.labelled("ema", update)), stage=Stage.UPDATE)
+    handler = marks.quiet(marks.updating(average, marks.labelled("ema", update)))
+    return on(when, handler, stage=Stage.UPDATE)
 
 
 def _require_twins(model: nn.Module, average: nn.Module) -> None:

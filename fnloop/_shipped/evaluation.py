@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop._interpreter.loop import Loop
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events, Trigger
@@ -69,7 +70,7 @@ def evaluate(
     def declared() -> list[str]:
         return [f"{name}/{key}" for key in (*loop.plan.publishes, *loop.attached.publishes)]
 
-    handler = arguments.labelled(f"evaluate {name}", run)
+    handler = marks.labelled(f"evaluate {name}", run)
     parts = plan(held, on(when, handler, stage=Stage.MEASURE, publishes=declared))
     if not any(map(_has_one_place, sources.pieces(data))):
         return parts
@@ -78,9 +79,7 @@ def evaluate(
         if moment.epoch_length != sources.length_of(moment.data):  # An epoch is not a pass.
             _refuse_disturbing(name, data, moment.data)
 
-    return plan(
-        parts, on(Events.EPOCH_STARTED, arguments.labelled(f"check {name}", check_cut_epochs))
-    )
+    return plan(parts, on(Events.EPOCH_STARTED, marks.labelled(f"check {name}", check_cut_epochs)))
 
 
 def eval_mode(*models: nn.Module) -> Plan[object, object]:
@@ -94,7 +93,7 @@ def eval_mode(*models: nn.Module) -> Plan[object, object]:
         _refuse_uneven_shards(checked, moment.data, moment)
         return _evaluating(checked, moment.data, reached(DistributedDataParallel, moment.step))
 
-    return scope(arguments.labelled("eval_mode", opened))
+    return scope(marks.labelled("eval_mode", opened))
 
 
 @contextmanager

@@ -7,13 +7,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fnloop import _arguments as arguments
-from fnloop._language.events import Events
+from fnloop import _marks as marks
+from fnloop._language.events import Events, Trigger, chosen_iterations
 from fnloop._language.filters import Filter
-from fnloop._language.moments import Moment
+from fnloop._language.moments import BeforeStep, Moment
 from fnloop._language.plan import Plan, plan
 from fnloop._language.primitives import during
-from fnloop._language.schedules import every as every_nth
 from fnloop._shipped.log import Axis, log
 from fnloop._shipped.records import Notice, Record
 from fnloop.probes._binning import checked_bins, histograms
@@ -22,24 +21,22 @@ from fnloop.sinks._protocol import Sink
 
 
 def log_grad_histograms(
+    when: Filter | Trigger[BeforeStep[object]],
     to: Sink | Iterable[Sink],
     model: nn.Module,
     *,
-    every: int | Filter,
     select: Select | None = None,
     bins: int = 64,
     prefix: str = "",
     axis: Axis = "iterations",
 ) -> Plan[object, object]:
-    """Hook the gradients for one iteration in `every`, log their histograms, and unhook.
+    """Hook the gradients on just the iterations chosen, log their histograms, and unhook.
 
     It works when the step zeroes its gradients at its end. They are taken as an optimizer's
-    `step()` finds them, or else as the backward pass left them. `every` may be a filter too.
+    `step()` finds them, or else as the backward pass left them.
     """
-    example = 'fl.log_grad_histograms(sinks.TensorBoard("runs/a"), model, every=100)'
-    chosen = (
-        every if isinstance(every, Filter) else every_nth(arguments.whole(every, "every", example))
-    )
+    example = 'fl.log_grad_histograms(every(100), sinks.TensorBoard("runs/a"), model)'
+    chosen = chosen_iterations(when, "log_grad_histograms()", example)
     selection = Selection.of(model, select)
     bins = checked_bins(bins)
 
@@ -67,7 +64,7 @@ def log_grad_histograms(
                 hooks.enter_context(hook)
             yield caught
 
-    held = during(chosen, arguments.labelled("hook gradients", contextmanager(hooked)))
+    held = during(chosen, marks.labelled("hook gradients", contextmanager(hooked)))
 
     def probe(moment: Moment) -> list[Record | Notice]:
         try:

@@ -1,28 +1,37 @@
 """A `DataLoader` whose order and randomness depend on seed, epoch and position alone."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
 from itertools import count, pairwise
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, Generic, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
 from fnloop._support import ranks, sources
 from fnloop._support.randomness import RandomState, seed_globals
 
 T = TypeVar("T")
+B = TypeVar("B", default=Any)
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Indexed(Protocol[T_co]):
+    def __getitem__(self, index: int, /) -> T_co: ...
 
 
 def loader(
-    dataset: Dataset[T] | Sequence[T],
+    dataset: Indexed[T],
     batch_size: int,
     *,
     shuffle: bool = False,
     seed: int = 0,
     drop_last: bool = False,
-    collate_fn: Callable[[list[T]], object] = default_collate,
+    collate_fn: Callable[[list[T]], B] = default_collate,
     num_workers: int = 0,
     persistent_workers: bool = False,
     pin_memory: bool = False,
@@ -30,7 +39,7 @@ def loader(
     timeout: float = 0,
     worker_init_fn: Callable[[int], None] | None = None,
     multiprocessing_context: str | None = None,
-) -> DataLoader[T]:
+) -> Loader[B]:
     """A torch `DataLoader` that resumes at any batch without loading those before it.
 
     Each sample is loaded with the global generators seeded from the seed, the epoch and its
@@ -58,7 +67,7 @@ def loader(
     if not length:
         raise sources.no_batches()
     seed = arguments.whole(seed, "seed", example, least=0)
-    return _Loader(
+    return Loader(
         _Seeded(dataset, collate_fn),
         _Batches(dataset, batch_size, bool(shuffle), seed, bool(drop_last)),
         num_workers=num_workers,
@@ -88,7 +97,8 @@ class _Batches:
 
     def __init__(self, sized: Any, size: int, shuffle: bool, seed: int, drop_last: bool) -> None:
         self._sized, self._shuffle, self._drop_last = sized, shuffle, drop_last
-        self.size, self.seed = size, seed
+        self.size: int = size
+        self.seed: int = seed
         self.epoch = 0
         self.start = 0
         """How many samples of the order the next pass leaves out."""
@@ -179,7 +189,9 @@ def _as_it_is(batch: object) -> object:
     return batch
 
 
-class _Loader(DataLoader[Any], sources.Seekable):
+class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
+    """Unlike its base, it is typed by its batches, so a wrong `collate_fn` is a type error."""
+
     def __init__(self, dataset: _Seeded, batches: _Batches, **options: Any) -> None:
         # With a generator of its own, starting a pass draws nothing from the global one.
         super().__init__(
@@ -207,13 +219,14 @@ class _Loader(DataLoader[Any], sources.Seekable):
         """Have the next pass go on from there, if it is of the same epoch."""
         self._loaded = dict(state)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[B]:  # type: ignore[override]  # torch names its own iterator
         loaded, self._loaded = self._loaded, None
         epoch = self._batches.epoch
         start = loaded["position"] if loaded and loaded["epoch"] == epoch else 0
         self._batches.start = start
         self._state = state = {"epoch": epoch, "position": start}
         end_of = self._batches.ends(start)
+        self.state_after: Callable[[int], object]
         self.state_after = lambda batches: {"epoch": epoch, "position": end_of(batches)}
         return _tracked(super().__iter__(), self._batches.slices(start), state)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop import probes as shipped
 from fnloop._language.events import Events, Trigger, published
 from fnloop._language.moments import AfterStep, BeforeStep, Moment, Published
@@ -100,13 +101,13 @@ def log(
         upkeep,
         on(
             when,
-            arguments.quiet(arguments.labelled(label, measure)),
+            marks.quiet(marks.labelled(label, measure)),
             stage=Stage.REPORT,
             reads=reads,
         ),
     ]
     if metrics:
-        parts.append(on(published(), arguments.labelled(label, write_final), stage=Stage.REPORT))
+        parts.append(on(published(), marks.labelled(label, write_final), stage=Stage.REPORT))
     fields = [name for probe in probes if isinstance(probe, ClockFields) for name in probe.fields]
     if "samples" in (axis, *fields):
         parts.append(count_samples())

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Final, TypeAlias, TypeVar
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop._interpreter.loop import Loop
 from fnloop._language.commands import Publish, Stop
 from fnloop._language.events import Events
@@ -19,7 +19,7 @@ from fnloop._language.groups import Group
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage
 from fnloop._language.primitives import alone, fold, on, scope
-from fnloop._shipped.sweep import Sweep
+from fnloop._shipped.sweep import Sweep, rate_setter
 from fnloop._shipped.updates import require_optimizer
 from fnloop._support import sources
 from fnloop._support.outputs import Amount, amount, loss_of
@@ -75,7 +75,7 @@ def lr_finder(
     def rate_at(moment: Moment) -> float:
         return start * math.pow(end / start, (moment.iteration - 1) / (steps - 1))
 
-    trial = scope(arguments.labelled("lr_finder", lambda m: _trial(model, optimizer, others, m)))
+    trial = scope(marks.labelled("lr_finder", lambda m: _trial(model, optimizer, others, m)))
 
     def smooth(curve: _Curve, moment: AfterStep[object, Any]) -> _Curve:
         first, average, _, lowest = curve
@@ -95,7 +95,7 @@ def lr_finder(
             return point, Stop(f"the loss diverged at a rate of {rate_at(moment):.3g}")
         return (point, Stop("the sweep is complete")) if moment.iteration >= steps else (point,)
 
-    set_rate = arguments.labelled("lr_finder", lambda m: m.resource(trial)(rate_at(m)))
+    set_rate = marks.labelled("lr_finder", lambda m: m.resource(trial)(rate_at(m)))
     return alone(
         trial,
         on(Events.ITERATION_STARTED, set_rate, stage=Stage.UPDATE),
@@ -137,18 +137,12 @@ def _trial(
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("The model has lazy layers. Call it on one batch before the finder.")
     schedulers = [(s, copy.deepcopy(s.state_dict())) for s in found if isinstance(s, LRScheduler)]
-    groups = optimizer.param_groups
-    rates = [float(group.get("initial_lr", group["lr"])) for group in groups]
-    ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
+    set_rates = rate_setter(optimizer)
 
     def set_rate(rate: float) -> None:
         for scheduler, state in schedulers:  # Held still, as some refuse to step past their end.
             scheduler.load_state_dict(copy.deepcopy(state))
-        for group, ratio in zip(groups, ratios, strict=True):
-            if isinstance(group["lr"], torch.Tensor):
-                group["lr"].fill_(rate * ratio)
-            else:
-                group["lr"] = rate * ratio
+        set_rates(rate)
 
     with (
         kept_random_state(sources.generators_of(moment.data)),

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
 from fnloop._shipped import metric_states
-from fnloop._shipped.averages import selector
 from fnloop._support.nested import map_tensors
+from fnloop._support.outputs import selector
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -74,7 +75,7 @@ def metric(
         return None
 
     when = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
-    handler = arguments.quiet(arguments.labelled(name, measure))
+    handler = marks.quiet(marks.labelled(name, measure))
     return plan(held, on(when, handler, stage=Stage.MEASURE, publishes=name))
 
 

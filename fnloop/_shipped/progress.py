@@ -9,10 +9,13 @@ from itertools import islice
 from typing import TYPE_CHECKING, Final, NoReturn, TextIO
 
 from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
+from fnloop._language.names import is_under
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
+from fnloop._support.terminals import is_live
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -49,11 +52,10 @@ def progress(
 
     def opened(moment: Moment) -> closing[_Display]:
         stream = file or sys.stderr
-        live = stream.isatty() or type(stream).__module__.startswith("ipykernel")
-        kind = _Display if moment.rank else _Bar if live else _Lines
+        kind = _Display if moment.rank else _Bar if is_live(stream) else _Lines
         return closing(kind(stream, label, metrics, moment))
 
-    display = scope(arguments.labelled("progress", opened))
+    display = scope(marks.labelled("progress", opened))
 
     def show(moment: Moment) -> None:
         moment.resource(display).advance(moment)
@@ -64,7 +66,7 @@ def progress(
         | Events.EPOCH_COMPLETED
         | Events.COMPLETED
     )
-    handler = arguments.quiet(arguments.labelled("progress", show))
+    handler = marks.quiet(marks.labelled("progress", show))
     return plan(display, on(when, handler, stage=Stage.REPORT, reads=metrics))
 
 
@@ -123,12 +125,7 @@ class _Display:
 
     def _values(self, moment: Moment) -> str:
         metrics = moment.metrics
-        names = [
-            name
-            for wanted in self._metrics
-            for name in metrics
-            if name == wanted or name.startswith(f"{wanted}/")
-        ]
+        names = [name for wanted in self._metrics for name in metrics if is_under(name, wanted)]
         shown = names if self._metrics else islice(metrics, _METRICS_BY_DEFAULT)
         return ", ".join(f"{name}={metrics[name]:.4g}" for name in shown)
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop._language.clock import Clock
 from fnloop._language.events import Events, Trigger, published
 from fnloop._language.moments import Moment, Published
@@ -36,8 +37,8 @@ def schedule(
     if not isinstance(scheduler, ReduceLROnPlateau):
         if metric is not None:
             raise TypeError(f"{kind} takes no metric. Drop metric=, or use ReduceLROnPlateau.")
-        step = arguments.labelled(f"schedule {kind}", lambda moment: scheduler.step())
-        return on(when, arguments.quiet(step), name=name, stage=Stage.UPDATE)
+        step = marks.labelled(f"schedule {kind}", lambda moment: scheduler.step())
+        return on(when, marks.quiet(step), name=name, stage=Stage.UPDATE)
     if metric is None:
         raise TypeError(f"{kind} needs the name of the metric to watch. For example: {example}")
     label = name or f"schedule {metric}"
@@ -54,8 +55,8 @@ def schedule(
 
     return plan(
         unused,
-        on(published(metric), arguments.labelled(label, keep), stage=Stage.UPDATE),
-        on(when, arguments.labelled(label, use)),
+        on(published(metric), marks.labelled(label, keep), stage=Stage.UPDATE),
+        on(when, marks.labelled(label, use)),
     )
 
 
@@ -86,4 +87,4 @@ def schedule_value(
             apply(value)
         return nullcontext()
 
-    return plan(latest, scope(arguments.labelled(name, reapply)))
+    return plan(latest, scope(marks.labelled(name, reapply)))

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from typing import Any, TypeAlias, TypeVar, overload
 
 from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop._arguments import Mode
 from fnloop._language.commands import Stop, Suspend
 from fnloop._language.events import Events, published
@@ -58,14 +59,14 @@ def early_stop(
             f"{'every value was NaN' if math.isnan(value) else best}"
         )
 
-    return plan(watch, on(when, arguments.labelled(label, decide)))
+    return plan(watch, on(when, marks.labelled(label, decide)))
 
 
 def time_limit(seconds: float) -> Plan[object, object]:
     """Suspend the run once it has gone on for this long. A resumed run gets the time anew."""
     seconds = arguments.real(seconds, "seconds", "fl.time_limit(4 * 3600)", above=0)
     deadline = scope(
-        arguments.labelled("time_limit", lambda moment: nullcontext(moment.seconds + seconds))
+        marks.labelled("time_limit", lambda moment: nullcontext(moment.seconds + seconds))
     )
 
     def check(moment: Moment) -> Suspend | None:
@@ -74,7 +75,7 @@ def time_limit(seconds: float) -> Plan[object, object]:
 
     # Only when the clock has moved, so that several ranks need not meet after every step.
     when = Events.ITERATION_COMPLETED(every(seconds=1e-3)) | Events.EPOCH_COMPLETED
-    return plan(deadline, on(when, arguments.labelled("time_limit", check)))
+    return plan(deadline, on(when, marks.labelled("time_limit", check)))
 
 
 @overload
@@ -97,6 +98,5 @@ def require_finite(fn: Callable[[Any], Amount] = loss_of) -> Plan[object, Any]:
                 "Check that batch, lower the learning rate, or look for a log or root of zero."
             )
 
-    vars(check)["guards_weights"] = True  # Checkpoints look for this.
-    handler = arguments.labelled("require_finite", check)
+    handler = marks.guarding_weights(marks.labelled("require_finite", check))
     return on(Events.ITERATION_COMPLETED, handler, stage=Stage.UPDATE)

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
 import attrs
+from torch import Tensor
+from torch.optim import Optimizer
 
+from fnloop import _arguments as arguments
 from fnloop._interpreter.result import Result
 
 if TYPE_CHECKING:
@@ -43,6 +47,17 @@ class Sweep:
             )
         return self.rates[index]
 
+    def apply(self, optimizer: Optimizer) -> None:
+        """Give the first group the suggested rate. The others keep their ratio to it."""
+        example = "sweep.apply(optimizer)"
+        arguments.instance(optimizer, Optimizer, "The optimizer", "a torch optimizer", example)
+        if any("initial_lr" in group for group in optimizer.param_groups):
+            raise ValueError(
+                "The optimizer has a scheduler, which keeps the rates that it began with. "
+                "Build the optimizer anew with lr=sweep.suggestion, and then its scheduler."
+            )
+        rate_setter(optimizer)(self.suggestion)
+
     def plot(self, axes: Axes | None = None) -> Axes:
         """Draw the curve and the suggestion, on new axes or these. It needs the extra `plot`."""
         if axes is None:
@@ -78,3 +93,19 @@ class Sweep:
             for index in range(max(top - reach, settled), lowest)
         }
         return max(falls, key=falls.__getitem__, default=None)
+
+
+def rate_setter(optimizer: Optimizer) -> Callable[[float], None]:
+    """Sets the first group's rate, and keeps the others at the ratio to it that they have now."""
+    groups = optimizer.param_groups
+    rates = [float(group.get("initial_lr", group["lr"])) for group in groups]
+    ratios = [rate / rates[0] if rates[0] else 1.0 for rate in rates]
+
+    def set_rates(rate: float) -> None:
+        for group, ratio in zip(groups, ratios, strict=True):
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(rate * ratio)
+            else:
+                group["lr"] = rate * ratio
+
+    return set_rates

@@ -2,7 +2,7 @@
 
 import copy
 import numbers
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import torch
@@ -56,6 +56,17 @@ def amount(value: object, source: str) -> Amount:
         f"The function of {source} must return a number or a tensor, got {arguments.shown(value)}. "
         "Pick one value from the output, as in lambda out: out['loss']."
     )
+
+
+def selector(
+    name: str, fn: Callable[..., object], with_batch: bool, example: str
+) -> Callable[[object, object], object]:
+    """Check a metric's name and function, and give both of its forms one signature."""
+    arguments.text(name, "A metric's name", example)
+    parameters = ("batch", "output") if with_batch else ("output",)
+    hint = f"{example}, or with_batch=True for a function of (batch, output)"
+    arguments.function(fn, f"The function of {name!r}", parameters, hint)
+    return fn if with_batch else lambda batch, output: fn(output)
 
 
 def joined(outputs: Sequence[T], weights: Sequence[float]) -> T:

@@ -11,6 +11,7 @@ from fnloop import _arguments as arguments
 from fnloop._support import ranks, sources
 from fnloop._support.digests import digest
 from fnloop._support.randomness import RandomState, seed_globals
+from fnloop._support.terminals import is_live
 
 _TRIAL_BATCHES: Final = 4
 
@@ -99,7 +100,7 @@ def _shown(batches: Iterator[object], total: int) -> Iterable[object]:
 
     if not total or ranks.world()[0]:
         return batches
-    live = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
+    live = is_live(sys.stderr)
     title = "Finding the place in the data"
     return tqdm(batches, title, total, leave=not live, mininterval=0.1 if live else 30)
 

@@ -9,6 +9,7 @@ from torch.nn.parameter import is_lazy
 
 from fnloop import _arguments as arguments
 from fnloop._language.moments import Moment
+from fnloop._support.ranks import is_sharded
 
 Select: TypeAlias = str | Iterable[str] | Callable[[str, nn.Parameter], bool]
 """Prefixes of parameters' dotted names, or a predicate of name and parameter."""
@@ -61,10 +62,6 @@ def _walk(module: nn.Module, stem: str, seen: set[int]) -> Iterator[tuple[str, n
     parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
     for name, child in module.named_children():
         yield from _walk(child, stem if parallel or name in _WRAPPED else f"{stem}{name}.", seen)
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "full_tensor")  # Importing DTensor to ask would be slow.
 
 
 def is_idle(moment: Moment, named: Sequence[tuple[str, Tensor]]) -> bool:

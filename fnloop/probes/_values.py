@@ -9,6 +9,7 @@ import attrs
 from fnloop import _arguments as arguments
 from fnloop._language.clock import Clock
 from fnloop._language.moments import AfterStep, Moment
+from fnloop._language.names import is_under
 from fnloop._language.plan import Fold
 from fnloop._shipped.records import Notice, Probe, Record, Scalar, Text, scalar_from
 from fnloop._support.nested import field_names
@@ -78,12 +79,11 @@ class Metrics:
     excluded: tuple[str, ...]
 
     def selects(self, metric: str) -> bool:
-        if self.excluded and any(f"{metric}/".startswith(f"{name}/") for name in self.excluded):
+        if self.excluded and any(is_under(metric, name) for name in self.excluded):
             return False
         return (
             not (self.names or self.patterns)
-            or metric in self.names
-            or any(metric.startswith(f"{name}/") for name in self.names)
+            or any(is_under(metric, name) for name in self.names)
             or any(_matches(metric, pattern) for pattern in self.patterns)
         )
 
@@ -104,7 +104,7 @@ class Metrics:
 
 
 def _matches(metric: str, pattern: str) -> bool:
-    return f"{metric}/".startswith(f"{pattern}/") or fnmatch.fnmatchcase(metric, pattern)
+    return is_under(metric, pattern) or fnmatch.fnmatchcase(metric, pattern)
 
 
 @attrs.frozen

@@ -14,6 +14,7 @@ import attrs
 from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop._interpreter.result import Result
 from fnloop._language.events import Events
 from fnloop._language.moments import Moment
@@ -166,8 +167,8 @@ def holding(
             at_the_end(moment)
 
     names = ", ".join(type(sink).__name__ for sink in sinks)
-    held = scope(arguments.labelled(names, opened))
-    ending = on(Events.COMPLETED, arguments.labelled(f"end {names}", complete), stage=Stage.REPORT)
+    held = scope(marks.labelled(names, opened))
+    ending = on(Events.COMPLETED, marks.labelled(f"end {names}", complete), stage=Stage.REPORT)
     return held, plan(_hub(), held, ending)
 
 

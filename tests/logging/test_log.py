@@ -99,7 +99,7 @@ def test_nothing_is_copied_to_the_host_until_a_log_is_due(memory):
 
     reads, current, model = set(), [0], nn.Linear(2, 2)
     chosen = OUTPUT, probes.metrics(), probes.grads(model), probes.weight_histograms(model)
-    plans = fl.log(STEP(every(4)), memory, *chosen), fl.log_grad_histograms(memory, model, every=5)
+    plans = fl.log(STEP(every(4)), memory, *chosen), fl.log_grad_histograms(every(5), memory, model)
     with Reads():
         fl.Loop(step).run(range(1, 10), *plans)
     assert reads - {0} == {4, 5, 8}

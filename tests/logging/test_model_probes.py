@@ -187,7 +187,7 @@ def test_hooks_catch_gradients_that_the_step_zeroes(set_to_none, with_optimizer)
             optimizer.step()
         net.zero_grad(set_to_none)
 
-    fl.Loop(step).run(range(1, 8), fl.log_grad_histograms(memory, net, every=3, prefix="p"))
+    fl.Loop(step).run(range(1, 8), fl.log_grad_histograms(fl.every(3), memory, net, prefix="p"))
     scale = 1 if with_optimizer else 2
     assert [(step, r.tag, r.edges[0], r.edges[-1]) for step, r in memory.records] == [
         (n, "p/grads/weight", -n * scale, n * scale) for n in (3, 6)
@@ -197,7 +197,7 @@ def test_hooks_catch_gradients_that_the_step_zeroes(set_to_none, with_optimizer)
 
 def test_hooks_are_removed_when_the_step_raises(model):
     with pytest.raises(ZeroDivisionError):
-        fl.Loop(lambda n: 1 / n).run([0], fl.log_grad_histograms(sinks.Memory(), model, every=1))
+        fl.Loop(lambda n: 1 / n).run([0], fl.log_grad_histograms(fl.always, sinks.Memory(), model))
     assert not model.fc.weight._post_accumulate_grad_hooks
     assert not optimizers._global_optimizer_pre_hooks
 

@@ -28,7 +28,7 @@ def logged(wrap):
     fl.Loop(step).run(
         [torch.randn(3, 4)],
         fl.log(Events.ITERATION_COMPLETED, memory, *chosen),
-        fl.log_grad_histograms(memory, model, every=1, prefix="hooked"),
+        fl.log_grad_histograms(fl.always, memory, model, prefix="hooked"),
     )
     return {record.tag: record[1] for _, record in memory.records}, memory.outcomes
 

@@ -139,7 +139,7 @@ def test_a_step_may_change_its_batch_on_one_rank(two):
 
 def steps_that_turn_slow():
     timer = FakeTimer()
-    loop = fl.Loop(lambda batch: timer.advance(batch >= 1000), timer=timer)
+    loop = fl.Loop(lambda batch: timer.advance(int(batch >= 1000)), timer=timer)
     return loop.run(range(2000), fl.time_limit(1.5)).iteration
 
 

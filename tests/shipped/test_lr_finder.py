@@ -39,6 +39,17 @@ def test_the_attachment_and_the_call_agree():
     assert (len(attached.rates), attached.rates[-1]) == (20, pytest.approx(1))
 
 
+def test_applying_the_suggestion_keeps_the_groups_ratio_and_refuses_a_scheduler():
+    sweep, layer = fl.find_lr(*quadratic()), nn.Linear(1, 1)
+    optimizer = SGD([{"params": layer.weight}, {"params": layer.bias, "lr": 0.25}], lr=0.5)
+    sweep.apply(optimizer)
+    rates = [group["lr"] for group in optimizer.param_groups]
+    assert rates == [sweep.suggestion, sweep.suggestion / 2]
+    lr_scheduler.StepLR(optimizer, 1)
+    with pytest.raises(ValueError, match="Build the optimizer anew"):
+        sweep.apply(optimizer)
+
+
 def test_the_plot_shows_the_curve_and_the_suggestion():
     sweep = fl.find_lr(*quadratic())
     axes = sweep.plot(Figure().add_subplot())

@@ -56,6 +56,43 @@ def test_smoothing_starts_at_the_first_value_and_crosses_epochs():
     assert [point.value for point in result.history["x"]] == [2, 1.5]
 
 
+def test_a_window_averages_the_latest_batches_whether_grouped_or_resumed():
+    seen, windowed = [], fl.smoothed("x", echo, window=3)
+    watch = fl.on(Events.ITERATION_COMPLETED, lambda moment: seen.append(moment.metrics["x"]))
+    loop = fl.Loop(echo).using(windowed, watch)
+    loop.run([3.0, 6.0, 0.0, 9.0], epochs=2, start=loop.run([3.0, 6.0, 0.0, 9.0], iterations=2))
+    assert seen == [3, 4.5, 3, 5, 4, 6, 3, 5]
+
+    def step(group):
+        group.report([*group], total := sum(group))
+        return total
+
+    assert fl.Loop(step).run(fl.grouped([3.0, 6.0, 0.0, 9.0], 2), windowed).metrics["x"] == 5
+    with pytest.raises(TypeError, match="Drop one of them"):
+        fl.smoothed("x", echo, decay=0.9, window=3)
+
+
+def test_a_derived_metric_follows_each_final_value_and_can_stop_the_run():
+    evaluator = fl.Loop(echo).using(fl.derived("double", "x", lambda x: 2 * x), fl.mean("x", echo))
+    result = fl.Loop(echo).run(
+        [0.0],
+        fl.early_stop("val/double", mode="min", patience=1),
+        fl.evaluate("val", evaluator, [1.0, 2.0], model=linear()),
+        epochs=5,
+    )
+    assert [(point.value, point.epoch) for point in result.history["val/double"]] == [
+        (3, 1),
+        (3, 2),
+    ]
+
+
+def test_a_derived_metric_needs_another_that_exists():
+    with pytest.raises(ValueError, match="Did you mean 'loss'"):
+        fl.Loop(echo).check(fl.mean("loss", echo), fl.derived("perplexity", "los", math.exp))
+    with pytest.raises(ValueError, match="Name the new metric first"):
+        fl.derived("loss", "loss", math.exp)
+
+
 def test_each_metric_has_a_form_that_sees_the_batch():
     def difference(batch, out):
         return out - batch

@@ -67,5 +67,5 @@ def test_torchs_profiler_can_go_to_a_function_on_any_filter():
     fl.Loop(marked).run([1, 2], fl.torch_profile(fl.per_epoch(at(2)), profilers.append), epochs=2)
     names = [[e.name for e in each.events() if "batch" in e.name] for each in profilers]
     assert names == [["batch 2"], ["batch 2"]]
-    with pytest.raises(TypeError, match="must be a filter"):
+    with pytest.raises(TypeError, match="with a filter or an iteration event"):
         fl.torch_profile(10, "traces")

@@ -67,7 +67,7 @@ result = fl.Loop(step).run(
         probes.figure("plot", lambda moment: Figure()),
         probes.weight_histograms(model),
     ),
-    fl.log_grad_histograms(board, model, every=100),
+    fl.log_grad_histograms(fl.every(100), board, model),
 )
 assert_type(link.client(result), Task)
 assert_type(sinks.connect(board).client(result), SummaryWriter)

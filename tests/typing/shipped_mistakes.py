@@ -18,6 +18,7 @@ fl.since(Events.STARTED, lambda moment: print(moment))  # error
 fl.supervised(model, functional.cross_entropy, autocast="bf16")  # error
 trainer.run(words)  # error
 trainer.run(fl.grouped(words, 2))  # error
+trainer.run(fl.loader(words, 2, collate_fn=" ".join))  # error
 trainer.run(fl.epochwise(lambda epoch: words))  # error
 trainer.using(fl.collect("logits", lambda out: out.logits))  # error
 fl.Loop(silent_step).using(fl.require_finite())  # error

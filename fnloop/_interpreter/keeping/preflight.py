@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from fnloop import _arguments as arguments
+from fnloop import _marks as marks
 from fnloop._interpreter.job import Job
 from fnloop._interpreter.keeping.specs import Keeper
 from fnloop._interpreter.snapshot import Snapshot
@@ -49,7 +50,7 @@ def require_savable(keeper: Keeper, snapshot: Snapshot, data: object) -> None:
 def require_complete(keeper: Keeper, job: Job, parts: Sequence[AnyPlan]) -> None:
     """All that the step and the handlers change must be saved."""
     handlers = [part.fn for part in parts if isinstance(part, Handler)]
-    updated = [model for fn in handlers for model in getattr(fn, "updates", ())]
+    updated = [model for fn in handlers for model in marks.updated_by(fn)]
     require_listed(keeper, [*trainers_in(job.step, *handlers), *updated])
     held = keeper.objects.values()
     if all(isinstance(each, nn.Module | Optimizer | LRScheduler | GradScaler) for each in held):
@@ -83,7 +84,7 @@ def require_listed(keeper: Keeper, used: Iterable[object]) -> None:
 
 def require_finite_weights(keeper: Keeper, parts: Sequence[AnyPlan], iteration: int) -> None:
     """If the plan has `require_finite`."""
-    if not any(hasattr(getattr(part, "fn", None), "guards_weights") for part in parts):
+    if not any(marks.guards_weights(getattr(part, "fn", None)) for part in parts):
         return
     for key, held in keeper.objects.items():
         for name, weight in held.named_parameters() if isinstance(held, nn.Module) else ():

@@ -1,119 +1,28 @@
-"""Finding wiring mistakes, before the first step wherever that is possible."""
+"""Triggers that will not fire as their author expects."""
 
-import difflib
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from typing import Final
 
 from fnloop import _arguments as arguments
-from fnloop._interpreter.board import Board, running_in
 from fnloop._interpreter.job import Job
-from fnloop._interpreter.snapshot import Phase
 from fnloop._language.clock import Tick
-from fnloop._language.events import ITERATION_EVENTS, Events, Improvement, Publication, Trigger
+from fnloop._language.events import ITERATION_EVENTS, Events, Trigger
 from fnloop._language.filters import AllOf, AnyOf, Filter, Reads, always, candidates, never
 from fnloop._language.moments import Moment
-from fnloop._language.plan import AnyPlan, Handler, triggers_of
+from fnloop._language.plan import AnyPlan, triggers_of
 from fnloop._language.schedules import EverySamples, EverySeconds, PerEpoch
-from fnloop._support import ranks, sources
+from fnloop._support import sources
 
-_SIMILAR: Final = 0.7
 _MOST_PROBES: Final = 20_000
 """A filter that has not held after this many tests gets the benefit of the doubt."""
 
 
-def data(job: Job) -> None:
-    sources.require_iterable(job.data, "loop.run(DataLoader(dataset, batch_size=32), epochs=10)")
-    if not any(length != 0 for length in ranks.gather(sources.length_of(job.data))):
-        raise sources.no_batches()
-    epochs = job.limits.epochs or 1
-    passes = epochs - job.start.clock.epoch + (job.start.phase is Phase.IN_EPOCH)
-    if passes > 1 and job.epoch_length is None and sources.is_one_shot(job.data):
-        raise ValueError(
-            f"The data is a {type(job.data).__name__}, which can be read only once, but "
-            f"epochs={epochs}. Pass data that can be read again, as in loop.run(list(data), "
-            f"epochs={epochs}), or cut the stream into epochs with epoch_length=."
-        )
-
-
 def before_the_run(parts: Sequence[AnyPlan], job: Job) -> None:
-    names(parts, list)
-    declared = _declared(parts)
     for part in parts:
-        for name in part.reads if isinstance(part, Handler) else ():
-            is_stem = any(_within(known, name) for known in declared)
-            if not is_stem and (near := _near_miss(name, declared)):
-                arguments.warn(_misspelt(part, name, near, declared))
         for when in triggers_of(part):
             if problem := _problem_with(when, job):
                 arguments.warn(f"In {part!r}, {problem}")
-
-
-def names(parts: Sequence[AnyPlan], others: Callable[[], Iterable[AnyPlan]]) -> None:
-    """Refuse a needed metric whose name is close to, but not, a declared one."""
-    needs = [(part, name) for part in parts for name in _needed_by(part)]
-    declared = _declared([*parts, *others()]) if needs else {}
-    for part, name in needs:
-        if near := _near_miss(name, declared):
-            raise ValueError(_misspelt(part, name, near, declared))
-
-
-def at_the_end(parts: Sequence[AnyPlan], board: Board) -> None:
-    known = f"These were: {[*board.history]}."
-    for part in parts:
-        for name in _needed_by(part):
-            if name not in board.history:
-                whole = " as a number" if name in board.live else ""
-                raise ValueError(
-                    f"{part!r} needs the metric {name!r}, which was never published{whole}. "
-                    f"{known} Correct the name, or have what publishes it fire before the end."
-                )
-        for name in part.reads if isinstance(part, Handler) else ():
-            seen = [*board.finals(), *running_in(board.live)]
-            missing = not any(_within(metric, name) for metric in seen)
-            if missing and not _near_miss(name, _declared(parts)):
-                arguments.warn(
-                    f"{part!r} shows the metric {name!r}, never published. {known} "
-                    "Correct the name, or add what publishes it."
-                )
-
-
-def _needed_by(part: AnyPlan) -> list[str]:
-    events = [event for when in triggers_of(part) for event in when.events]
-    return [e.metric for e in events if isinstance(e, Publication | Improvement) and e.metric]
-
-
-def _declared(parts: Iterable[AnyPlan]) -> dict[str, None]:
-    return dict.fromkeys(name for part in parts for name in part.publishes)
-
-
-def _within(name: str, stem: str) -> bool:
-    return name == stem or name.startswith(f"{stem}/")
-
-
-def _near_miss(name: str, declared: Collection[str]) -> str | None:
-    if name in declared or any(_within(name, known) for known in declared):
-        return None
-    # Only as much of the name as was declared is compared: a dict's keys come after that.
-    likeness = {
-        known: max(
-            difflib.SequenceMatcher(None, form.casefold(), known.casefold()).ratio()
-            for form in (name, "/".join(name.split("/")[: known.count("/") + 1]))
-        )
-        for known in declared
-    }
-    near = [
-        known for known in declared if likeness[known] >= _SIMILAR or known.endswith(f"/{name}")
-    ]
-    return max(near, key=likeness.__getitem__, default=None)
-
-
-def _misspelt(part: AnyPlan, name: str, near: str, declared: Iterable[str]) -> str:
-    return (
-        f"{part!r} names the metric {name!r}, which nothing declares. Did you mean {near!r}? "
-        f"The declared ones are {[*declared]}. If a handler of yours publishes it, say so with "
-        f"fl.on(..., publishes={name!r})."
-    )
 
 
 def _problem_with(when: Trigger[Moment], job: Job) -> str | None:

@@ -1,0 +1,1 @@
+"""Finding wiring mistakes, before the first step wherever that is possible."""

@@ -1,0 +1,28 @@
+"""A metric that is a function of another."""
+
+from collections.abc import Callable
+
+from fnloop import _arguments as arguments
+from fnloop import _marks as marks
+from fnloop._language.commands import Publish
+from fnloop._language.events import published
+from fnloop._language.moments import Published
+from fnloop._language.plan import Plan, Stage
+from fnloop._language.primitives import on
+
+
+def derived(name: str, metric: str, fn: Callable[[float], object]) -> Plan[object, object]:
+    """Publish `fn(value)` under `name`, for each final value of `metric`."""
+    example = 'fl.derived("perplexity", "loss", math.exp)'
+    arguments.text(name, "A metric's name", example)
+    arguments.text(metric, "The name of the metric to derive from", example)
+    arguments.function(fn, f"The function of {name!r}", ("value",), example)
+    if name == metric:
+        raise ValueError(
+            f"{name!r} cannot derive from itself. Name the new metric first: {example}"
+        )
+
+    def derive(moment: Published) -> Publish:
+        return Publish({name: fn(moment.value)})
+
+    return on(published(metric), marks.labelled(name, derive), stage=Stage.MEASURE, publishes=name)

@@ -1,0 +1,50 @@
+"""How fast a run goes."""
+
+import math
+from typing import TypeAlias
+
+import torch
+
+from fnloop._language.events import Events
+from fnloop._language.moments import Moment
+from fnloop._language.plan import Plan, Stage, plan
+from fnloop._language.primitives import count_samples, fold
+
+_Mark: TypeAlias = tuple[float, int, int]
+"""Seconds, iterations and samples."""
+
+
+def throughput(*, samples: bool = True) -> Plan[object, object]:
+    """The metrics `throughput/iterations` and `throughput/samples`: each a second, in this epoch.
+
+    With `samples=False` the batches need no size.
+    """
+
+    def mark(moment: Moment) -> _Mark:
+        return moment.seconds, moment.iteration, moment.samples or 0
+
+    def begin(previous: _Mark | None, moment: Moment) -> _Mark | None:
+        return mark(moment)
+
+    began = fold("throughput since", Events.EPOCH_STARTED, None, begin, stage=Stage.REPORT)
+
+    def extend(marks: tuple[_Mark, ...], moment: Moment) -> tuple[_Mark, ...]:
+        # Attached in mid-epoch, it counts from the first iteration that it sees.
+        first, now = moment.state(began) or (marks[0] if marks else mark(moment)), mark(moment)
+        if moment.world_size > 1 and torch.is_grad_enabled():
+            # Ranks that train show the time that they agreed on before this step.
+            counts = max(first[1:], marks[2][1:]) if marks else first[1:]
+            still = marks and marks[1][0] == now[0] and marks[0] == first
+            return first, marks[1] if still else (now[0], *counts), now
+        return first, now
+
+    def rates(marks: tuple[_Mark, ...]) -> dict[str, float]:
+        seconds, *counts = (last - first for first, last in zip(*marks[:2], strict=True))
+        names = ("iterations", "samples") if samples else ("iterations",)
+        pairs = zip(names, counts, strict=False)
+        return {name: count / seconds if seconds else math.nan for name, count in pairs}
+
+    none: tuple[_Mark, ...] = ()
+    when = Events.ITERATION_COMPLETED
+    meter = fold("throughput", when, none, extend, stage=Stage.MEASURE, publish=rates)
+    return plan(began, meter, count_samples() if samples else plan())
