@@ -110,7 +110,7 @@ raise AssertionError("Nothing was removed.")
 
 def test_an_earlier_runs_files_are_not_overwritten(tracker):
     job(fl.ClearMLStore(tracker), sinks.connect(tracker), suspend_at(2))
-    with pytest.raises(FileExistsError, match="earlier run"):
+    with pytest.raises(FileExistsError, match="of another run"):
         job(fl.ClearMLStore(tracker), sinks.connect(tracker), resume=False)
 
 

@@ -89,7 +89,7 @@ def test_loading(url, unbroken):
 def test_the_top_of_a_bucket(s3, bucket):
     job(f"s3://{bucket}")
     assert names(s3, bucket) == [*BEST, *latest(15, 20)]
-    with pytest.raises(FileExistsError, match="earlier run"):
+    with pytest.raises(FileExistsError, match="of another run"):
         job(f"s3://{bucket}", resume=False)
 
 
