@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Final, NamedTuple
 
-from fnloop._language.ledger import Ledger
+from fnloop._language.ledger import Journal, Ledger
 from fnloop._support.scalars import Number, Whole, leaves
 
 _SMALL: Final = 64
@@ -26,26 +26,25 @@ class Board:
         self.live: dict[object, object] = dict(finals.items())
         self.ledger: Ledger = self.live.copy()
         self.history = {name: list(entries) for name, entries in history.items()}
-        self._chained: set[object] = set()
 
     def put(self, key: object, value: object) -> None:
         self.live[key] = value
-        # Copying a small dict is cheaper than a chain, and quicker to read.
+        # Copying a small dict is cheaper than a journal, and quicker to read.
         if len(self.live) < _SMALL:
             self.ledger = self.live.copy()
-        elif key in self._chained:
-            self.flatten()
+            return
+        journal = Journal(self.ledger, {}, []) if isinstance(self.ledger, dict) else self.ledger[0]
+        _, places, values = journal
+        if key in places:
+            self.ledger = self.live.copy()
         else:
-            self._chained.add(key)
-            self.ledger = (key, value, self.ledger)
+            places[key] = len(values)
+            values.append(value)
+            self.ledger = (journal, len(values))
 
     def drop(self, key: object) -> None:
         self.live.pop(key, None)
-        self.flatten()
-
-    def flatten(self) -> None:
         self.ledger = self.live.copy()
-        self._chained.clear()
 
     def finals(self) -> dict[str, object]:
         return {key: value for key, value in self.live.items() if isinstance(key, str)}

@@ -116,14 +116,16 @@ class Dispatcher:
             raise
 
     def _occur(self, channel: Channel, kind: type[Moment], detail: tuple[object, ...]) -> None:
-        moment = self._odometer.moment(kind, channel.event, detail)
         channel.count += 1
+        if channel.count < channel.due and not self._inbox:
+            channel.previous = self._odometer.clock()
+            return
+        moment = self._odometer.moment(kind, channel.event, detail)
         self.fire(channel, channel.count, moment)
         channel.previous = moment.clock
 
     def _drain(self) -> None:
         follow_ups = 0
-        self._board.flatten()  # Or each of many events would search one long chain of changes.
         try:
             while self._queue:
                 channel, kind, detail, depth = self._queue.popleft()

@@ -87,6 +87,7 @@ class Roster:
 
     def close(self) -> None:
         """Undo the cycles, so that the run's data and model go as soon as the user drops them."""
+        self._board.live.clear()  # Or dropping each fold would copy all the others.
         for member in [*self._members.values(), *self.inbox]:
             member.undo.close()
             member.slots.clear()

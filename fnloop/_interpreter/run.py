@@ -95,9 +95,10 @@ class Run:
             return None
         self._switchboard.interrupted = False
         custody, saves = self._custody, self._dispatcher.saves
-        own_end = self._end()
-        verdict = Verdict(own_end, self._phase, custody.signal, custody.due(saves))
-        end, self._phase, signal, due = self._team.agree(verdict, busy=bool(self._roster.inbox))
+        end, signal, due = self._end(), custody.signal, custody.due(saves)
+        if self._team.size > 1:
+            own = Verdict(end, self._phase, signal, due)
+            end, self._phase, signal, due = self._team.agree(own, busy=bool(self._roster.inbox))
         if end and end.status is Status.STOPPED:
             self._dispatcher.ending = Stop(end.reason)
         if end and end.status is Status.EXHAUSTED:

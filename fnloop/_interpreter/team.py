@@ -43,7 +43,7 @@ class Team:
         self._job = job
         self._odometer = odometer
         self._switchboard = switchboard
-        self.rank, self._size = ranks.world()
+        self.rank, self.size = ranks.world()
         self.in_step = False
         """Whether the ranks train, and so take each iteration together."""
         self.evaluating = False
@@ -58,7 +58,7 @@ class Team:
         self._next_meeting = 0
 
     def open(self, *, measures: bool) -> None:
-        if self._size > 1:
+        if self.size > 1:
             self.in_step = torch.is_grad_enabled()
             self.evaluating = not self.in_step
         self._may_evaluate = self.in_step and measures and not trainers_in(self._job.step)
@@ -67,7 +67,7 @@ class Team:
 
     def give_up(self, error: BaseException) -> None:
         self._sizes = None
-        if self._size > 1:
+        if self.size > 1:
             ranks.give_up(error)
 
     def epoch_length(self, own: int | None) -> int | None:
@@ -130,8 +130,6 @@ class Team:
 
     def agree(self, own: Verdict, *, busy: bool) -> Verdict:
         """`busy` says that the next iteration brings changes which cannot be foreseen."""
-        if self._size == 1:
-            return own
         if self.evaluating and own.phase is Phase.IN_EPOCH and not own.end:
             return own._replace(signal=0, saves=0)
         priority = _BY_PRIORITY.index(own.end and own.end.status)

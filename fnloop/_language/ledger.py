@@ -1,21 +1,30 @@
 """An immutable mapping that takes a new version in constant time.
 
-A ledger is a dict that nobody changes, or one change on top of an earlier ledger. Every fold makes
-a version for the handlers after it, so copying a dict each time would be quadratic in their number.
+A ledger is a dict that nobody changes, or the first changes in a `Journal`. Every fold makes a
+version for the handlers after it, so copying a dict each time would be quadratic in their number.
 
 Its keys are folds (to a `Folded`), scopes (to their value) and names (to a final value).
 """
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Never, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, Never, TypeAlias, TypeVar, cast
 
 if TYPE_CHECKING:
     from fnloop._language.plan import Fold, Resource
 
 T = TypeVar("T")
 
-Ledger: TypeAlias = "dict[object, object] | tuple[object, object, Ledger]"
+
+class Journal(NamedTuple):
+    """Changes to a dict. It only grows, and holds each key once."""
+
+    base: dict[object, object]
+    places: dict[object, int]
+    values: list[object]
+
+
+Ledger: TypeAlias = dict[object, object] | tuple[Journal, int]
 Folded: TypeAlias = tuple[object, bool]
 """A fold's state, and whether its published value is still running."""
 
@@ -23,11 +32,8 @@ Folded: TypeAlias = tuple[object, bool]
 def flattened(ledger: Ledger) -> dict[object, object]:
     if isinstance(ledger, dict):
         return ledger
-    changes = []
-    while isinstance(ledger, tuple):
-        changes.append(ledger[:2])
-        ledger = ledger[2]
-    return ledger | dict(reversed(changes))
+    (base, places, values), count = ledger
+    return base | dict(zip(list(places), values[:count], strict=False))
 
 
 def state(ledger: Ledger, fold: Fold[T, Never, Never]) -> T:
@@ -51,10 +57,10 @@ def resource(ledger: Ledger, scope: Resource[T, Never]) -> T:
 
 
 def _find(ledger: Ledger, key: object, remedy: str) -> object:
-    while isinstance(ledger, tuple):
-        if ledger[0] is key:
-            return ledger[1]
-        ledger = ledger[2]
+    if isinstance(ledger, tuple):
+        (ledger, places, values), count = ledger
+        if (place := places.get(key, count)) < count:
+            return values[place]
     try:
         return ledger[key]
     except KeyError:

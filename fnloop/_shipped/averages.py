@@ -48,10 +48,18 @@ def mean(name: str, fn: Callable[..., Amount], *, with_batch: bool = False) -> P
             add,
             reset=Events.EPOCH_STARTED,
             stage=Stage.MEASURE,
-            publish=lambda state: state[0] / state[1] if state[1] else math.nan,
-            merge=lambda states: (sum(float(t) for t, _ in states), sum(n for _, n in states)),
+            publish=_quotient,
+            merge=_summed,
         ),
     )
+
+
+def _quotient(state: tuple[Amount, int]) -> Amount:
+    return state[0] / state[1] if state[1] else math.nan
+
+
+def _summed(states: list[tuple[Amount, int]]) -> tuple[Amount, int]:
+    return sum(float(total) for total, _ in states), sum(count for _, count in states)
 
 
 # fmt: off
@@ -87,11 +95,12 @@ def smoothed(
     source = repr(name)
 
     def values(moment: AfterStep[object, object]) -> list[Amount]:
-        return [
-            amount(fn(part.batch, part.output) if with_batch else fn(part.output), source)
-            for part in moment.parts
-            if part.samples is None or part.size
-        ]
+        found = []
+        for part in moment.parts:
+            if part.samples is None or part.size:
+                value = fn(part.batch, part.output) if with_batch else fn(part.output)
+                found.append(amount(value, source))
+        return found
 
     if window is None:
         decay = arguments.real(0.98 if decay is None else decay, "decay", example, least=0, below=1)

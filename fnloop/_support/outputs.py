@@ -49,6 +49,8 @@ def amount(value: object, source: str) -> Amount:
             return widened(value).mean() if value.ndim else widened(value)
         if not value.ndim:
             return float(value.item())
+        if value.dtype is torch.bool and (count := value.numel()):  # An accuracy, as a rule.
+            return value.count_nonzero().item() / count
         return value.detach().mean(dtype=torch.float64).item()
     if isinstance(value, (float, int, numbers.Real)):
         return float(value)

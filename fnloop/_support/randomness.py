@@ -38,7 +38,7 @@ class RandomState:
         if not self.python:
             return
         random.setstate(self.python)
-        np.random.set_state(self.numpy)  # noqa: NPY002 - as above
+        np.random.set_state(_with_lists(self.numpy))  # noqa: NPY002 - as above
         torch.set_rng_state(self.cpu)
         for kind, states in self.accelerators.items():
             module = getattr(torch, kind)
@@ -55,8 +55,13 @@ class RandomState:
         return any(now != earlier and now != true for now, earlier, true in triples)
 
     def _globals(self) -> tuple[object, ...]:
-        numpy = {key: np.asarray(value).tolist() for key, value in self.numpy["state"].items()}
-        return self.python, numpy, self.cpu.tolist()
+        return self.python, _with_lists(self.numpy)["state"], self.cpu.tolist()
+
+
+def _with_lists(numpy: dict[str, Any]) -> dict[str, Any]:
+    """NumPy reads a state item by item, which is many times faster from a list than an array."""
+    inner = numpy["state"].items()
+    return numpy | {"state": {k: v.tolist() if type(v) is np.ndarray else v for k, v in inner}}
 
 
 NO_DRAWS: Final = RandomState((), {}, torch.empty(0, dtype=torch.uint8), {}, [])

@@ -3,6 +3,7 @@
 import itertools
 import tempfile
 import time
+from functools import partial
 
 import psutil
 import torch
@@ -41,22 +42,28 @@ def metrics(n, sink):
     return [*means, fl.log(EACH, sink, probes.metrics())]
 
 
+def watched_metrics(n, sink):
+    """Each reads the run's state, between the changes that the others make."""
+    counters = [fl.fold(f"m{i}", EACH, 0, lambda count, m: count + 1) for i in range(n)]
+    return [fl.plan(c, fl.on(EACH, lambda m: m.state(counters[0]))) for c in counters]
+
+
 def parameters(n, sink):
     model = nn.ParameterList(torch.ones(100) for _ in range(n))
     return [fl.log(EACH(every(10)), sink, probes.weights(model))]
 
 
 def growth():
-    for make in (handlers, metrics, parameters):
+    for make in (handlers, metrics, watched_metrics, parameters):
 
         def run(n, make=make):
             with tempfile.TemporaryDirectory() as folder:
                 plans = make(n, sinks.TensorBoard(folder))
                 return timed(lambda: fl.Loop(float).run(range(200), *plans))
 
-        seconds = in_turns(5, few=lambda: run(100), many=lambda: run(1000))
-        work = f"1,000 {make.__name__} against 100"
-        report(work, f"{ratio(seconds, 'many', 'few'):.1f}x the time", "about 10x")
+        seconds = in_turns(5, **{f"{n:,}": partial(run, n) for n in (10, 100, 1000, 10_000)})
+        steps = (f"{ratio(seconds, b, a):.1f}x from {a}" for a, b in itertools.pairwise(seconds))
+        report(f"Ten times the {make.__name__.replace('_', ' ')}", ", ".join(steps), "about 10x")
 
 
 def attaching():

@@ -199,7 +199,7 @@ def compare(work, rounds, others, target="", **shape):
 
 
 def main():
-    peers = (by_hand, ignites, lightnings)
-    compare("The standard job", 41, (ours, ours_with_train_step), "1.2x")
-    compare("  by others", 3, peers)
-    compare("The same with a larger net", 5, (ours, *peers), epochs=1, width=1280, depth=4)
+    quick = (ours, ours_with_train_step, by_hand, ignites)
+    compare("The standard job", 41, quick, "1.2x")
+    compare("  in fewer rounds, as it is slow", 3, [lightnings])
+    compare("The same with a larger net", 7, (*quick, lightnings), epochs=1, width=1280, depth=4)

@@ -121,6 +121,8 @@ def loader_resumption():
 def importing():
     statements = {
         "fnloop": "import fnloop",
+        "with the standard job's names": "from fnloop import Loop, smoothed, mean, evaluate, log, "
+        "progress, probes; from fnloop.sinks import TensorBoard",
         "with every name loaded": "from fnloop import *; from fnloop.sinks import *",
         "ignite": "import ignite",
         "Lightning": "import lightning",
@@ -131,7 +133,7 @@ def importing():
         return float(subprocess.run([sys.executable, "-c", code], capture_output=True).stdout)
 
     compileall.compile_dir(Path(fl.__file__).parent, quiet=1)  # As pip does on installing.
-    seconds = in_turns(3, **{name: lambda s=s: once(s) for name, s in statements.items()})
+    seconds = in_turns(5, **{name: lambda s=s: once(s) for name, s in statements.items()})
     each = ", ".join(f"{name} {median(values):.3f} s" for name, values in seconds.items())
     report("Importing after torch", each, "0.1 s")
 
