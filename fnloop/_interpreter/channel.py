@@ -24,8 +24,8 @@ class Slot:
     call: Callable[[Moment], object]
     only: Filter
     stage: Stage
-    order: tuple[int, int]
-    """Its plan's key in the roster, then its place in that plan."""
+    order: tuple[Stage, int, int]
+    """Its stage, its plan's key in the roster, and its place in that plan."""
     label: str
     kind: Literal["handler", "upkeep"]
     quiet: bool
@@ -49,7 +49,7 @@ class _Gate(NamedTuple):
     """The slots that share a filter, in a heap by the next count at which it may hold."""
 
     due: int
-    order: tuple[int, int]
+    order: tuple[Stage, int, int]
     only: Filter
     clocked: bool
     stages: Stages
@@ -165,5 +165,5 @@ class Channel:
 
 
 def _staged(slots: Iterable[Slot]) -> Stages:
-    ordered = sorted(slots, key=attrgetter("stage", "order"))
+    ordered = sorted(slots, key=attrgetter("order"))
     return tuple(tuple(stage) for _, stage in groupby(ordered, attrgetter("stage")))

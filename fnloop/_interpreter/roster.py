@@ -212,9 +212,8 @@ class Roster:
             unplug()
 
         for channel, only in where:
-            slot = Slot(
-                call, only, stage, (member.key, next(self._orders)), label, kind, quiet, detach
-            )
+            order = (stage, member.key, next(self._orders))
+            slot = Slot(call, only, stage, order, label, kind, quiet, detach)
             plugged.append((channel, slot))
             member.slots.append(slot)
             channel.add(slot)

@@ -52,6 +52,8 @@ class Team:
         """Whether it measures with gradients on, but with no optimizer in sight."""
         self._length_holds = False
         """Whether every rank is sure to have a batch until the epoch's agreed length."""
+        self._sized_by: sources.Seekable | None = None
+        """The data, if it knows every rank's sizes, so that they need not be exchanged."""
         self._sizes: Callable[[], list[int]] | None = None
         """Of the batches under way, until they are counted."""
         self._last_met = (odometer.iteration, 0.0)
@@ -75,8 +77,14 @@ class Team:
         if not self.in_step:
             return own
         sure = bool(sources.length_of(self._job.data)) and not sources.is_stream(self._job.data)
-        lengths, sures = zip(*ranks.exchange([-1 if own is None else own, sure]), strict=True)
-        self._length_holds = all(sures)
+        data = self._job.data if isinstance(self._job.data, sources.Seekable) else None
+        plain = self._job.size is None and self._job.epoch_length is None
+        layout = data.layout() if data is not None and plain else None
+        rows = ranks.exchange([-1 if own is None else own, sure, *(layout or (0, 0, 0))])
+        lengths = [row[0] for row in rows]
+        self._length_holds = all(row[1] for row in rows)
+        alike = layout and self._length_holds and all(row[2:] == rows[0][2:] for row in rows)
+        self._sized_by = data if alike else None
         if len(set(lengths)) > 1:
             self._cut_short()
         return None if min(lengths) < 0 else int(min(lengths))
@@ -94,7 +102,12 @@ class Team:
                     "which the other ranks rely on. Correct its __len__, or remove that."
                 )
         counted = odometer.samples is not None
-        if counted or not self._length_holds:
+        if self._sized_by is not None:
+            sizes = ranks.share_sizes(self._sized_by.latest_sizes.copy, self._job.step)
+            if counted:
+                odometer.size, self._sizes = self._job.size_of(batch), sizes
+                self.count(None)
+        elif counted or not self._length_holds:
             size = -1 if batch is _NOTHING else self._job.size_of(batch) if counted else 0
             # Decided by what all ranks share: a step inside another may get a changed batch.
             shares = counted and getattr(self._job.step, "size_of", None) in (None, self._job.size)

@@ -111,6 +111,9 @@ class _Batches:
             "seed": self.seed,
         }
 
+    def layout(self) -> tuple[int, int, bool]:
+        return len(self._sized), self.size, self._drop_last
+
     def ends(self, start: int) -> Callable[[int], int]:
         """Gives the position after so many updates."""
         world, total, size = ranks.world()[1], len(self._sized), self.size
@@ -155,6 +158,7 @@ class _Seeded(Dataset[Any]):
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], object]) -> None:
         self.dataset = dataset
         self._collate = collate
+        self._stacks = collate is default_collate
         self._epoch: int | None = None
 
     def __getattr__(self, name: str) -> object:
@@ -169,7 +173,7 @@ class _Seeded(Dataset[Any]):
         return self.dataset[index]
 
     def __getitems__(self, order: _Order) -> object:
-        if type(self.dataset) is TensorDataset and self._collate is default_collate:
+        if type(self.dataset) is TensorDataset and self._stacks:
             return [tensor[order.indices] for tensor in self.dataset.tensors]
         if order.epoch != self._epoch:  # A persistent worker has its own copy of the data set.
             self._epoch = order.epoch
@@ -203,11 +207,15 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
         )
         vars(self)["batch_size"] = batches.size
         self._batches = batches
+        self._layout = batches.layout if dataset._stacks else None
         self._state = {"epoch": 0, "position": 0}
         self._loaded: Mapping[str, int] | None = None
 
     def settings(self) -> dict[str, object]:
         return self._batches.settings()
+
+    def layout(self) -> tuple[int, int, bool] | None:
+        return self._layout() if self._layout else None
 
     def set_epoch(self, epoch: int) -> None:
         self._batches.epoch = epoch
@@ -228,11 +236,14 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
         end_of = self._batches.ends(start)
         self.state_after: Callable[[int], object]
         self.state_after = lambda batches: {"epoch": epoch, "position": end_of(batches)}
-        return _tracked(super().__iter__(), self._batches.slices(start), state)
+        return self._tracked(super().__iter__(), self._batches.slices(start), state)
 
-
-def _tracked(batches: Iterator[T], slices: Iterator[range], state: dict[str, int]) -> Iterator[T]:
-    for batch, positions in zip(batches, slices, strict=False):
-        state["position"] = positions.stop
-        yield batch
-    state["position"] = 0  # The pass is over, so another would be a whole one.
+    def _tracked(
+        self, batches: Iterator[B], slices: Iterator[range], state: dict[str, int]
+    ) -> Iterator[B]:
+        for batch, positions in zip(batches, slices, strict=False):
+            each, more = divmod(positions.stop - state["position"], world := positions.step)
+            self.latest_sizes: list[int] = [each + 1] * more + [each] * (world - more)
+            state["position"] = positions.stop
+            yield batch
+        state["position"] = 0  # The pass is over, so another would be a whole one.

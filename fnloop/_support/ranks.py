@@ -113,6 +113,10 @@ def exchange_sizes(size: int, step: object = None) -> Sizes:
     def sizes() -> list[int]:
         return [int(each) for (each,) in rows()]
 
+    return share_sizes(sizes, step)
+
+
+def share_sizes(sizes: Sizes, step: object) -> Sizes:
     _latest_sizes.set((id(step), sizes))
     return sizes
 

@@ -35,6 +35,13 @@ class Seekable:
     state_after: Callable[[int], object]
     """Gives the state after so many batches of the pass that was begun last."""
 
+    latest_sizes: list[int]
+    """Each rank's number of samples, in the batch that was given last."""
+
+    def layout(self) -> tuple[int, int, bool] | None:
+        """What decides `latest_sizes`; or `None`, if those may not be the sizes of the batches."""
+        raise NotImplementedError
+
     def settings(self) -> dict[str, object]:
         """What must stay the same for a run to resume exactly."""
         raise NotImplementedError

@@ -5,6 +5,7 @@ from benchmarks.measuring import in_turns, median, ratio, report, timed
 from ranks.cluster import Cluster
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import TensorDataset
 
 import fnloop as fl
 
@@ -36,16 +37,21 @@ def on_a_rank():
         size = round(size * 0.010 / seconds.item())
     data = batches(size)
     shipped = fl.Loop(fl.train_step(fl.supervised(model, cross_entropy), model, optimizer))
+    repeated = (each[:1].expand(2 * size * STEPS, *each.shape[1:]) for each in data[0])
+    loader = fl.loader(TensorDataset(*repeated), size)
+    loss = fl.mean("loss", lambda out: out.loss)
     return in_turns(
-        9,
+        15,
         bare=lambda: lambda: bare(data),
         agreeing=lambda: lambda: fl.Loop(step).run(data),
-        weighing=lambda: lambda: shipped.run(data, fl.mean("loss", lambda out: out.loss)),
+        weighing=lambda: lambda: shipped.run(data, loss),
+        loading=lambda: lambda: bare(loader),
+        knowing=lambda: lambda: shipped.run(loader, loss),
     )
 
 
 def main():
-    cluster = Cluster(2, seconds=300)
+    cluster = Cluster(2, seconds=900)
     try:
         seconds = cluster(on_a_rank)[0]
     finally:
@@ -53,3 +59,4 @@ def main():
     step = f"to {median(seconds['bare']) / STEPS * 1e3:.1f} ms"
     report("Agreement of two ranks", f"{ratio(seconds, 'agreeing', 'bare') - 1:+.1%} {step}", "5%")
     report("  with train_step and a mean", f"{ratio(seconds, 'weighing', 'bare') - 1:+.1%} {step}")
+    report("  the same, both on fl.loader", f"{ratio(seconds, 'knowing', 'loading') - 1:+.1%}")

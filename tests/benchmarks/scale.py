@@ -3,6 +3,7 @@
 import itertools
 import tempfile
 import time
+import warnings
 from functools import partial
 
 import psutil
@@ -11,7 +12,7 @@ from benchmarks.measuring import in_turns, median, ratio, report, timed
 from torch import nn
 
 import fnloop as fl
-from fnloop import Events, every, probes, sinks
+from fnloop import Events, after, every, probes, sinks
 
 EACH = Events.ITERATION_COMPLETED
 
@@ -67,17 +68,26 @@ def growth():
 
 
 def attaching():
-    loop, marks, visitor = fl.Loop(float), [], fl.on(EACH, lambda m: handles.pop().close())
-    handles = []
-    loop.run(
-        range(300_000),
-        fl.on(Events.ITERATION_STARTED, lambda m: handles.append(loop.attach(visitor))),
-        fl.on(EACH(every(5_000)), lambda m: marks.append(time.perf_counter())),
-    )
-    spans = [(b - a) / 5_000 for a, b in itertools.pairwise(marks)]
-    early, late = median(spans[:10]), median(spans[-10:])
-    figures = f"{late / early:.2f}x the first rounds: {late * 1e6:.0f} us"
-    report("Attaching and closing, 300,000th round", figures, "1x")
+    def rounds(count, look):
+        loop, handles = fl.Loop(float), []
+        visitor = fl.on(EACH, lambda m: handles.pop().close())
+        inviting = fl.on(Events.ITERATION_STARTED, lambda m: handles.append(loop.attach(visitor)))
+        loop.run(range(count), inviting, fl.on(EACH(every(2_000) & after(300_000)), look))
+
+    warnings.filterwarnings("ignore", ".*cannot fire")  # The fresh runs have the same plan.
+    seconds, marks = {"short": [], "long": []}, []
+
+    def take_a_turn(moment):
+        """After each stretch of the long run, a fresh run of as many rounds."""
+        if marks:
+            seconds["long"].append(time.perf_counter() - marks.pop())
+            seconds["short"].append(timed(lambda: rounds(2_000, print)))
+        marks.append(time.perf_counter())
+
+    rounds(350_000, take_a_turn)
+    each = f"{median(seconds['long']) / 2_000 * 1e6:.0f} us"
+    figures = f"{ratio(seconds, 'long', 'short'):.2f}x that in a fresh run: {each}"
+    report("Attaching and closing, after 300,000 rounds", figures, "1x")
 
 
 def main():

@@ -62,6 +62,19 @@ def test_a_moment_shows_earlier_handlers_work_and_never_changes():
         moments[1].metrics["x"] = 5
 
 
+@pytest.mark.parametrize("count", [3, 150])
+def test_among_many_folds_each_moment_keeps_its_own_version(count):
+    moments = []
+    folds = [fl.fold(f"n{i}", STEP, 0, lambda n, m: n + 1, publish=float) for i in range(count)]
+    run(3, *(fl.plan(fold, record(moments, what=echo)) for fold in folds))
+    assert len(moments) == 3 * count
+    for number, moment in enumerate(moments):
+        earlier, place = divmod(number, count)
+        expected = [earlier + (index <= place) for index in range(count)]
+        assert [moment.state(fold) for fold in folds] == expected
+        assert [moment.metrics.get(fold.name, 0) for fold in folds] == expected
+
+
 def test_values_flatten_and_only_what_is_no_number_stays_in_results():
     moments = []
     values = {"f1": {"cat": 0.5}, "v": torch.tensor([1, 2]), "n": 3, "m": torch.eye(2), "s": "hi"}

@@ -1,14 +1,15 @@
 """Several ranks measure and learn what one process does."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
-from models import forward_of, noisy, samples
+from models import forward_of, linear, noisy, samples
 from ranks.cluster import rank, weights, wrapped
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
 from torchmetrics import MetricCollection, PearsonCorrCoef
 from torchmetrics.classification import (
     MulticlassAccuracy,
@@ -19,6 +20,7 @@ from torchmetrics.classification import (
 
 import fnloop as fl
 from fnloop import Events, probes, sinks
+from fnloop._support import ranks
 
 
 def pair(out):
@@ -68,6 +70,34 @@ def running_and_final():
 
 def test_running_values_are_a_ranks_own_and_final_ones_are_joined(two):
     assert two(running_and_final) == [([0, 0], 3, 8), ([], 3, 8)]
+
+
+def on_a_loader(count, collate_fn, longer_by=0):
+    model = wrapped(linear(), "ddp")
+    step = fl.train_step(forward_of(model), model, torch.optim.SGD(model.parameters(), lr=0.5))
+    dataset = TensorDataset(*samples(count + longer_by * rank()))
+    data, seen = fl.loader(dataset, 4, collate_fn=collate_fn), []
+    watch = fl.on(Events.ITERATION_STARTED, lambda moment: seen.append(moment.samples))
+    with mock.patch.object(ranks, "exchange_sizes", wraps=ranks.exchange_sizes) as exchange:
+        fl.Loop(step).run(data, fl.count_samples(), watch, epochs=2)
+    return exchange.call_count, seen, weights(model)
+
+
+def collated(items):
+    return default_collate(items)
+
+
+@pytest.mark.parametrize("count", [25, 29])
+def test_the_loader_knows_the_sizes_that_the_ranks_would_exchange(cluster, count):
+    known, exchanged = (cluster(on_a_loader, count, each) for each in (default_collate, collated))
+    for (none, *ours), (many, *theirs) in zip(known, exchanged, strict=True):
+        assert (none, many, ours[0][-1]) == (0, len(ours[0]), 2 * count)
+        assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_ranks_whose_data_sets_differ_exchange_their_sizes(two):
+    for exchanges, seen, _ in two(on_a_loader, 12, default_collate, 2):
+        assert (exchanges, seen) == (4, [8, 13, 21, 26])
 
 
 def padded():
