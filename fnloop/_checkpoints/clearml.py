@@ -138,7 +138,10 @@ class ClearMLStore:
             self._upload(task, key, local, {**metadata, "name": name, "serial": serial})
             # ClearML reports success even if its server refused the entry.
             if (key, serial) not in [(slot.key, slot.serial) for slot in _slots([task])]:
-                raise OSError(f"ClearML did not record {name} in {self}. Its log has the cause.")
+                raise OSError(
+                    f"ClearML did not record {name} in {self}. Its log has the cause. Check that "
+                    "its server can be reached, and that you may edit the task."
+                )
             for slot in before:
                 if slot.name == name:
                     _free(slot)
@@ -255,4 +258,7 @@ def _free(slot: _Slot) -> None:
     # A file that is gone already is no reason to end the run.
     slot.task.delete_artifacts([slot.key], raise_on_errors=False)
     if slot.key in slot.task.artifacts:
-        raise OSError(f"ClearML did not delete {slot.name}. Its log has the cause.")
+        raise OSError(
+            f"ClearML did not delete {slot.name} from the task {slot.task.id}. Its log has the "
+            "cause. Check that its server can be reached, and that you may edit the task."
+        )

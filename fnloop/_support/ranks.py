@@ -146,7 +146,10 @@ def _hearing_of_failures() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        told = "Another rank has died or stopped answering. Its own output says why."
+        told = (
+            "Another rank has died or stopped answering. Look in its output for the cause, then "
+            "start all ranks again."
+        )
         with suppress(RuntimeError):
             if _store().check([key]):
                 told = _store().get(key).decode()

@@ -132,7 +132,8 @@ class _WindowWriter(Calls):
         answer = method(*data, win=self._stem + tag, opts=opts)
         if answer != self._stem + tag:  # The client hands back an error page like any answer.
             raise ConnectionError(
-                f"The Visdom server answered {answer!r:.100}. See its log for the cause."
+                f"The Visdom server did not draw {tag!r}, and answered {answer!r:.100}. Close that "
+                "window if something else has drawn in it, or see the server's log for the cause."
             )
 
     def close(self, outcome: Outcome, /) -> None:

@@ -135,6 +135,7 @@ def test_another_number_of_ranks_neither_repeats_nor_drops_a_sample(two, three, 
     assert sorted(n for seen, _ in parts for n in seen) == list(range(47))
     (said,) = parts[2][1]
     assert "from 2 rank(s), and this run has 3. No longer exact are the random draws" in said
+    assert "To resume exactly, run on 2 rank(s)" in said
 
 
 @pytest.mark.parametrize(("kind", "sampler"), [("ddp", True), ("fsdp", False)])

@@ -3,11 +3,12 @@
 import atexit
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-from trackers.services import free_port
+from trackers.services import Server, free_port
 
 HOME = Path(tempfile.mkdtemp(prefix="fnloop-trackers-"))
 atexit.register(shutil.rmtree, HOME, ignore_errors=True)
@@ -57,3 +58,22 @@ def clearml_options():
         "auto_connect_frameworks": {"detect_repository": False},
         "auto_resource_monitoring": False,
     }
+
+
+@pytest.fixture(scope="session")
+def polyaxon_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("haupt")
+    haupt = Path(__file__).parents[2] / ".venv-haupt/bin/haupt"
+    options = "sandbox start --host 127.0.0.1 --port {port} --workers 1 --path"
+    with Server(folder, haupt, *options.split(), folder) as it:
+        yield it
+
+
+@pytest.fixture(scope="session")
+def visdom_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("visdom")
+    # Visdom's own launchers download scripts first.
+    main = "from visdom.server.run_server import main; main()"
+    options = ["-port", "{port}", "-bind_local", "-env_path", folder]
+    with Server(folder, sys.executable, "-c", main, *options) as it:
+        yield it

@@ -10,8 +10,7 @@ from polyaxon.client import PolyaxonClient, ProjectClient, RunClient
 from polyaxon.schemas import V1Project
 from traceml.events import V1Events
 from traceml.tracking import Run
-from trackers.common import HALVES, ROOT, at_step, curve, logging, pixels, python, train
-from trackers.services import Server
+from trackers.common import HALVES, at_step, curve, logging, pixels, python, train
 
 import fnloop as fl
 from fnloop import Events, probes, sinks, testing
@@ -21,12 +20,9 @@ QUIET = dict.fromkeys(("track_code", "track_env", "track_logs", "collect_resourc
 OUTCOMES = {"succeeded": "finished", "failed": "failed", "stopped": "interrupted"}
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("haupt")
-    options = "sandbox start --host 127.0.0.1 --port {port} --workers 1 --path"
-    with Server(folder, ROOT / ".venv-haupt/bin/haupt", *options.split(), folder) as it:
-        yield it
+@pytest.fixture
+def server(polyaxon_server):
+    return polyaxon_server
 
 
 @pytest.fixture

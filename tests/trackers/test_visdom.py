@@ -3,28 +3,22 @@ import html
 import io
 import json
 import re
-import sys
 
 import pytest
 import visdom
 from trackers.common import HALVES, at_step, curve, logging, pixels, train
-from trackers.services import Server, free_port
+from trackers.services import free_port
 
 import fnloop as fl
 from fnloop import Events, sinks, testing
 from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
 
 HOST = "http://127.0.0.1"
-# Visdom's own launchers download scripts first.
-MAIN = "from visdom.server.run_server import main; main()"
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("visdom")
-    options = ["-port", "{port}", "-bind_local", "-env_path", folder]
-    with Server(folder, sys.executable, "-c", MAIN, *options) as it:
-        yield it
+@pytest.fixture
+def server(visdom_server):
+    return visdom_server
 
 
 def client_of(server, env):

@@ -158,5 +158,6 @@ def _warn_of_other_ranks(before: int, now: int, data: object) -> None:
         arguments.warn(
             f"The checkpoint is from {before} rank(s), and this run has {now}. No longer exact are "
             "the random draws, the batches that make up each update, each rank's own state, and "
-            f"the training metrics of the epoch under way. {samples}"
+            f"the training metrics of the epoch under way. {samples} To resume exactly, run on "
+            f"{before} rank(s)."
         )
