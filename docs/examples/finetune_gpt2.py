@@ -4,11 +4,11 @@ When the time is up, the run saves itself and exits. The same command carries on
 """
 
 import argparse
-import math
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -71,7 +71,7 @@ def train(args: argparse.Namespace) -> fl.Result:
     step = fl.train_step(forward, model, optimizer, scheduler=warm_up, clip_norm=1.0, size=tokens)
     evaluator = fl.Loop(forward, size=tokens).using(
         fl.mean("loss", lambda loss: loss),
-        fl.derived("perplexity", "loss", math.exp),
+        fl.derived("perplexity", "loss", np.exp),
     )
     validate = Events.ITERATION_COMPLETED(every(samples=args.validate_every))
     trainer = fl.Loop(step).using(

@@ -94,7 +94,7 @@ def require_writable(uri: str) -> None:
         if helper is None:
             raise ValueError("it has no driver or credentials for that")
         helper.check_write_permissions(uri)
-    except (OSError, ValueError) as error:
+    except Exception as error:  # Each driver has errors of its own.
         raise OSError(
             f"ClearML cannot write to {trackers.without_secrets(uri)} ({error}). Correct "
             "output_uri, or its credentials in clearml.conf."

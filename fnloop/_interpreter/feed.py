@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from itertools import chain, islice
 from typing import Final, NamedTuple
 
@@ -102,6 +103,14 @@ class Feed:
             self.position = Position(self.position.number, self._odometer.iteration)
             self._pass = self._latest_read = None
 
+    def spare_outer_runs(self, stack: ExitStack) -> None:
+        """Their data may be this run's too, and must be left in the epoch that it is in."""
+        setting = self._odometer.frame.setting
+        while setting.parent is not None:
+            setting = setting.parent._frame.setting
+            for number in setting.passes:
+                stack.callback(sources.epoch_restorer(setting.data, number - 1, self._data))
+
     def close(self) -> None:
         self._pass = None  # Lets a loader's workers go, even if a traceback keeps the run.
 
@@ -139,7 +148,7 @@ class Feed:
         with kept_random_state(sources.generators_of(data)):
             if position.made_with is not None:
                 position.made_with.restore()
-            sources.set_epoch(data, position.number - 1)
+            self._set_epoch()
             if goes_on and self._keeps_its_place():
                 self._read(iter(data))
             elif position.bookmark and (holder := sources.stateful(data)) is not None:
@@ -158,7 +167,11 @@ class Feed:
         if goes_on:
             self._read(batches, finished=bookmark.finished)
         elif bookmark.number != self.position.number:
-            sources.set_epoch(self._data, self.position.number - 1)
+            self._set_epoch()
+
+    def _set_epoch(self) -> None:
+        self._odometer.frame.setting.passes[:] = [self.position.number]
+        sources.set_epoch(self._data, self.position.number - 1)
 
     def _is_continuous(self) -> bool:
         return bool(self._cut) or (self._one_shot and self.position.one_shot is not None)
@@ -177,7 +190,7 @@ class Feed:
             bookmark=None if varies else self.position.bookmark,
         )
         self._pass = self._state_now = None
-        sources.set_epoch(self._data, self.position.number - 1)
+        self._set_epoch()
 
     def _passes(self) -> Iterator[Iterator[object]]:
         yield self._current()

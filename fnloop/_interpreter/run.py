@@ -54,6 +54,7 @@ class Run:
             stack.enter_context(self._scopes)
             stack.push(self._custody.settle)
             stack.callback(self._feed.close)
+            self._feed.spare_outer_runs(stack)
             self._open()
             try:
                 end = self._advance()
@@ -180,5 +181,6 @@ def _setting(job: Job, scopes: Scopes) -> Setting:
         read=reader.readings,
         read_running=reader.running,
         gather=ranks.gather,
+        passes=[],
         scopes=scopes,
     )

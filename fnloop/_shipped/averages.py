@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 from fnloop import _arguments as arguments
 from fnloop._language.events import Events
@@ -13,8 +13,6 @@ from fnloop._support.outputs import Amount, amount, selector
 
 B = TypeVar("B")
 O = TypeVar("O")
-
-_Values: TypeAlias = Callable[[AfterStep[object, object]], list[Amount]]
 
 
 @overload
@@ -93,50 +91,30 @@ def smoothed(
     example = 'fl.smoothed("loss", lambda out: out.loss, decay=0.9)'
     selector(name, fn, with_batch, example)
     source = repr(name)
-
-    def values(moment: AfterStep[object, object]) -> list[Amount]:
-        found = []
-        for part in moment.parts:
-            if part.samples is None or part.size:
-                value = fn(part.batch, part.output) if with_batch else fn(part.output)
-                found.append(amount(value, source))
-        return found
-
     if window is None:
         decay = arguments.real(0.98 if decay is None else decay, "decay", example, least=0, below=1)
-        return _decaying(name, values, decay)
-    if decay is not None:
+    elif decay is not None:
         raise TypeError(f"The average {name!r} has both a decay and a window. Drop one of them.")
-    return _windowed(name, values, arguments.whole(window, "window", "window=100"))
+    length = arguments.whole(1 if window is None else window, "window", "window=100")
 
-
-def _decaying(name: str, values: _Values, decay: float) -> Plan[object, object]:
-    def blend(average: Amount | None, moment: AfterStep[object, object]) -> Amount | None:
-        for value in values(moment):
-            average = value if average is None else decay * average + (1 - decay) * value
-        return average
-
-    return fold(
-        name,
-        Events.ITERATION_COMPLETED,
-        None,
-        blend,
-        stage=Stage.MEASURE,
-        publish=lambda average: math.nan if average is None else average,
-        merge=lambda averages: _mean_of([float(each) for each in averages if each is not None]),
-    )
-
-
-def _windowed(name: str, values: _Values, window: int) -> Plan[object, object]:
-    def slide(latest: tuple[Amount, ...], moment: AfterStep[object, object]) -> tuple[Amount, ...]:
-        return (*latest, *values(moment))[-window:]
+    # A decaying average is a window of one, so a run can be resumed with either kind.
+    def add(kept: tuple[Amount, ...], moment: AfterStep[object, object]) -> tuple[Amount, ...]:
+        for part in moment.parts:
+            if part.samples is not None and not part.size:
+                continue
+            value = amount(fn(part.batch, part.output) if with_batch else fn(part.output), source)
+            if decay is not None and kept:
+                kept = (decay * _mean_of(kept) + (1 - decay) * value,)
+            else:
+                kept = (*kept, value)[-length:]
+        return kept
 
     none: tuple[Amount, ...] = ()
     return fold(
         name,
         Events.ITERATION_COMPLETED,
         none,
-        slide,
+        add,
         stage=Stage.MEASURE,
         publish=_mean_of,
         merge=lambda windows: tuple(float(value) for each in windows for value in each),
@@ -144,4 +122,6 @@ def _windowed(name: str, values: _Values, window: int) -> Plan[object, object]:
 
 
 def _mean_of(values: Sequence[Amount]) -> Amount:
+    if len(values) == 1:
+        return values[0]
     return sum(values) / len(values) if values else math.nan

@@ -13,7 +13,7 @@ from fnloop._language.primitives import on
 
 def derived(name: str, metric: str, fn: Callable[[float], object]) -> Plan[object, object]:
     """Publish `fn(value)` under `name`, for each final value of `metric`."""
-    example = 'fl.derived("perplexity", "loss", math.exp)'
+    example = 'fl.derived("perplexity", "loss", numpy.exp)'
     arguments.text(name, "A metric's name", example)
     arguments.text(metric, "The name of the metric to derive from", example)
     arguments.function(fn, f"The function of {name!r}", ("value",), example)

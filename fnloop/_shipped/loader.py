@@ -141,13 +141,15 @@ class _Batches:
         return updates + bool(shared and not self._drop_last)
 
     def __iter__(self) -> Iterator[_Order]:
-        epoch = self.epoch
+        return self._orders(self.epoch, self.start)  # Now, as another pass may begin meanwhile.
+
+    def _orders(self, epoch: int, start: int) -> Iterator[_Order]:
         ordering, drawing = np.random.SeedSequence([self.seed, epoch]).generate_state(2).tolist()
         order = np.arange(len(self._sized))
         if self._shuffle:
             generator = torch.Generator().manual_seed(ordering)
             order = torch.randperm(len(order), generator=generator, device="cpu").numpy()
-        for batch in self.slices(self.start):
+        for batch in self.slices(start):
             seeds = range(drawing + batch.start, drawing + batch.stop, batch.step)
             yield _Order(epoch, order[batch.start : batch.stop : batch.step].tolist(), seeds)
 

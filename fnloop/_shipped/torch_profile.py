@@ -9,8 +9,9 @@ import torch.profiler
 
 from fnloop import _arguments as arguments
 from fnloop import _marks as marks
+from fnloop._language.clock import Tick
 from fnloop._language.events import Events, Trigger, chosen_iterations
-from fnloop._language.filters import Filter, always
+from fnloop._language.filters import Filter, always, never
 from fnloop._language.moments import BeforeStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
@@ -22,7 +23,9 @@ def torch_profile(
     *,
     profiler: Callable[[], torch.profiler.profile] = torch.profiler.profile,
 ) -> Plan[object, object]:
-    """Run `torch.profiler` over the chosen iterations. Consecutive counts share one trace.
+    """Run `torch.profiler` over the chosen iterations.
+
+    Consecutive ones share a trace if the filter is of the count alone, as `per_epoch` is not.
 
     Args:
         when: The iterations, such as `between(10, 12)`.
@@ -47,15 +50,20 @@ def torch_profile(
 
     held = scope(marks.labelled("torch_profile", opened))
     try:
-        last = chosen & ~chosen.shift(-1)
+        following, ending = chosen.shift(-1), chosen
     except TypeError:  # Only the count can be foreseen.
-        last = always
+        following, ending = never, always
+
+    def stop_unless_next(moment: Moment) -> None:
+        if not following(Tick(moment.iteration)):
+            moment.resource(held).stop()
+
     start = marks.labelled("torch_profile", lambda m: m.resource(held).cover(m.iteration))
-    stop = marks.labelled("torch_profile", lambda m: m.resource(held).stop())
+    stop = marks.labelled("torch_profile", stop_unless_next)
     return plan(
         held,
         on(Events.ITERATION_STARTED(chosen), start, stage=Stage.UPDATE),
-        on(Events.ITERATION_COMPLETED(last), stop, stage=Stage.REPORT),
+        on(Events.ITERATION_COMPLETED(ending), stop, stage=Stage.REPORT),
     )
 
 

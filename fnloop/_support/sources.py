@@ -120,6 +120,21 @@ def set_epoch(data: object, epoch: int) -> None:
             setter(epoch)
 
 
+def epoch_restorer(data: object, epoch: int, visitor: object) -> Callable[[], None]:
+    """For later: puts the pieces that the data shares with the visitor back in the data's epoch."""
+    own = {id(piece): piece for piece in pieces(data)}
+    made = {key: vars(piece).copy() for key, piece in own.items() if isinstance(piece, Wrapper)}
+
+    def restore() -> None:
+        for piece in pieces(visitor):
+            if isinstance(piece, Wrapper):  # Its source is not made anew, which might give another.
+                vars(piece).update(made.get(id(piece), {}))
+            elif id(piece) in own and callable(setter := getattr(piece, "set_epoch", None)):
+                setter(epoch)
+
+    return restore
+
+
 def generators_of(data: object) -> list[PrivateGenerator]:
     """The random generators that the data's pieces hold, down to a list of transforms."""
     seen: dict[int, object] = {}

@@ -165,15 +165,18 @@ class Calls:
             except Exception as error:
                 if not self.is_refusal(error):
                     raise
-                self.context.warn(
-                    f"{self.label} refused {what}, and drops them: {error!r:.200}. "
-                    "Correct them, or log them to another sink."
-                )
+                self.refused(what, error)
             self._left.popleft()
         self._batch = None
 
     def calls(self, entries: Sequence[Entry]) -> Iterable[Call]:
         raise NotImplementedError
+
+    def refused(self, what: str, error: Exception) -> None:
+        self.context.warn(
+            f"{self.label} refused {what}, and drops them: {error!r:.200}. "
+            "Correct them, or log them to another sink."
+        )
 
     def is_refusal(self, error: Exception) -> bool:
         """Whether trying again is of no use."""

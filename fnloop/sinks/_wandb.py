@@ -89,7 +89,10 @@ class _HistoryWriter(Calls):
             if record.tag not in self._keys:
                 self.client.define_metric(_key(record.tag), step_metric=_STEP)
                 self._keys[record.tag] = _key(record.tag)
-            row[self._keys[record.tag]] = _value(record)
+            try:
+                row[self._keys[record.tag]] = _value(record)
+            except (ValueError, TypeError) as error:  # The rest of the row is sound.
+                self.refused(f"records of {record.tag!r}", error)
         self.client.log(row)
 
     def close(self, outcome: Outcome, /) -> None:

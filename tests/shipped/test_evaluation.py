@@ -15,7 +15,7 @@ from models import (
     state_of,
 )
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
 
 import fnloop as fl
 from fnloop import Events, every, probes, sinks
@@ -130,3 +130,51 @@ def test_the_training_loader_is_refused_in_mid_epoch_if_its_workers_persist():
 def test_bad_input_is_refused_at_construction(arguments, model, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fl.evaluate(*arguments, model=model)
+
+
+class ByEpoch(Dataset):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return 10 * self.epoch + index
+
+
+def both(data):
+    return data, data
+
+
+SHARING = {
+    "loader": lambda data: both(fl.loader(data, 2, shuffle=True)),
+    "sampler": lambda data: both(DataLoader(data, 2, sampler=DistributedSampler(data, 1, 0))),
+    "data set": lambda data: (fl.loader(data, 2, shuffle=True), fl.loader(data, 3)),
+    "grouped": lambda data: both(fl.grouped(fl.loader(data, 1, shuffle=True), 2)),
+    "epochwise": lambda data: both(fl.epochwise(lambda epoch: fl.loader(data, 1 + epoch % 2))),
+}
+
+
+@pytest.mark.parametrize("epoch_length", [None, 2])
+@pytest.mark.parametrize("when", [Events.EPOCH_STARTED, Events.ITERATION_COMPLETED])
+@pytest.mark.parametrize("shared", SHARING)
+def test_evaluating_on_the_training_data_leaves_it_in_its_epoch(
+    shared, when, epoch_length, tmp_path
+):
+    def trained_on(*plans, evaluated=True):
+        seen, (train, val) = [], SHARING[shared](ByEpoch())
+        loop = fl.Loop(lambda batch: seen.extend(map(int, batch))).using(*plans)
+        if evaluated:
+            loop = loop.using(fl.evaluate("e", fl.Loop(echo), val, model=nn.Identity(), when=when))
+        loop.run(train, iterations=11, epoch_length=epoch_length)
+        return seen
+
+    undisturbed = trained_on(evaluated=False)
+    assert max(undisturbed) >= 20
+    assert trained_on() == undisturbed
+    saving = fl.checkpoint(tmp_path, {}, resume=True)
+    leaving = fl.on(Events.ITERATION_COMPLETED(fl.at(4)), lambda moment: fl.Suspend())
+    assert trained_on(saving, leaving) + trained_on(saving) == undisturbed

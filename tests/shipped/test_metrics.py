@@ -86,6 +86,19 @@ def test_a_derived_metric_follows_each_final_value_and_can_stop_the_run():
     ]
 
 
+def test_a_run_can_be_carried_on_with_the_other_kind_of_smoothing():
+    windowed, decaying = fl.smoothed("x", echo, window=2), fl.smoothed("x", echo, decay=0.5)
+    loop, data = fl.Loop(echo), [2.0, 4.0, 9.0]
+    for first, second in ((windowed, decaying), (decaying, windowed)):
+        assert loop.run(data, second, start=loop.run(data, first, iterations=2)).metrics["x"] == 6
+
+
+def test_a_derived_metric_is_no_misspelling_of_its_source():
+    undeclared = fl.on(Events.EPOCH_COMPLETED, lambda moment: fl.Publish({"mse": 9.0}))
+    result = fl.Loop(echo).run([1], undeclared, fl.derived("rmse", "mse", math.sqrt))
+    assert result.metrics["rmse"] == 3
+
+
 def test_a_derived_metric_needs_another_that_exists():
     with pytest.raises(ValueError, match="Did you mean 'loss'"):
         fl.Loop(echo).check(fl.mean("loss", echo), fl.derived("perplexity", "los", math.exp))

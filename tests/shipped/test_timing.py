@@ -69,3 +69,10 @@ def test_torchs_profiler_can_go_to_a_function_on_any_filter():
     assert names == [["batch 2"], ["batch 2"]]
     with pytest.raises(TypeError, match="with a filter or an iteration event"):
         fl.torch_profile(10, "traces")
+
+
+@pytest.mark.filterwarnings("error::fnloop.LoopWarning")
+@pytest.mark.parametrize("when", [fl.after(7), fl.Events.ITERATION_STARTED(fl.after(7))])
+def test_a_trace_may_last_until_the_end_of_the_run(when, tmp_path):
+    fl.Loop(marked).run(range(1, 10), fl.torch_profile(when, tmp_path))
+    assert [path.name for path in tmp_path.iterdir()] == ["iterations_8-9.json"]

@@ -32,6 +32,8 @@ os.environ.update(
     POLYAXON_DISABLE_ERRORS_REPORTING="true",
     POLYAXON_INTERVALS_COMPATIBILITY_CHECK="-1",
     POLYAXON_TRACKING_FLUSH_DELAY="0",
+    # Or the server's SQLite fails one of two writes at once, which it answers with a 405.
+    POLYAXON_DB_OPTIONS='{"transaction_mode": "IMMEDIATE", "timeout": 30}',
     POLYAXON_CONTEXT_ROOT=str(HOME / "polyaxon"),
     POLYAXON_OFFLINE_ROOT=str(HOME / "polyaxon" / "offline"),
     POLYAXON_ARTIFACTS_ROOT=str(HOME / "polyaxon" / "artifacts"),

@@ -11,10 +11,11 @@ from trackers.stored import job
 from trackers.test_polyaxon import online
 from trackers.test_visdom import HOST, client_of, read
 from trackers.test_wandb import offline
+from trackers.test_wandb import read as read_wandb
 
 import fnloop as fl
 from fnloop import Events, probes, sinks
-from fnloop.probes import Histogram
+from fnloop.probes import Histogram, Scalar
 
 
 def test_an_output_uri_that_clearml_has_no_credentials_for(clearml_options, monkeypatch):
@@ -29,8 +30,9 @@ def test_an_output_uri_that_clearml_has_no_credentials_for(clearml_options, monk
 def test_a_record_that_the_client_refuses():
     sink = offline("run")
     too_fine = Histogram("h", tuple(map(float, range(514))), (1,) * 513, 256.0, 148.0)
-    with pytest.warns(fl.LoopWarning, match=r"WandB refused.*512.*log them to another sink"):
-        train(sink, logging(sink, too_fine))
+    with pytest.warns(fl.LoopWarning, match=r"WandB refused.*'h'.*512.*log them to another sink"):
+        train(sink, logging(sink, too_fine, Scalar("beside", 1.0)))
+    assert curve(read_wandb("run"), "beside") == [(1, 1.0)]
 
 
 def test_polyaxon_curves_that_cannot_be_fetched(polyaxon_server):

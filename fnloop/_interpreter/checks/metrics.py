@@ -29,7 +29,10 @@ def refuse_misspelt(parts: Sequence[AnyPlan], others: Callable[[], Iterable[AnyP
     needs = [(part, name) for part in parts for name in _needed_by(part)]
     declared = _declared([*parts, *others()]) if needs else {}
     for part, name in needs:
-        if near := _near_miss(name, declared):
+        near = _near_miss(name, declared)
+        if near in part.publishes:  # What it makes of the metric may well have a like name.
+            near = _near_miss(name, [each for each in declared if each not in part.publishes])
+        if near:
             raise ValueError(_misspelt(part, name, near, declared))
 
 
