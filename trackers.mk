@@ -4,8 +4,7 @@ TRACKERS_INSTALL := .venv-trackers/bin/pip install --quiet \
 
 .PHONY: test-trackers
 
-test-trackers:
-	$(MAKE) --jobs=2 .venv-trackers/has-all .venv-haupt/has-all
+test-trackers: .venv-trackers/has-all .venv-haupt/has-all
 	.venv-trackers/bin/pytest tests/trackers
 
 # torch goes in first, as in the Makefile. On Python 3.11 visdom builds only with an old setuptools.
