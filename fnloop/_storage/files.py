@@ -16,6 +16,7 @@ from fnloop._storage.plain import Note
 
 RESERVED: Final = "__fnloop__"
 FORMAT: Final = 1
+_FOLDER_BIT: Final = 0x10
 
 
 class DamagedError(ValueError):
@@ -89,12 +90,12 @@ def read(path: Path, *, verified: bool = False) -> File:
 def verify(path: Path) -> None:
     """Check the archive's checksums, which `torch.load` ignores."""
     with path.open("rb") as file:
-        if file.read(1) == b"\x80":  # torch's format before 1.6, which has none.
+        # torch's format before 1.6 has none. It is a pickle, and begins with its protocol.
+        if b"\x80\x02" <= file.read(2) <= b"\x80\x05":
             return
         try:
             with zipfile.ZipFile(file) as archive:
-                # torch can be told to leave the checksums out.
-                damaged = archive.testzip() if any(i.CRC for i in archive.infolist()) else None
+                damaged = _first_damaged(archive)
         except Exception as error:  # Damage to the archive's index shows in many ways.
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise
@@ -103,5 +104,15 @@ def verify(path: Path) -> None:
             ) from error
     if damaged:
         raise DamagedError(
-            f"{path} is damaged: the checksum of {damaged} is wrong. Replace it with a sound copy."
+            f"{path} is damaged: its part {damaged} is altered. Replace it with a sound copy."
         )
+
+
+def _first_damaged(archive: zipfile.ZipFile) -> str | None:
+    parts = archive.infolist()
+    for part in parts:
+        # No checksum covers this bit. With it set, torch gives uninitialised memory for the part.
+        if part.file_size and part.external_attr & _FOLDER_BIT:
+            return part.filename
+    # torch can be told to leave the checksums out.
+    return archive.testzip() if any(part.CRC for part in parts) else None

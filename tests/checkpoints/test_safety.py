@@ -169,7 +169,19 @@ def one_bit_flipped(data):
     return data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
 
 
-@pytest.mark.parametrize("damage", [cut_short, one_bit_flipped, lambda data: b""])
+def weights_marked_as_a_folder(data):
+    place = data.rindex(b"archive/data/0") - 8  # That entry's attributes, in the zip's index.
+    return data[:place] + bytes([data[place] | 0x10]) + data[place + 1 :]
+
+
+def begins_like_a_pickle(data):
+    return b"\x80" + data[1:]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [cut_short, one_bit_flipped, weights_marked_as_a_folder, begins_like_a_pickle, lambda _: b""],
+)
 def test_a_damaged_file_gives_a_warning_and_the_one_before(tmp_path, damage):
     state, seen = {"model": linear()}, []
     run(tmp_path, state=state, epochs=2)
@@ -225,12 +237,17 @@ def test_another_runs_files_are_never_deleted(tmp_path):
 
 
 def test_any_damage_to_the_archives_index_is_noticed_or_harmless(tmp_path):
-    run(tmp_path, epochs=2)
+    run(tmp_path, state={"model": linear()}, epochs=2)
     sound = (path := fl.latest_checkpoint(tmp_path)).read_bytes()
-    for place in range(len(sound) - 200, len(sound)):
+    expected, noticed = torch.load(path), set()
+    for place in range(sound.index(b"PK\x01\x02", -1500), len(sound)):
         path.write_bytes(sound[:place] + bytes([sound[place] ^ 0xFF]) + sound[place + 1 :])
         with warnings.catch_warnings(action="ignore"):
-            assert torch.load(fl.latest_checkpoint(tmp_path))["__fnloop__"]["iteration"] in (3, 6)
+            passed_over = fl.latest_checkpoint(tmp_path) != path
+        noticed.add(passed_over)
+        if not passed_over:
+            assert_identical(torch.load(path), expected)
+    assert noticed == {True, False}
 
 
 class Why(enum.StrEnum):
