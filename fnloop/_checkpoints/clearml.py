@@ -118,16 +118,7 @@ class ClearMLStore:
         """Upload into a free slot, so that no file is overwritten."""
         with tempfile.TemporaryDirectory(prefix="fnloop-") as folder, _editing:
             tasks = self._tasks()
-            task = (
-                self._source.running()
-                if isinstance(self._source, clearml_tasks.Named)
-                else tasks[0]
-            )
-            if task is None:
-                raise RuntimeError(
-                    f"{name} has nowhere to go, as {self} is not running. Add the store's sink to "
-                    "the plan, as in fl.log(when, tracker, ...) or sinks.connect(tracker)."
-                )
+            task = self._sinks_task() or tasks[0]
             before = _slots(tasks)
             serial = max((slot.serial for slot in before), default=0) + 1
             key = _free_key(task, name)
@@ -167,6 +158,20 @@ class ClearMLStore:
             for slot in _slots(self._tasks()):
                 if slot.name == name:
                     _free(slot)
+
+    def _sinks_task(self) -> Task | None:
+        """If the store was given a sink by name: its task, which has to be running."""
+        if not isinstance(self._source, clearml_tasks.Named):
+            return None
+        if (task := self._source.running()) is None:
+            raise RuntimeError(
+                f"Checkpoints have nowhere to go, as {self} is not running. Add the store's sink "
+                "to the plan, as in fl.log(when, tracker, ...) or sinks.connect(tracker)."
+            )
+        return task
+
+    def _require_ready(self) -> None:
+        self._sinks_task()
 
     def _upload(self, task: Task, key: str, local: Path, metadata: Mapping[str, object]) -> None:
         with ExitStack() as stack:

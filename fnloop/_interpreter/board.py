@@ -42,8 +42,9 @@ class Board:
             values.append(value)
             self.ledger = (journal, len(values))
 
-    def drop(self, key: object) -> None:
-        self.live.pop(key, None)
+    def drop(self, keys: Iterable[object]) -> None:
+        for key in keys:
+            self.live.pop(key, None)
         self.ledger = self.live.copy()
 
     def finals(self) -> dict[str, object]:

@@ -23,7 +23,6 @@ class Slot:
 
     call: Callable[[Moment], object]
     only: Filter
-    stage: Stage
     order: tuple[Stage, int, int]
     """Its stage, its plan's key in the roster, and its place in that plan."""
     label: str
@@ -166,4 +165,4 @@ class Channel:
 
 def _staged(slots: Iterable[Slot]) -> Stages:
     ordered = sorted(slots, key=attrgetter("order"))
-    return tuple(tuple(stage) for _, stage in groupby(ordered, attrgetter("stage")))
+    return tuple(tuple(stage) for _, stage in groupby(ordered, lambda slot: slot.order[0]))

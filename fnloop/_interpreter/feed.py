@@ -201,7 +201,7 @@ class Feed:
     def _current(self) -> Iterator[object]:
         if self._pass is not None:
             return self._pass
-        fixed = type(self._data) in (list, tuple, range)
+        fixed = type(self._data) in sources.FIXED
         random = NO_DRAWS if fixed else RandomState.capture(sources.generators_of(self._data))
         self.position = attrs.evolve(self.position, random=random)
         batches = iter(self._data)

@@ -36,6 +36,7 @@ class _Member:
     detached: set[int] = attrs.Factory(set)
     """The indices of the parts that returned `Detach`."""
     slots: list[Slot] = attrs.Factory(list)
+    folds: list[AnyPlan] = attrs.Factory(list)
     undo: ExitStack = attrs.Factory(ExitStack)
 
 
@@ -87,7 +88,6 @@ class Roster:
 
     def close(self) -> None:
         """Undo the cycles, so that the run's data and model go as soon as the user drops them."""
-        self._board.live.clear()  # Or dropping each fold would copy all the others.
         for member in [*self._members.values(), *self.inbox]:
             member.undo.close()
             member.slots.clear()
@@ -157,7 +157,9 @@ class Roster:
     def _activate_fold(self, member: _Member, fold: Fold[object, Never, Never]) -> None:
         saved = self._saved_folds.pop(fold.name, None)
         folding = Folding(fold, self._board, self._switchboard, saved)
-        member.undo.callback(self._board.drop, fold)
+        if not member.folds:  # All in one go, as each drop copies what is left.
+            member.undo.callback(self._board.drop, member.folds)
+        member.folds.append(fold)
         if fold.publish is not None:
             where = self._channels(Events.EPOCH_COMPLETED | Events.COMPLETED)
             self._plug(member, where, folding.finalise, fold.stage, fold.name, "upkeep")
@@ -178,7 +180,7 @@ class Roster:
 
     def _release(self, scope: Scope[object]) -> None:
         if self._scopes.is_last_user(scope):
-            self._board.drop(scope)
+            self._board.drop([scope])
             if self.observers.pop(scope, None) is not None:
                 self._switchboard.interrupt()
         self._scopes.release(scope)
@@ -213,7 +215,7 @@ class Roster:
 
         for channel, only in where:
             order = (stage, member.key, next(self._orders))
-            slot = Slot(call, only, stage, order, label, kind, quiet, detach)
+            slot = Slot(call, only, order, label, kind, quiet, detach)
             plugged.append((channel, slot))
             member.slots.append(slot)
             channel.add(slot)

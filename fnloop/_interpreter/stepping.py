@@ -104,8 +104,20 @@ class Stepper:
             batches = islice(batches, limits.iterations - self._odometer.iteration)
         if self._team.in_step:
             self._switchboard.interrupt()  # Each boundary may be a meeting.
-            return self._team.next_batch(batches)
-        return batches if self._odometer.samples is None else self._counted(batches, limits.samples)
+            batches = self._team.next_batch(batches)
+        elif self._odometer.samples is not None:
+            batches = self._counted(batches, limits.samples)
+        elif type(self._job.data) in sources.FIXED:  # Nothing can raise.
+            return batches
+        return self._noting_errors(batches)
+
+    def _noting_errors(self, batches: Iterable[object]) -> Iterator[object]:
+        try:
+            for batch in batches:  # noqa: UP028 - yield from would close them with this
+                yield batch
+        except Exception as error:
+            note(error, f"raised while fetching or sizing the batch after {self._odometer.place()}")
+            raise
 
     def _counted(self, batches: Iterable[object], limit: int | None) -> Iterator[object]:
         odometer, size_of, last = self._odometer, self._job.size_of, limit or float("inf")
@@ -147,5 +159,6 @@ class Stepper:
             return self._dispatcher.observing.step(self._step)(batch)
 
     def _forget_durings(self) -> None:
-        while self._during_keys:
-            self._odometer.board.drop(self._during_keys.pop())
+        if self._during_keys:
+            self._odometer.board.drop(self._during_keys)
+            self._during_keys = []

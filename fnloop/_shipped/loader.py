@@ -209,7 +209,7 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
         )
         vars(self)["batch_size"] = batches.size
         self._batches = batches
-        self._layout = batches.layout if dataset._stacks else None
+        self._stacks = dataset._stacks
         self._state = {"epoch": 0, "position": 0}
         self._loaded: Mapping[str, int] | None = None
 
@@ -217,7 +217,7 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
         return self._batches.settings()
 
     def layout(self) -> tuple[int, int, bool] | None:
-        return self._layout() if self._layout else None
+        return self._batches.layout() if self._stacks else None
 
     def set_epoch(self, epoch: int) -> None:
         self._batches.epoch = epoch

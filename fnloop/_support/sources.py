@@ -13,6 +13,8 @@ from fnloop import _arguments as arguments
 from fnloop._support.randomness import PrivateGenerator
 from fnloop._support.stateful import Stateful, is_stateful
 
+FIXED = (list, tuple, range)
+"""Data that runs no code of the user's as it is read."""
 _INNER = ("source", "sampler", "batch_sampler", "dataset", "datasets")
 _TORCH_PIECES = (DataLoader, Dataset, Sampler)
 _LARGEST_CONTAINER = 32
@@ -86,7 +88,7 @@ def is_one_shot(data: object) -> bool:
 
 def pieces(data: object) -> Iterator[object]:
     """The data, then the loaders, samplers and data sets inside it, each once."""
-    if type(data) in (list, tuple, range):
+    if type(data) in FIXED:
         yield data
         return
     seen: dict[int, object] = {}

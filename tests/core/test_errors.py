@@ -79,6 +79,16 @@ def test_a_note_names_the_step():
     assert error.__notes__ == ["fnloop: raised in the step, at iteration 2 (epoch 1)"]
 
 
+@pytest.mark.parametrize(
+    ("data", "size"), [((1 // n for n in [1, 1, 0]), None), ([1, 1, 0], lambda n: 1 // n)]
+)
+def test_a_note_places_an_error_in_the_data_or_its_size(data, size):
+    error = caught(ZeroDivisionError, lambda: fl.Loop(str, size=size).run(data))
+    assert error.__notes__ == [
+        "fnloop: raised while fetching or sizing the batch after iteration 2 (epoch 1)"
+    ]
+
+
 def test_an_error_in_the_data_fires_failed():
     log = []
     with pytest.raises(ZeroDivisionError):

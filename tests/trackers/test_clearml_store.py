@@ -207,7 +207,7 @@ def test_a_running_task_of_another_name_is_refused(start_task):
 
 def test_a_sink_that_is_not_in_the_plan(tracker):
     with pytest.raises(RuntimeError, match="Add the store's sink to the plan"):
-        job(fl.ClearMLStore(tracker))
+        job(fl.ClearMLStore(tracker), at_step(1, pytest.fail))
 
 
 @pytest.mark.parametrize(

@@ -29,10 +29,8 @@ def refuse_misspelt(parts: Sequence[AnyPlan], others: Callable[[], Iterable[AnyP
     needs = [(part, name) for part in parts for name in _needed_by(part)]
     declared = _declared([*parts, *others()]) if needs else {}
     for part, name in needs:
-        near = _near_miss(name, declared)
-        if near in part.publishes:  # What it makes of the metric may well have a like name.
-            near = _near_miss(name, [each for each in declared if each not in part.publishes])
-        if near:
+        # What it makes of the metric may well have a like name.
+        if near := _near_miss(name, declared, but=part.publishes):
             raise ValueError(_misspelt(part, name, near, declared))
 
 
@@ -65,7 +63,7 @@ def _declared(parts: Iterable[AnyPlan]) -> dict[str, None]:
     return dict.fromkeys(name for part in parts for name in part.publishes)
 
 
-def _near_miss(name: str, declared: Collection[str]) -> str | None:
+def _near_miss(name: str, declared: Collection[str], but: Collection[str] = ()) -> str | None:
     if name in declared or any(is_under(name, known) for known in declared):
         return None
     # Only as much of the name as was declared is compared: a dict's keys come after that.
@@ -75,9 +73,10 @@ def _near_miss(name: str, declared: Collection[str]) -> str | None:
             for form in (name, "/".join(name.split("/")[: known.count("/") + 1]))
         )
         for known in declared
+        if known not in but
     }
     near = [
-        known for known in declared if likeness[known] >= _SIMILAR or known.endswith(f"/{name}")
+        known for known in likeness if likeness[known] >= _SIMILAR or known.endswith(f"/{name}")
     ]
     return max(near, key=likeness.__getitem__, default=None)
 

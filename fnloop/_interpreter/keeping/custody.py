@@ -159,6 +159,7 @@ class Custody:
 
     def _prepare(self, keeper: Keeper) -> None:
         run = self._run
+        preflight.require_ready(keeper.store)
         preflight.require_savable(keeper, run.snapshot(), run.job.data)
         if not keeper.ranking:
             preflight.require_complete(keeper, run.job, run.roster.parts())

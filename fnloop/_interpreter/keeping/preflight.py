@@ -21,10 +21,16 @@ from fnloop._interpreter.keeping.specs import Keeper
 from fnloop._interpreter.snapshot import Snapshot
 from fnloop._language.plan import AnyPlan, Handler
 from fnloop._storage import objects, plain
-from fnloop._storage.stores import Folder
+from fnloop._storage.stores import Folder, Store
 from fnloop._support import ranks, sources, wrappers
 from fnloop._support.reach import reached, schedulers_within, trainers_in
 from fnloop._support.stateful import parameters_of
+
+
+def require_ready(store: Store) -> None:
+    """Once the scopes are open, for a shipped store that writes through one."""
+    if ranks.world()[0] == 0 and (check := getattr(store, "_require_ready", None)):
+        check()
 
 
 def require_savable(keeper: Keeper, snapshot: Snapshot, data: object) -> None:
