@@ -70,7 +70,8 @@ def trainer(
         bar: The names of the training metrics to show on the bar, or a plan of further ones.
         to: One sink or several. The default is TensorBoard in `tb/`.
     """
-    _check_steps(eval_step, model)
+    optimizers = _optimizers_by_prefix(optimizer)
+    _check_steps(train_step, eval_step, model, optimizers.values())
     scores = _scores_by_loader(loaders, eval_metrics)
     models = [model] if isinstance(model, nn.Module) else [*model]
     to = sinks.TensorBoard("tb") if to is None else [*to] if isinstance(to, Iterator) else to
@@ -87,7 +88,7 @@ def trainer(
         on(Events.EPOCH_STARTED, _banner, stage=Stage.REPORT),
         log(Events.ITERATION_COMPLETED, to, probes.metrics(exclude=loaders), prefix="train"),
     ]
-    for prefix, each in _optimizers_by_prefix(optimizer).items():
+    for prefix, each in optimizers.items():
         parts.append(log(Events.ITERATION_STARTED, to, probes.optimizer(each), prefix=prefix))
     for name, evaluator in evaluators.items():
         parts.append(evaluate(name, evaluator, loaders[name], model=models))
@@ -186,9 +187,21 @@ def _optimizers_by_prefix(optimizer: Optimizer | Mapping[str, Optimizer]) -> dic
     return {f"train/{name}": optimizer[name] for name in names}
 
 
-def _check_steps(eval_step: object, model: object) -> None:
+def _check_steps(
+    train_step: object, eval_step: object, model: object, optimizers: Iterable[Optimizer]
+) -> None:
     if isinstance(eval_step, TrainStep):
         raise TypeError(f"The evaluation step trains. The training step comes first: {_EXAMPLE}")
+    if train_step is eval_step:
+        raise TypeError(
+            "The training step is the evaluation step, so nothing would train. Make it with "
+            "fl.train_step(forward, model, optimizer)."
+        )
+    if isinstance(train_step, TrainStep) and train_step._optimizer not in optimizers:
+        raise ValueError(
+            "The training step uses another optimizer, so the wrong rates would be logged. "
+            "Pass the step's own as optimizer=."
+        )
     if not isinstance(model, nn.Module) and not (isinstance(model, Iterable) and model):
         raise TypeError(
             f"model must be a torch.nn.Module or a list of them, got {arguments.shown(model)}. "

@@ -84,3 +84,18 @@ def curves(folder):
         tag: [(point.step, point.value) for point in events.Scalars(tag)]
         for tag in events.Tags()["scalars"]
     }
+
+
+class Centring(nn.Linear):
+    """The first batch gives its buffer a value, or its shape."""
+
+    def __init__(self, first):
+        super().__init__(4, 3)
+        self.register_buffer("centre", copy.deepcopy(first))
+
+    def forward(self, x):
+        if self.centre is None:
+            self.centre = x.mean(0)
+        elif not self.centre.numel():
+            self.centre.resize_(4).copy_(x.mean(0))
+        return super().forward(x - self.centre)

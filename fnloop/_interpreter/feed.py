@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from contextvars import ContextVar
 from itertools import chain, islice
 from typing import Final, NamedTuple
 
@@ -16,6 +17,8 @@ from fnloop._support.replay import batch_digest, replayed
 from fnloop._support.stateful import Stateful
 
 _END: Final = object()
+_running: ContextVar[tuple["Feed", ...]] = ContextVar("fnloop.feeds", default=())
+"""Those of the runs under way, whether or not they name one another as `parent`."""
 
 
 class Bookmark(NamedTuple):
@@ -38,7 +41,7 @@ class Position:
     random: RandomState | None = None
     """The state that ordered it; `None` until it is begun."""
     made_with: RandomState | None = None
-    """The state in which data that varies by epoch was made."""
+    """The state in which the data was told its epoch."""
     first_batch: int | None = None
     """A digest, to tell whether a replay gives the same batches."""
     finished: bool = False
@@ -65,6 +68,8 @@ class Feed:
         """The number of the latest pass that this run has read from, and whether it finished."""
         self._state_now: Callable[[], object] | None = None
         """For seekable data, whose state follows from the clock, whatever else reads it."""
+        self._borrowed: set[int] = set()
+        """The ids of the outer runs' pieces of data."""
         self.position = start
         self.notes_first_batches = False
 
@@ -72,6 +77,9 @@ class Feed:
         """Make ready for the next epoch, and return its length if that is known."""
         if not self._is_continuous() or self.position.random is None:
             self._turn()
+        return self.length()
+
+    def length(self) -> int | None:
         return self._cut or sources.length_of(self._data)
 
     def batches(self) -> Iterator[object]:
@@ -105,11 +113,28 @@ class Feed:
 
     def spare_outer_runs(self, stack: ExitStack) -> None:
         """Their data may be this run's too, and must be left in the epoch that it is in."""
-        setting = self._odometer.frame.setting
-        while setting.parent is not None:
-            setting = setting.parent._frame.setting
-            for number in setting.passes:
-                stack.callback(sources.epoch_restorer(setting.data, number - 1, self._data))
+        outer = _running.get()
+        stack.callback(_running.reset, _running.set((*outer, self)))
+        for feed in outer:
+            if feed.position.number:
+                own = {id(piece): piece for piece in sources.pieces(feed._data)}
+                made = {k: vars(p).copy() for k, p in own.items() if isinstance(p, sources.Wrapper)}
+                self._borrowed |= own.keys() - made.keys()
+                stack.callback(self._give_back, own, made, feed.position.number - 1)
+
+    def _give_back(
+        self, own: dict[int, object], made: dict[int, dict[str, object]], epoch: int
+    ) -> None:
+        for piece in sources.pieces(self._data):
+            if id(piece) in made:  # Its source is not made anew, which might give another.
+                vars(piece).update(made[id(piece)])
+            elif id(piece) in own and self.position.number > 1:
+                sources.tell_epoch(piece, epoch)
+
+    def hold_place(self) -> None:
+        """For a run that ends inside a pass: an evaluation may yet read the same data."""
+        if self._latest_read == (self.position.number, False):
+            self.position, self._latest_read = self.place(), None
 
     def close(self) -> None:
         self._pass = None  # Lets a loader's workers go, even if a traceback keeps the run.
@@ -160,6 +185,9 @@ class Feed:
 
     def _follow(self, holder: Stateful, bookmark: Bookmark, *, goes_on: bool) -> None:
         if not isinstance(holder, sources.Seekable) or (goes_on and not bookmark.finished):
+            if goes_on and self.position.random is not None:
+                # torch's samplers have no state, and draw the pass's order again.
+                self.position.random.restore(sources.generators_of(self._data))
             holder.load_state_dict(copy.deepcopy(bookmark.state))
             holder.state_dict()  # torchdata's loader loads only now, drawing random numbers.
         # Also for a pass that was left unfinished, which the next must not take up.
@@ -170,8 +198,10 @@ class Feed:
             self._set_epoch()
 
     def _set_epoch(self) -> None:
-        self._odometer.frame.setting.passes[:] = [self.position.number]
-        sources.set_epoch(self._data, self.position.number - 1)
+        for piece in sources.pieces(self._data):
+            # For one pass, borrowed data is left as it is: set_epoch may shuffle it for good.
+            if self.position.number > 1 or id(piece) not in self._borrowed:
+                sources.tell_epoch(piece, self.position.number - 1)
 
     def _is_continuous(self) -> bool:
         return bool(self._cut) or (self._one_shot and self.position.one_shot is not None)
@@ -186,7 +216,7 @@ class Feed:
         self.position = Position(
             self.position.number + 1,
             self._odometer.iteration,
-            made_with=RandomState.capture() if varies else None,
+            made_with=RandomState.capture() if sources.hears_epochs(self._data) else None,
             bookmark=None if varies else self.position.bookmark,
         )
         self._pass = self._state_now = None

@@ -59,6 +59,7 @@ class Run:
             try:
                 end = self._advance()
                 if end.status is not Status.SUSPENDED:
+                    self._feed.hold_place()
                     self._dispatcher.announce(Events.COMPLETED)
                     if self._team.rank == 0:  # The others lack what is published there alone.
                         metrics.at_the_end(self._roster.parts(), self._board)
@@ -139,6 +140,8 @@ class Run:
         self._team.open(measures=any(part.publishes for part in parts))
         self._feed.notes_first_batches = bool(self._roster.keepers)
         self._feed.find_place(in_epoch=self._phase is Phase.IN_EPOCH)
+        if self._phase is Phase.IN_EPOCH:
+            self._team.rejoin(self._feed.length())
         if random := self._job.start.random:
             random.restore(sources.generators_of(self._job.data))
         self._custody.open(
@@ -181,6 +184,5 @@ def _setting(job: Job, scopes: Scopes) -> Setting:
         read=reader.readings,
         read_running=reader.running,
         gather=ranks.gather,
-        passes=[],
         scopes=scopes,
     )

@@ -89,6 +89,11 @@ class Team:
             self._cut_short()
         return None if min(lengths) < 0 else int(min(lengths))
 
+    def rejoin(self, own: int | None) -> None:
+        """Agree again on the epoch that a run resumes in, so that it goes on as it began."""
+        if self.epoch_length(own) != self._odometer.frame.epoch_length:
+            self._length_holds, self._sized_by = False, None
+
     def next_batch(self, batches: Iterator[object]) -> Iterator[object]:
         """One batch, if every rank has one."""
         odometer, board = self._odometer, self._switchboard

@@ -44,8 +44,6 @@ class Setting:
     read: Callable[[Ledger], Readings]
     read_running: Callable[[Ledger], Mapping[str, float]]
     gather: Callable[[Any], list[Any]]
-    passes: list[int]
-    """Holds the number of the pass over the data that is under way, for inner runs to restore."""
     scopes: object
     """The run's open scopes, through which an inner run shares the keyed ones."""
 

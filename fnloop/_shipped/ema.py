@@ -44,8 +44,7 @@ def ema(
 
     def update(moment: Moment) -> None:
         with torch.no_grad():
-            for ours, theirs in zip(average.buffers(), model.buffers(), strict=True):
-                ours.copy_(theirs)
+            _copy_buffers(model, average)
             # Blended together by kind, as one call cannot mix sharded and plain tensors.
             kinds: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
             for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
@@ -56,6 +55,21 @@ def ema(
                 blend(means, weights, None)
 
     return _updating(average, when, update)
+
+
+def _copy_buffers(model: nn.Module, average: nn.Module) -> None:
+    """A forward pass may give a buffer its first value, or another shape."""
+    for (_, _, theirs), (module, name, ours) in zip(
+        _buffers(model), _buffers(average), strict=True
+    ):
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            setattr(module, name, None if theirs is None else theirs.clone())
+        else:
+            ours.copy_(theirs)
+
+
+def _buffers(model: nn.Module) -> list[tuple[nn.Module, str, torch.Tensor | None]]:
+    return [(module, *item) for module in model.modules() for item in module._buffers.items()]
 
 
 def _updating(

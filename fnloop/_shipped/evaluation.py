@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parallel import DistributedDataParallel
 
 from fnloop import _arguments as arguments
@@ -17,6 +19,7 @@ from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
 from fnloop._shipped.cells import Cell
+from fnloop._shipped.updates import TrainStep
 from fnloop._support import ranks, sources, wrappers
 from fnloop._support.randomness import kept_random_state
 from fnloop._support.reach import reached
@@ -45,11 +48,15 @@ def evaluate(
     arguments.instance(loop, Loop, "The second argument of evaluate()", "a Loop", _EXAMPLE)
     models = _modules([model] if isinstance(model, nn.Module) else model)
     _require_rereadable(data)
+    if isinstance(loop.step, TrainStep):
+        raise TypeError(f"The evaluation's step trains. Give it the forward function: {_EXAMPLE}")
 
     wrapped = reached(DistributedDataParallel, loop.step)
+    used = reached(nn.Module, loop.step)
 
     def prepare(moment: Moment) -> AbstractContextManager[Cell[int]]:
         loop.check()
+        _warn_of_unlisted(used, models)
         if not _BETWEEN_EPOCHS.issuperset(when.events):
             _refuse_disturbing(name, data, moment.data)
         _refuse_uneven_shards(models, data, moment)
@@ -91,6 +98,7 @@ def eval_mode(*models: nn.Module) -> Plan[object, object]:
 
     def opened(moment: Moment) -> AbstractContextManager[None]:
         _refuse_uneven_shards(checked, moment.data, moment)
+        _warn_of_unlisted(reached(nn.Module, moment.step), checked)
         return _evaluating(checked, moment.data, reached(DistributedDataParallel, moment.step))
 
     return scope(marks.labelled("eval_mode", opened))
@@ -126,6 +134,19 @@ def _modules(models: object) -> tuple[nn.Module, ...]:
     for model in found:
         arguments.instance(model, nn.Module, "A model", "a torch.nn.Module", "model=[net, critic]")
     return found
+
+
+def _warn_of_unlisted(used: Sequence[nn.Module], models: Sequence[nn.Module]) -> None:
+    listed = {id(module) for model in models for module in model.modules()}
+    for model in used:
+        layers = [m for m in model.modules() if m.training and id(m) not in listed]
+        if any(isinstance(layer, _DropoutNd | _BatchNorm) for layer in layers):
+            arguments.warn(
+                f"The evaluation's step uses a {type(model).__name__} that is not among the models "
+                "given, so its dropout or batch norm goes on training. Add it to them, as in "
+                "model=[net, average], or call its eval()."
+            )
+            return
 
 
 def _require_rereadable(data: object) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fnloop import _arguments as arguments
+from fnloop._language.groups import Group
 from fnloop._support.nested import moved
 
 B = TypeVar("B")
@@ -46,10 +47,7 @@ def supervised(
 
     def forward(batch: tuple[Tensor, Tensor]) -> Supervised:
         if not isinstance(batch, (tuple, list)) or len(batch) != 2:
-            raise TypeError(
-                f"supervised() takes batches of (x, y), got {arguments.shown(batch)}. For others, "
-                "write the forward function yourself and wrap it in fl.on_device(forward, device)."
-            )
+            raise _not_a_pair(batch)
         x, y = batch
         if (
             autocast is None
@@ -75,6 +73,18 @@ def supervised(
             return Supervised(loss_fn(prediction, y), prediction, y)
 
     return forward
+
+
+def _not_a_pair(batch: object) -> TypeError:
+    remedy = (
+        "Only train_step takes groups. Give other steps the data without fl.grouped."
+        if isinstance(batch, Group)
+        else "For others, write the forward function yourself and wrap it in "
+        "fl.on_device(forward, device)."
+    )
+    return TypeError(
+        f"supervised() takes batches of (x, y), got {arguments.shown(batch)}. {remedy}"
+    )
 
 
 def on_device(

@@ -154,14 +154,13 @@ class _Batches:
             yield _Order(epoch, order[batch.start : batch.stop : batch.step].tolist(), seeds)
 
 
-class _Seeded(Dataset[Any]):
+class _Seeded(Dataset[Any], sources.Relay):
     """The user's data set, loading a whole batch at a time."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], object]) -> None:
         self.dataset = dataset
         self._collate = collate
         self._stacks = collate is default_collate
-        self._epoch: int | None = None
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("_") or name in ("dataset", "set_epoch"):
@@ -179,7 +178,8 @@ class _Seeded(Dataset[Any]):
             return [tensor[order.indices] for tensor in self.dataset.tensors]
         if order.epoch != self._epoch:  # A persistent worker has its own copy of the data set.
             self._epoch = order.epoch
-            sources.set_epoch(self.dataset, order.epoch)
+            for piece in sources.pieces(self.dataset):
+                sources.tell_epoch(piece, order.epoch)
         before = RandomState.capture(host=True)
         try:
             samples = []

@@ -3,8 +3,8 @@
 import copy
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, Final, TypeAlias, TypeVar
+from contextlib import contextmanager, nullcontext
+from typing import Any, Final, TypeAlias, TypeVar, overload
 
 from torch import nn
 from torch.optim import Optimizer
@@ -22,13 +22,14 @@ from fnloop._language.primitives import alone, fold, on, scope
 from fnloop._shipped.sweep import Sweep, rate_setter
 from fnloop._shipped.updates import require_optimizer
 from fnloop._support import sources
-from fnloop._support.outputs import Amount, amount, loss_of
+from fnloop._support.outputs import Amount, WithLoss, amount, loss_of
 from fnloop._support.randomness import kept_random_state
 from fnloop._support.reach import trainers_in
 from fnloop._support.stateful import Stateful, kept_objects, require_stateful
 
 B = TypeVar("B")
 O = TypeVar("O")
+L = TypeVar("L", bound=WithLoss)
 
 _DECAY: Final = 0.9
 _DIVERGED: Final = 3.0
@@ -39,16 +40,28 @@ _Curve: TypeAlias = tuple[float, float, float, float]
 """The first loss; the biased running average; the smoothed loss; the lowest of those."""
 
 
+# fmt: off
+@overload
+def lr_finder(
+    model: nn.Module, optimizer: Optimizer, *,
+    start: float = ..., end: float = ..., steps: int = ..., restore: Iterable[Stateful] = ...,
+) -> Plan[object, WithLoss]: ...
+@overload
+def lr_finder(
+    model: nn.Module, optimizer: Optimizer, *, loss: Callable[[O], Amount],
+    start: float = ..., end: float = ..., steps: int = ..., restore: Iterable[Stateful] = ...,
+) -> Plan[object, O]: ...
+# fmt: on
 def lr_finder(
     model: nn.Module,
     optimizer: Optimizer,
     *,
-    loss: Callable[[O], Amount] = loss_of,
+    loss: Callable[[Any], Amount] = loss_of,
     start: float = 1e-7,
     end: float = 10.0,
     steps: int = 100,
     restore: Iterable[Stateful] = (),
-) -> Plan[object, O]:
+) -> Plan[object, Any]:
     """A plan that raises the learning rate step by step, and stops when the loss diverges.
 
     Attach it for one run with `until_stopped=True`, and read the result with `Sweep.of`. It runs
@@ -72,8 +85,13 @@ def lr_finder(
     steps = arguments.whole(steps, "steps", _EXAMPLE, least=2)
     others = [require_stateful(each, "Each object in restore") for each in restore]
 
+    began = scope(marks.labelled("lr_finder", lambda moment: nullcontext(moment.iteration)))
+
+    def tried(moment: Moment) -> int:
+        return moment.iteration - int(moment.resource(began))
+
     def rate_at(moment: Moment) -> float:
-        return start * math.pow(end / start, (moment.iteration - 1) / (steps - 1))
+        return start * math.pow(end / start, (tried(moment) - 1) / (steps - 1))
 
     trial = scope(marks.labelled("lr_finder", lambda m: _trial(model, optimizer, others, m)))
 
@@ -82,8 +100,8 @@ def lr_finder(
         own = float(amount(loss(moment.output), "lr_finder()"))
         value = sum(moment.gather(own)) / moment.world_size
         average = _DECAY * average + (1 - _DECAY) * value
-        smoothed = average / (1 - _DECAY**moment.iteration)
-        return value if moment.iteration == 1 else first, average, smoothed, min(lowest, smoothed)
+        smoothed = average / (1 - _DECAY ** tried(moment))
+        return value if tried(moment) == 1 else first, average, smoothed, min(lowest, smoothed)
 
     flat: _Curve = (0.0, 0.0, 0.0, math.inf)
     losses = fold("lr_finder curve", Events.ITERATION_COMPLETED, flat, smooth)
@@ -93,10 +111,11 @@ def lr_finder(
         point = Publish({"lr_finder": {"rate": rate_at(moment), "loss": smoothed}})
         if not smoothed <= lowest + _DIVERGED * max(abs(first), abs(lowest)):  # NaN too.
             return point, Stop(f"the loss diverged at a rate of {rate_at(moment):.3g}")
-        return (point, Stop("the sweep is complete")) if moment.iteration >= steps else (point,)
+        return (point, Stop("the sweep is complete")) if tried(moment) >= steps else (point,)
 
     set_rate = marks.labelled("lr_finder", lambda m: m.resource(trial)(rate_at(m)))
     return alone(
+        began,
         trial,
         on(Events.ITERATION_STARTED, set_rate, stage=Stage.UPDATE),
         losses,
@@ -104,6 +123,19 @@ def lr_finder(
     )
 
 
+# fmt: off
+@overload
+def find_lr(
+    loop: Loop[B, L], data: Iterable[B | Group[B]], model: nn.Module, optimizer: Optimizer, *,
+    start: float = ..., end: float = ..., steps: int = ..., restore: Iterable[Stateful] = ...,
+) -> Sweep: ...
+@overload
+def find_lr(
+    loop: Loop[B, O], data: Iterable[B | Group[B]], model: nn.Module, optimizer: Optimizer, *,
+    loss: Callable[[O], Amount],
+    start: float = ..., end: float = ..., steps: int = ..., restore: Iterable[Stateful] = ...,
+) -> Sweep: ...
+# fmt: on
 def find_lr(
     loop: Loop[B, O],
     data: Iterable[B | Group[B]],
@@ -138,6 +170,7 @@ def _trial(
         raise ValueError("The model has lazy layers. Call it on one batch before the finder.")
     schedulers = [(s, copy.deepcopy(s.state_dict())) for s in found if isinstance(s, LRScheduler)]
     set_rates = rate_setter(optimizer)
+    had_workers = sources.has_live_workers(moment.data)
 
     def set_rate(rate: float) -> None:
         for scheduler, state in schedulers:  # Held still, as some refuse to step past their end.
@@ -148,4 +181,8 @@ def _trial(
         kept_random_state(sources.generators_of(moment.data)),
         kept_objects([model, optimizer, *found, *others]),
     ):
-        yield set_rate
+        try:
+            yield set_rate
+        finally:
+            if not had_workers:  # Starting them draws random numbers, in the real run too.
+                sources.drop_workers(moment.data)

@@ -13,6 +13,8 @@ from fnloop._language.moments import Moment, Published
 from fnloop._language.plan import Plan, Resource, Stage, plan
 from fnloop._language.primitives import fold, on, scope
 from fnloop._shipped.cells import Cell, cell
+from fnloop._shipped.updates import TrainStep
+from fnloop._support.reach import reached
 
 
 def schedule(
@@ -38,7 +40,8 @@ def schedule(
         if metric is not None:
             raise TypeError(f"{kind} takes no metric. Drop metric=, or use ReduceLROnPlateau.")
         step = marks.labelled(f"schedule {kind}", lambda moment: scheduler.step())
-        return on(when, marks.quiet(step), name=name, stage=Stage.UPDATE)
+        check = marks.labelled(f"check {kind}", lambda moment: _refuse_twice(scheduler, moment))
+        return plan(scope(check), on(when, marks.quiet(step), name=name, stage=Stage.UPDATE))
     if metric is None:
         raise TypeError(f"{kind} needs the name of the metric to watch. For example: {example}")
     label = name or f"schedule {metric}"
@@ -58,6 +61,15 @@ def schedule(
         on(published(metric), marks.labelled(label, keep), stage=Stage.UPDATE),
         on(when, marks.labelled(label, use)),
     )
+
+
+def _refuse_twice(scheduler: LRScheduler, moment: Moment) -> AbstractContextManager[None]:
+    if any(step._scheduler is scheduler for step in reached(TrainStep, moment.step)):
+        raise ValueError(
+            f"The {type(scheduler).__name__} would be stepped twice, by train_step(scheduler=) "
+            "and by fl.schedule. Drop one of the two."
+        )
+    return nullcontext()
 
 
 def schedule_value(

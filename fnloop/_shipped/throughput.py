@@ -1,6 +1,7 @@
 """How fast a run goes."""
 
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeAlias
 
 import torch
@@ -8,7 +9,8 @@ import torch
 from fnloop._language.events import Events
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage, plan
-from fnloop._language.primitives import count_samples, fold
+from fnloop._language.primitives import count_samples, fold, scope
+from fnloop._marks import labelled
 
 _Mark: TypeAlias = tuple[float, int, int]
 """Seconds, iterations and samples."""
@@ -47,4 +49,14 @@ def throughput(*, samples: bool = True) -> Plan[object, object]:
     none: tuple[_Mark, ...] = ()
     when = Events.ITERATION_COMPLETED
     meter = fold("throughput", when, none, extend, stage=Stage.MEASURE, publish=rates)
-    return plan(began, meter, count_samples() if samples else plan())
+    counting = plan(count_samples(), scope(labelled("throughput", _require_samples)))
+    return plan(began, meter, counting if samples else plan())
+
+
+def _require_samples(moment: Moment) -> AbstractContextManager[None]:
+    if moment.samples is None:
+        raise ValueError(
+            "throughput() needs the samples clock, but this run did not count from its start. "
+            "Give the loop fl.count_samples() before the first run, or pass samples=False."
+        )
+    return nullcontext()

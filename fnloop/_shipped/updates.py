@@ -43,6 +43,7 @@ class TrainStep(Generic[B, O]):
     _parallel: bool
     _sharded: bool
     _mode_checked: bool = False
+    _gradients_checked: bool = False
 
     @overload
     def __call__(self, batch: B, /) -> O: ...
@@ -108,12 +109,16 @@ class TrainStep(Generic[B, O]):
         # The mean over a batch of size 0 is NaN, but other ranks wait for this backward pass.
         if weight or self._parallel:
             torch.autograd.backward(loss if self._scaler is None else self._scaler.scale(loss))
+            if not self._gradients_checked:
+                self._check_gradients()
         return _detached(output)
 
     def _update(self) -> None:
         optimizer, scaler = self._optimizer, self._scaler
-        if scaler is not None:
+        if scaler is not None and self._has_gradients():
             scaler.unscale_(optimizer)
+        else:
+            scaler = None  # It refuses to step without any, as after a group of size 0.
         if self._clip_norm is not None:
             nn.utils.clip_grad_norm_(parameters_of(optimizer), self._clip_norm)
         if scaler is None:
@@ -122,6 +127,18 @@ class TrainStep(Generic[B, O]):
             return
         if self._scheduler is not None:
             self._scheduler.step()
+
+    def _has_gradients(self) -> bool:
+        return any(each.grad is not None for each in parameters_of(self._optimizer))
+
+    def _check_gradients(self) -> None:
+        self._gradients_checked = True
+        # FSDP gives its shards no gradients until a group's last batch.
+        if not (self._sharded or self._has_gradients()):
+            arguments.warn(
+                "The loss gave none of the optimizer's parameters a gradient, so nothing trains. "
+                "Build the forward function from the same model as the optimizer."
+            )
 
     def _check_mode(self) -> None:
         self._mode_checked = True

@@ -51,10 +51,9 @@ def write(file: BinaryIO, objects: Mapping[str, object], ours: Mapping[str, obje
         raise
 
 
-def read(path: Path, *, verified: bool = False) -> File:
+def read(path: Path, *, verify_shards: bool = True) -> File:
     """Verify a file and load it onto the CPU, without running any code that it names."""
-    if not verified:
-        verify(path)
+    _verify(path)
     try:
         loaded = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -78,7 +77,7 @@ def read(path: Path, *, verified: bool = False) -> File:
             f"{path} is of format {ours['format']}, and this fnloop reads up to {FORMAT}. "
             "Upgrade fnloop to go on from it."
         )
-    manifest = None if verified else ours.get("shards")
+    manifest = ours.get("shards") if verify_shards else None
     if manifest and (damaged := shards.first_damaged(path, manifest)):
         raise DamagedError(
             f"{path} is incomplete: its shard {damaged} is missing or altered. "
@@ -87,7 +86,7 @@ def read(path: Path, *, verified: bool = False) -> File:
     return File(path, loaded, ours)
 
 
-def verify(path: Path) -> None:
+def _verify(path: Path) -> None:
     """Check the archive's checksums, which `torch.load` ignores."""
     with path.open("rb") as file:
         # torch's format before 1.6 has none. It is a pickle, and begins with its protocol.

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -24,20 +25,43 @@ class Unused:
                     self._at_the_update = (parameter, weakref.ref(gradient), gradient._version)
                     return
 
-    def copies(self) -> dict[int, Tensor]:
-        """By the parameter's place in the optimizer."""
-        if self._at_the_update:
-            parameter, used, version = self._at_the_update
-            gradient = parameter.grad
-            if gradient is not None and gradient is used() and gradient._version == version:
-                return {}
-        return {
-            index: parameter.grad.detach().to("cpu", copy=True)
-            for index, parameter in enumerate(parameters_of(self._optimizer))
-            if parameter.grad is not None and not is_sharded(parameter) and parameter.grad.any()
-        }
+    def copies(self) -> dict[int, Tensor | None]:
+        """This rank's, by the parameter's place in the optimizer.
+
+        `None` is one that is zero or used up. It still counts: optimizers skip a parameter that
+        has no gradient, and `zero_grad(set_to_none=False)` leaves each that it finds.
+        """
+        used, copies = self._are_used(), dict[int, Tensor | None]()
+        for index, parameter in enumerate(parameters_of(self._optimizer)):
+            if parameter.grad is not None:
+                own = _local(parameter.grad.detach())
+                if not used and own.any():
+                    copies[index] = own.to("cpu", copy=True)
+                elif own.layout == torch.strided:
+                    copies[index] = None
+        return copies
+
+    def _are_used(self) -> bool:
+        if self._at_the_update is None:
+            return False
+        parameter, used, version = self._at_the_update
+        gradient = parameter.grad
+        return gradient is not None and gradient is used() and gradient._version == version
 
 
-def restore(optimizer: Optimizer, saved: Mapping[int, Tensor]) -> None:
+def restore(optimizer: Optimizer, saved: Mapping[int, Tensor | None]) -> None:
     for index, parameter in enumerate(parameters_of(optimizer)):
-        parameter.grad = saved[index].to(parameter.device) if index in saved else None
+        own = saved.get(index)
+        if index not in saved:
+            parameter.grad = None
+        elif own is not None and not is_sharded(parameter):
+            parameter.grad = own.to(parameter.device)
+        else:
+            parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+            if own is not None:
+                _local(parameter.grad).copy_(own)
+
+
+def _local(tensor: Tensor) -> Tensor:
+    own: Tensor = getattr(tensor, "to_local", lambda: tensor)()
+    return own

@@ -9,7 +9,7 @@ import enum
 import pathlib
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any, Final, TypeAlias
 
 import attrs
@@ -30,6 +30,8 @@ Keep: TypeAlias = Callable[[Tensor, Path], object]
 _ATOMS: Final = frozenset(
     {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 )
+_WIDEST_INT: Final = 2_000
+"""In bits. From 255 bytes on, pickle writes an integer in a way that torch does not read."""
 _FACTORIES: Final = {kind.__name__: kind for kind in (int, float, str, list, dict, set, Counter)}
 _MAPPINGS: Final[dict[str, Any]] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _BUILDERS: Final[dict[str, Callable[[Any, Any], object]]] = {
@@ -38,6 +40,7 @@ _BUILDERS: Final[dict[str, Callable[[Any, Any], object]]] = {
     "frozenset": lambda plain, _: frozenset(plain),
     "deque": deque,
     "range": lambda plain, _: range(*plain),
+    "int": lambda plain, _: int(plain, 16),
     "bytes": lambda plain, _: plain.encode("latin-1"),
     "path": lambda plain, _: pathlib.Path(plain),
     "numpy": lambda plain, dtype: np.dtype(dtype).type(plain),
@@ -61,7 +64,7 @@ def copied(tensor: Tensor, path: Path) -> Tensor:
 def encode(value: Any, path: Path, keep: Keep = copied) -> tuple[Any, Note]:
     """The plain data and its note. Neither shares anything that can change with `value`."""
     kind = type(value)
-    if kind in _ATOMS:
+    if kind in _ATOMS and not (kind is int and value.bit_length() > _WIDEST_INT):
         return value, None
     if isinstance(value, Tensor):
         if is_sharded(value):
@@ -71,7 +74,7 @@ def encode(value: Any, path: Path, keep: Keep = copied) -> tuple[Any, Note]:
     if kind in (list, tuple):
         plain, inner = _items(value, path, keep)
         return kind(plain), ("same", None, inner) if inner else None
-    if kind in (dict, OrderedDict, Counter) and all(type(key) in _ATOMS for key in value):
+    if kind in (dict, OrderedDict, Counter) and _are_atoms(value):
         plain, inner = _items(value.values(), path, keep, keys=value)
         mapping = kind(dict(zip(value, plain, strict=True)))
         if kind is OrderedDict and hasattr(value, "_metadata"):  # The modules' versions.
@@ -87,12 +90,19 @@ def _items(
 ) -> tuple[list[object], dict[Any, Note]]:
     plain = list(values)
     inner: dict[Any, Note] = {}
-    if not _ATOMS.issuperset(map(type, plain)):
+    if not _are_atoms(plain):
         for index, key in enumerate(range(len(plain)) if keys is None else keys):
             plain[index], note = encode(plain[index], (*path, key), keep)
             if note:
                 inner[key] = note
     return plain, inner
+
+
+def _are_atoms(values: Collection[Any]) -> bool:
+    kinds = set(map(type, values))
+    whole = (each for each in values if type(each) is int) if len(kinds) > 1 else values
+    too_wide = int in kinds and max(map(int.bit_length, whole)) > _WIDEST_INT
+    return kinds <= _ATOMS and not too_wide
 
 
 def _simplified(value: Any, path: Path) -> tuple[str, object, object]:
@@ -105,11 +115,11 @@ def _simplified(value: Any, path: Path) -> tuple[str, object, object]:
     if kind is np.ndarray and value.dtype.kind in "biufcUS":
         # Tensors of the wider unsigned types do not survive every way of pickling.
         numeric = value.dtype.kind in "bifc" or value.dtype == np.uint8
-        return (
-            "array",
-            value.dtype.str,
-            torch.tensor(value.copy(), device="cpu") if numeric else value.tolist(),
-        )
+        if numeric:
+            return "array", value.dtype.str, torch.tensor(value.copy(), device="cpu")
+        empty = not value.size  # A list would lose its shape.
+        items = torch.empty(value.shape, device="cpu") if empty else value.tolist()
+        return "array", value.dtype.str, items
     if kind in (set, frozenset, deque):
         return kind.__name__, getattr(value, "maxlen", None), list(value)
     if kind in (dict, OrderedDict, Counter):
@@ -118,6 +128,8 @@ def _simplified(value: Any, path: Path) -> tuple[str, object, object]:
         return "defaultdict", getattr(value.default_factory, "__name__", None), dict(value)
     if kind is range:
         return "range", None, (value.start, value.stop, value.step)
+    if kind is int:
+        return "int", None, hex(value)
     if kind is bytes:
         return "bytes", None, value.decode("latin-1")
     if isinstance(value, pathlib.PurePath):
@@ -125,11 +137,10 @@ def _simplified(value: Any, path: Path) -> tuple[str, object, object]:
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return "namedtuple", _address(kind), tuple(value)
     if _is_record(kind) and not isinstance(value, dict):
-        return (
-            "record",
-            _address(kind),
-            {name: getattr(value, name, None) for name in declared_fields(kind)},
-        )
+        fields = {name: getattr(value, name, None) for name in declared_fields(kind)}
+        attributes = getattr(value, "__dict__", {}).items()
+        others = {k: v for k, v in attributes if k not in fields and not k.startswith("__")}
+        return "record", _address(kind), fields | ({"__dict__": others} if others else {})
     where = f"{path[0]}{''.join(f'[{key!r}]' for key in path[1:])}"
     raise UnsavableError(
         f"{where} is {arguments.shown(value)}, of type {kind.__name__}, which a checkpoint could "
@@ -192,8 +203,9 @@ def _instance(name: str, kind: type, plain: Any) -> object:
         return tuple.__new__(kind, plain)
     if name == "record" and _is_record(kind):
         record: object = object.__new__(kind)
-        if set(declared_fields(kind)) == set(plain):
-            for field, value in plain.items():
+        if set(declared_fields(kind)) == set(plain) - {"__dict__"}:
+            others = plain.pop("__dict__", {})
+            for field, value in (plain | others).items():
                 object.__setattr__(record, field, value)
             return record
     raise ValueError(

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
+from itertools import zip_longest
 from typing import Any, Final, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -41,9 +42,14 @@ def _plain(value: object) -> object:
     return simple.tolist() if isinstance(simple, Tensor) else simple
 
 
-def remember(optimizer: Optimizer) -> None:
-    """Note where a run left it, as a scheduler's work is no change of the user's."""
-    _left_by_a_run[optimizer] = of(optimizer.param_groups)
+def remember(optimizer: Optimizer, at_the_start: Settings) -> None:
+    """Note what a run has changed, as a scheduler's work is no change of the user's."""
+    remembered, none = _left_by_a_run.get(optimizer, []), dict[str, Any]()
+    groups = zip_longest(of(optimizer.param_groups), at_the_start, remembered, fillvalue=none)
+    _left_by_a_run[optimizer] = [
+        earlier | {key: value for key, value in now.items() if before.get(key) != value}
+        for now, before, earlier in groups
+    ]
 
 
 def changes(optimizer: Optimizer, at_first: Settings, at_the_save: Settings) -> list[Change]:
@@ -55,7 +61,7 @@ def changes(optimizer: Optimizer, at_first: Settings, at_the_save: Settings) -> 
         )
         for key, value in now.items()
         if key in before
-        and not any(index < len(s) and s[index].get(key) == value for s in innocent)
+        and not any(index < len(s) and (key, value) in s[index].items() for s in innocent)
     ]
 
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-from contextlib import suppress
 from typing import Final, NamedTuple
 from urllib.parse import quote
 
@@ -97,11 +96,14 @@ class Shelf:
         return entry.name, file
 
     def owner(self) -> str | None:
-        """The identity of the run whose files these are, unless all are damaged."""
-        for entry in self.entries:
-            with suppress(files.DamagedError):
-                file = files.read(self.store.fetch(entry.name), verified=True)
+        """The identity of the run that wrote the first sound file. Those before it lose rank."""
+        while self.entries:
+            try:
+                file = files.read(self.store.fetch(self.entries[0].name))
                 return files.identity_in(file.ours) or "not fnloop"
+            except files.DamagedError as error:
+                self._damaged.append(self.entries.pop(0))
+                arguments.warn(f"{error} Otherwise the next file takes its place.")
         return None
 
     def would_keep(self, score: float) -> bool:

@@ -1,26 +1,38 @@
 """Telling whether two values are alike, without keeping both."""
 
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 
 from fnloop._support.nested import field_names
 
+_SIMPLE = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
+
 
 def digest(value: object, so_far: int = 0) -> int:
     """A checksum of the numbers, strings and tensors in it, which any process would agree on."""
-    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
-        own = getattr(value, "to_local", lambda: value)().detach().cpu().contiguous()
-        return zlib.crc32(own.view(-1).view(torch.uint8).numpy().data, so_far)
+    if isinstance(value, torch.Tensor) and not value.is_meta:
+        own = getattr(value, "to_local", lambda: value)().detach().cpu()
+        if own.layout != torch.strided:
+            own = own.to_sparse().coalesce()
+            return digest([own.shape, own.indices(), own.values()], so_far)
+        flat = own.resolve_conj().contiguous().view(-1).view(torch.uint8)
+        return zlib.crc32(flat.numpy().data, _framed((own.dtype, own.shape), so_far))
     if isinstance(value, np.ndarray) and value.dtype.kind != "O":
-        return zlib.crc32(value.tobytes(), so_far)
-    if isinstance(value, bool | int | float | str | bytes | np.generic):
-        return zlib.crc32(repr(value).encode(), so_far)
-    inside: Iterable[object] = [getattr(value, name) for name in field_names(value)]
+        return zlib.crc32(value.tobytes(), _framed((value.dtype.str, value.shape), so_far))
+    if value is None or isinstance(value, _SIMPLE):
+        return _framed(value, so_far)
+    inside = [getattr(value, name) for name in field_names(value)]
     if isinstance(value, Mapping | tuple | list):
-        inside = value.items() if isinstance(value, Mapping) else value
+        inside = [*(value.items() if isinstance(value, Mapping) else value)]
+    so_far = _framed([len(inside)], so_far)
     for item in inside:
         so_far = digest(item, so_far)
     return so_far
+
+
+def _framed(value: object, so_far: int) -> int:
+    """With an end, or 1 and 11 would read as 11 and 1."""
+    return zlib.crc32(f"{value!r};".encode(), so_far)

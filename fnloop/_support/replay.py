@@ -5,15 +5,16 @@ from collections.abc import Iterable, Iterator
 from itertools import count, islice, repeat
 from typing import Final, cast
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from fnloop import _arguments as arguments
 from fnloop._support import ranks, sources
 from fnloop._support.digests import digest
-from fnloop._support.randomness import RandomState, seed_globals
+from fnloop._support.randomness import NO_DRAWS, RandomState, seed_globals
 from fnloop._support.terminals import is_live
 
 _TRIAL_BATCHES: Final = 4
+_UNLIKELY_SEED: Final = 0x5EED_F00D
 
 
 def why_inexact(data: object) -> str | None:
@@ -49,7 +50,7 @@ def replayed(
 ) -> Iterator[object]:
     """Begin a pass as it was begun before, and skip the batches that were seen."""
     at_the_save = RandomState.capture()
-    batches, first = _skipping(data, at_start, seen, strict)
+    batches, first, after_the_first = _skipping(data, at_start, seen, strict)
     if strict and seen and first_batch not in (None, first):
         arguments.warn(
             "This run does not resume bit for bit: the data began this pass with another batch "
@@ -57,20 +58,22 @@ def replayed(
             "its passes, give it state_dict() and load_state_dict(), or use fl.loader."
         )
         return batches
-    if (
-        _is_read_here(data)
-        and seen > 1
-        and RandomState.capture().shares_draws(at_start, at_the_save)
+    if not (
+        _may_carry_draws(data) and RandomState.capture().shares_draws(after_the_first, at_the_save)
     ):
-        del batches
-        if _carries_draws(data, at_start):
-            arguments.warn(
-                "This run may not resume bit for bit: the data keeps global random draws for later "
-                "batches, as a shuffle buffer does, and the step drew from the same generator. "
-                "Give the data a generator of its own, as an attribute, or a state_dict()."
-            )
-        return _skipping(data, at_start, seen, strict)[0]
-    return batches
+        return batches
+    # The draws in the replay were not the run's. That matters if other ones change what follows.
+    following = _digests_of_the_next(batches, data, at_the_save)
+    batches = _skipping(data, at_start, seen, strict, other_draws=True)[0]
+    if _digests_of_the_next(batches, data, at_the_save) != following:
+        arguments.warn(
+            "This run may not resume bit for bit: the data keeps global random draws for later "
+            "batches, as a shuffle buffer or a prefetching sampler does, and the step drew from "
+            "the same generator. Give the data a generator of its own, as an attribute, or a "
+            "state_dict()."
+        )
+    del batches
+    return _skipping(data, at_start, seen, strict)[0]
 
 
 def batch_digest(batch: object, data: object) -> int:
@@ -79,20 +82,28 @@ def batch_digest(batch: object, data: object) -> int:
 
 
 def _skipping(
-    data: Iterable[object], at_start: RandomState, seen: int, strict: bool
-) -> tuple[Iterator[object], int | None]:
-    """The rest of the pass, and a digest of its first batch."""
+    data: Iterable[object],
+    at_start: RandomState,
+    seen: int,
+    strict: bool,
+    *,
+    other_draws: bool = False,
+) -> tuple[Iterator[object], int | None, RandomState]:
+    """The rest of the pass, a digest of its first batch, and the random state after that."""
     at_start.restore(sources.generators_of(data))
     batches = iter(data)
-    found, first = 0, None
+    found, first, after_the_first = 0, None, NO_DRAWS
     for found, batch in enumerate(_shown(islice(batches, seen), seen), 1):
-        first = batch_digest(batch, data) if found == 1 else first
+        if found == 1:
+            first, after_the_first = batch_digest(batch, data), RandomState.capture()
+            if other_draws:
+                seed_globals(_UNLIKELY_SEED)
     if found < seen and strict:
         raise ValueError(
             f"The run to carry on had taken {seen} batches from its data, but this data has only "
             f"{found}. Pass the same data, or begin anew: without start=, or in a new folder."
         )
-    return batches, first
+    return batches, first, after_the_first
 
 
 def _shown(batches: Iterator[object], total: int) -> Iterable[object]:
@@ -105,24 +116,17 @@ def _shown(batches: Iterator[object], total: int) -> Iterable[object]:
     return tqdm(batches, title, total, leave=not live, mininterval=0.1 if live else 30)
 
 
-def _is_read_here(data: object) -> bool:
-    """Whether it is a stream that this process reads, and can read again."""
+def _may_carry_draws(data: object) -> bool:
+    """Whether it can be read again, and a batch may depend on what was drawn for earlier ones."""
     inner = sources.root(data)
-    if isinstance(inner, DataLoader):
-        return not inner.num_workers and isinstance(inner.dataset, IterableDataset)
-    return not sources.is_one_shot(data) and not sources.has_workers(data)
+    if isinstance(inner, DataLoader) and not isinstance(inner.dataset, IterableDataset):
+        samplers = [each for each in (inner.sampler, inner.batch_sampler) if each is not None]
+        samplers += [each.sampler for each in samplers if isinstance(each, BatchSampler)]
+        # torch's own draw a pass's whole order at its start.
+        return not all(type(each).__module__.startswith("torch.") for each in samplers)
+    return not sources.is_one_shot(data)
 
 
-def _carries_draws(data: Iterable[object], at_start: RandomState) -> bool:
-    """Whether a batch depends on what was drawn for earlier ones, which a replay cannot repeat."""
-    trials = []
-    for other_draws in (1, 2):
-        at_start.restore(sources.generators_of(data))
-        batches = iter(data)
-        next(batches, None)
-        seed_globals(other_draws)
-        for _ in islice(batches, _TRIAL_BATCHES):
-            pass
-        seed_globals(0)
-        trials.append([batch_digest(batch, data) for batch in islice(batches, _TRIAL_BATCHES)])
-    return trials[0] != trials[1]
+def _digests_of_the_next(batches: Iterator[object], data: object, state: RandomState) -> list[int]:
+    state.restore()
+    return [batch_digest(batch, data) for batch in islice(batches, _TRIAL_BATCHES)]

@@ -49,6 +49,12 @@ class Seekable:
         raise NotImplementedError
 
 
+class Relay:
+    """A data set of ours that passes a new epoch on to the one inside, unless a run does that."""
+
+    _epoch: int | None = None
+
+
 def root(data: object) -> object:
     """The data inside any wrappers whose source is fixed."""
     while isinstance(data, Wrapper) and not data.varies_by_epoch:
@@ -116,25 +122,16 @@ def _attributes(holder: object) -> list[object]:
     return found
 
 
-def set_epoch(data: object, epoch: int) -> None:
-    for piece in pieces(data):
-        if callable(setter := getattr(piece, "set_epoch", None)):
-            setter(epoch)
+def tell_epoch(piece: object, epoch: int) -> None:
+    if isinstance(piece, Relay):
+        piece._epoch = epoch
+    elif callable(setter := getattr(piece, "set_epoch", None)):
+        setter(epoch)
 
 
-def epoch_restorer(data: object, epoch: int, visitor: object) -> Callable[[], None]:
-    """For later: puts the pieces that the data shares with the visitor back in the data's epoch."""
-    own = {id(piece): piece for piece in pieces(data)}
-    made = {key: vars(piece).copy() for key, piece in own.items() if isinstance(piece, Wrapper)}
-
-    def restore() -> None:
-        for piece in pieces(visitor):
-            if isinstance(piece, Wrapper):  # Its source is not made anew, which might give another.
-                vars(piece).update(made.get(id(piece), {}))
-            elif id(piece) in own and callable(setter := getattr(piece, "set_epoch", None)):
-                setter(epoch)
-
-    return restore
+def hears_epochs(data: object) -> bool:
+    """Whether `set_epoch` runs code that may draw random numbers."""
+    return any(hasattr(p, "set_epoch") and not isinstance(p, Seekable) for p in pieces(data))
 
 
 def generators_of(data: object) -> list[PrivateGenerator]:
@@ -174,8 +171,12 @@ def has_workers(data: object) -> bool:
     return any(getattr(piece, "num_workers", 0) for piece in pieces(data))
 
 
+def has_live_workers(data: object) -> bool:
+    return any(isinstance(p, DataLoader) and p._iterator is not None for p in pieces(data))
+
+
 def drop_workers(data: object) -> None:
-    """Have persistent workers, which a signal may have killed, started anew for the next pass."""
+    """Have persistent workers, if there are any, started anew for the next pass."""
     for piece in pieces(data):
         if isinstance(piece, DataLoader) and piece.num_workers:
             piece._iterator = None

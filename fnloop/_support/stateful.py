@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
@@ -58,6 +59,9 @@ def kept_objects(objects: Iterable[Stateful]) -> Iterator[None]:
                 stack.callback(_put_back_optimizer, held, *saved)
             else:
                 stack.callback(held.load_state_dict, copy.deepcopy(held.state_dict()))
+                if isinstance(held, GradScaler) and held.is_enabled():
+                    # An error may leave it between unscaling and stepping.
+                    stack.callback(lambda scaler: scaler._per_optimizer_states.clear(), held)
         for parameter in parameters.values():
             _keep_values(stack, parameter)
             if parameter.grad is not None:
@@ -68,8 +72,9 @@ def kept_objects(objects: Iterable[Stateful]) -> Iterator[None]:
 
 def _keep_module(stack: ExitStack, module: nn.Module) -> None:
     stack.callback(setattr, module, "training", module.training)
-    for name, buffer in module.named_buffers(recurse=False):
-        _keep_values(stack, buffer)
+    for name, buffer in module._buffers.items():  # Unlike named_buffers, it has those still None.
+        if buffer is not None:
+            _keep_values(stack, buffer)
         stack.callback(setattr, module, name, buffer)  # A forward pass may replace it.
     if type(module).get_extra_state is not nn.Module.get_extra_state:
         stack.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
@@ -79,7 +84,14 @@ def _keep_values(stack: ExitStack, tensor: Tensor) -> None:
     # On the host, so that the trial has as much of the accelerator's memory as the real run.
     plain = type(tensor) in (Tensor, nn.Parameter)
     saved = tensor.detach().to("cpu", copy=True) if plain else tensor.detach().clone()
-    stack.callback(torch.no_grad()(tensor.copy_), saved)
+    stack.callback(_put_back_values, tensor, saved)
+
+
+def _put_back_values(tensor: Tensor, saved: Tensor) -> None:
+    with torch.no_grad():
+        if tensor.shape != saved.shape:  # As quantisation's observers resize theirs.
+            tensor.resize_(saved.shape)
+        tensor.copy_(saved)
 
 
 def _put_back_optimizer(

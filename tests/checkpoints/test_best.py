@@ -85,3 +85,13 @@ def test_a_metrics_name_stays_a_name(tmp_path):
     for find in (fl.best_checkpoint, fl.latest_checkpoint):
         with pytest.raises(FileNotFoundError, match="holds no"):
             find(tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize("word", [b"OrderedDict", b"__fnloop__", b"PK\x05\x06"])
+def test_a_damaged_best_file_warns_and_gives_up_its_place(tmp_path, word):
+    run(tmp_path, [9], keep=1)
+    path = fl.best_checkpoint(tmp_path)
+    path.write_bytes(path.read_bytes().replace(word, word[::-1]))
+    with pytest.warns(fl.LoopWarning, match="is damaged.*takes its place"):
+        run(tmp_path, [9, 2, 1], keep=1)
+    assert kept(tmp_path) == [2]

@@ -13,8 +13,15 @@ import torch
 from checkpoints.job import DATA, Augmented, Job, X, Y, stateful
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import assert_identical, echo, noisy
-from torch.utils.data import DataLoader, IterableDataset
+from models import assert_identical, echo, linear, noisy
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fnloop as fl
 from fnloop import Events, at
@@ -152,6 +159,57 @@ def test_where_exactness_cannot_be_had_one_warning_says_why(tmp_path, make_data,
     assert sum("bit for bit" in str(warning.message) for warning in caught) == 1
 
 
+class Pools:
+    """A batch sampler that shuffles each pool of so many batches when it comes to it."""
+
+    def __init__(self, batches):
+        self.batches = batches
+
+    def __iter__(self):
+        for _ in range(0, 24, self.batches):
+            yield from torch.randint(40, (self.batches, 4)).tolist()
+
+
+@pytest.mark.parametrize("options", [(12, 0), (1, 1)], ids=["pools", "prefetched"])
+def test_a_sampler_that_draws_ahead_gets_a_warning(tmp_path, options):
+    def make_data():
+        return DataLoader(Augmented(), batch_sampler=Pools(options[0]), num_workers=options[1])
+
+    attempt("plain", tmp_path, limits={"iterations": 15}, make_data=make_data)
+    with pytest.warns(fl.LoopWarning, match="keeps global random draws.*generator of its own"):
+        attempt("plain", tmp_path, limits={"iterations": 16}, make_data=make_data)
+
+
+class DrawnByEpoch(Augmented):
+    def set_epoch(self, epoch):
+        self.rows = torch.randperm(len(self))
+
+    def __getitem__(self, index):
+        return super().__getitem__(self.rows[index])
+
+
+def sampled(sampler):
+    return lambda: StatefulDataLoader(Augmented(), 8, sampler=sampler)
+
+
+DRAWING = {
+    "for each batch": lambda: DataLoader(Augmented(), batch_sampler=Pools(1)),
+    "in set_epoch": lambda: DataLoader(DrawnByEpoch(), 8),
+    "in set_epoch, under fl.loader": lambda: fl.loader(DrawnByEpoch(), 8),
+    "RandomSampler": sampled(RandomSampler(range(40))),
+    "SubsetRandomSampler": sampled(SubsetRandomSampler(range(40))),
+    "WeightedRandomSampler": sampled(WeightedRandomSampler([1.0] * 40, 40)),
+}
+
+
+@pytest.mark.parametrize("draws", DRAWING)
+def test_data_that_draws_its_order_from_the_global_generator_is_exact(tmp_path, draws):
+    for iterations in (8, 27, 30):
+        limits = {"iterations": iterations}
+        _, outcome = attempt("plain", tmp_path, limits=limits, make_data=DRAWING[draws])
+    assert_identical(outcome[0], unbroken("plain", limits=limits, make_data=DRAWING[draws])[0])
+
+
 class InPlace:
     def __init__(self):
         self.rows = list(range(40))
@@ -212,6 +270,30 @@ def test_gradients_that_a_step_accumulates_by_hand_are_saved(tmp_path):
     for iterations in (2, 3, 7, 8):
         resumed = train(tmp_path / "broken", iterations)
     assert_identical(resumed, train(tmp_path / "whole", 8))
+
+
+@pytest.mark.parametrize("zeroes_first", [False, True])
+def test_gradients_that_are_zeroed_in_place_come_back(tmp_path, zeroes_first):
+    """Adam goes on moving a head that has a gradient of zero, but not one that has none."""
+
+    def train(folder, iterations):
+        heads = torch.nn.ModuleList([linear(0), linear(1)])
+        optimizer = torch.optim.Adam(heads.parameters())
+
+        def step(index):
+            if zeroes_first:
+                optimizer.zero_grad(set_to_none=False)
+            heads[index % 2](X).square().mean().backward()
+            optimizer.step()
+            if not zeroes_first:
+                optimizer.zero_grad(set_to_none=False)
+
+        saving = fl.checkpoint(folder, {"model": heads, "optimizer": optimizer}, resume=True)
+        fl.Loop(step).run(range(9), saving, iterations=iterations)
+        return heads.state_dict()
+
+    train(tmp_path / "broken", 3)
+    assert_identical(train(tmp_path / "broken", 6), train(tmp_path / "whole", 6))
 
 
 PING = fl.Event[int]("ping")

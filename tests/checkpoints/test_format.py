@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints.job import Job
+from checkpoints.test_safety import Holder
 from models import assert_identical, echo, linear, noisy, state_of
 from torch import nn
 from torchmetrics import MetricCollection, MinMaxMetric
@@ -148,6 +149,22 @@ def test_a_folds_state_comes_back_with_its_types(tmp_path, value):
     torch.load(saved(tmp_path, {}, fold), weights_only=True)
     result = fl.Loop(echo).run([1], fl.checkpoint(tmp_path, {}, resume=True), fold, epochs=2)
     assert repr(result.state(fold)) == repr(value)
+
+
+@dataclasses.dataclass
+class Cached:
+    size: int
+
+    def __post_init__(self):
+        self.cache = {self.size}
+
+
+def test_huge_integers_empty_arrays_and_attributes_beside_fields_come_back(tmp_path):
+    huge = [1 << 3000, [1, -(1 << 2040)], {1 << 2040: None, "a": 1 << 2040}]
+    path = saved(tmp_path, {"own": Holder([huge, np.empty((0, 3), np.uint32), Cached(2)])})
+    fl.load_checkpoint(path, {"own": (holder := Holder(None))})
+    numbers, array, record = holder.value
+    assert (numbers, array.shape, vars(record)) == (huge, (0, 3), {"size": 2, "cache": {2}})
 
 
 def test_a_result_that_cannot_be_saved_is_left_out_with_a_warning(tmp_path):

@@ -502,3 +502,16 @@ def test_layers_that_were_unfrozen_are_so_again(tmp_path):
 def test_bad_arguments_are_refused_at_construction(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fl.checkpoint(**{"to": "unused", "state": {}, "resume": True, **options})
+
+
+@pytest.mark.parametrize("schedule", [False, True])
+def test_a_changed_setting_stays_a_change_until_a_save_has_it(tmp_path, schedule):
+    Trainer(schedule=schedule).run(tmp_path, 1)
+    changed = Trainer(lr=0.001, schedule=schedule)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"was 0\.1 and is now 0\.001"):
+            changed.run(tmp_path, 2)
+    with pytest.raises(ZeroDivisionError):
+        changed.run(tmp_path, 2, fl.on(EACH, lambda m: 1 / 0), changes="apply")
+    changed.run(tmp_path, 2, changes="apply")
+    assert changed.optimizer.param_groups[0]["lr"] == pytest.approx(0.001 / 16**schedule)

@@ -199,3 +199,16 @@ def test_a_shown_name_is_found_by_its_spelling(recwarn):
     name = "".join(["lo", "ss"])
     run(1, loss, publishing("f1", [{"cat": 1}]), fl.on(STEP, nothing, reads=[name, "f1"]))
     assert not recwarn.list
+
+
+def test_waiting_for_a_mean_on_a_stream_without_epochs_warns():
+    stop = fl.early_stop("loss", mode="min", patience=2)
+    with pytest.warns(fl.LoopWarning, match="final values of 'loss'.*epoch_length="):
+        fl.Loop(echo).run(itertools.count(), loss, stop, iterations=9)
+    cut = fl.Loop(echo).run(itertools.count(), loss, stop, iterations=9, epoch_length=2)
+    assert cut.status is fl.Status.STOPPED
+
+
+def test_a_tag_of_the_trainers_is_no_name_of_a_metric():
+    with pytest.raises(ValueError, match="Did you mean 'loss'"):
+        no_step.run([1], loss, fl.early_stop("train/loss", mode="min", patience=2))

@@ -14,13 +14,14 @@ import pytest
 import torch
 from checkpoints.job import Augmented
 from checkpoints.test_safety import Holder
-from models import assert_identical, forward_of, noisy
+from models import assert_identical, forward_of, linear, noisy
 from ranks.cluster import rank, weights, wrapped
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics.classification import MulticlassAccuracy
 
 import fnloop as fl
 from fnloop import Events, at
+from fnloop._storage.stores import Folder
 
 EACH = Events.ITERATION_COMPLETED
 
@@ -202,3 +203,72 @@ def main(folder, kind):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+
+
+def pause(iteration):
+    return fl.on(EACH, lambda m: fl.Suspend() if m.iteration == iteration else None)
+
+
+def on_texts(folder, pause_at):
+    """The batches have no size of their own, and the last differs between the ranks."""
+    model = wrapped(linear(), "ddp")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def forward(batch):
+        return model(torch.tensor([[float(len(t))] * 4 for t in batch["text"]])).square().mean()
+
+    data = fl.loader([{"text": "a" * (i % 7)} for i in range(19)], 4)
+    saving = fl.checkpoint(folder, {"model": model, "optimizer": optimizer}, resume=True)
+    fl.Loop(fl.train_step(forward, model, optimizer)).run(data, saving, pause(pause_at))
+    return weights(model)
+
+
+def accumulating_shards_by_hand(folder, pause_at):
+    model = wrapped(noisy(), "fsdp")
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+    def step(batch, clock):
+        model(batch[0]).square().mean().backward()
+        if clock.iteration % 3 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    saving = fl.checkpoint(folder, {"model": model, "optimizer": optimizer}, resume=True)
+    fl.Loop.with_clock(step).run(fl.loader(Augmented(), 4), saving, pause(pause_at))
+    return weights(model)
+
+
+def counting(folder, pause_at):
+    """Written out without a comma, the two ranks' states are alike."""
+    holder = Holder(None)
+    keeping = fl.on(Events.STARTED, lambda m: setattr(holder, "value", [[1, 11], [11, 1]][rank()]))
+    saving = fl.checkpoint(folder, {"own": holder}, resume=True)
+    fl.Loop(str).run(range(2), keeping, saving, pause(pause_at))
+    return holder.value
+
+
+@pytest.mark.parametrize("job", [on_texts, accumulating_shards_by_hand, counting])
+def test_what_differs_between_ranks_resumes_bit_for_bit(two, tmp_path, job):
+    two(job, tmp_path / "broken", 1)
+    assert_identical(two(job, tmp_path / "broken", None), two(job, tmp_path / "whole", None))
+
+
+class SpoiltOnTheWay(Folder):
+    def fetch(self, name):
+        data = super().fetch(name).read_bytes()
+        own = self.path.parent / f"download-{rank()}"
+        own.write_bytes(data.replace(b"sound", b"wrong") if rank() else data)
+        return own
+
+
+def downloading(folder, epochs):
+    saving = fl.checkpoint(SpoiltOnTheWay(folder), {"own": Holder("sound")}, resume=True)
+    try:
+        fl.Loop(str).run([1], saving, epochs=epochs)
+    except (ValueError, RuntimeError) as error:
+        return str(error)
+
+
+def test_each_rank_verifies_its_own_download(two, tmp_path):
+    assert two(downloading, tmp_path / "store", 1) == [None, None]
+    assert all("download-1 is damaged" in said for said in two(downloading, tmp_path / "store", 2))

@@ -3,7 +3,7 @@ import math
 
 import pytest
 import torch
-from models import batches, echo, linear, noisy, scripted, sgd_step
+from models import Centring, batches, echo, forward_of, linear, noisy, scripted, sgd_step
 from torch import nn
 from torch.optim import SGD, lr_scheduler, swa_utils
 from torch.testing import assert_close
@@ -168,3 +168,19 @@ OPTIMIZER = SGD(MODEL.parameters(), lr=0.1)
 def test_bad_input_is_refused_at_construction(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_a_scheduler_that_the_step_has_too_is_refused():
+    model = linear()
+    scheduler = lr_scheduler.StepLR(SGD(model.parameters()), 1)
+    step = fl.train_step(forward_of(model), model, scheduler.optimizer, scheduler=scheduler)
+    with pytest.raises(ValueError, match=r"stepped twice.*Drop one"):
+        fl.Loop(step).run(batches(4), fl.schedule(scheduler, Events.EPOCH_COMPLETED))
+    assert scheduler.last_epoch == 0
+
+
+@pytest.mark.parametrize("first", [None, torch.empty(0)])
+def test_an_average_follows_buffers_that_the_first_batch_makes(first):
+    model, average = Centring(first), Centring(first)
+    fl.Loop(sgd_step(model)).run(batches(4, 4), fl.ema(model, average))
+    assert torch.equal(average.centre, model.centre)

@@ -15,7 +15,8 @@ from models import (
     state_of,
 )
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Subset, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fnloop as fl
 from fnloop import Events, every, probes, sinks
@@ -178,3 +179,69 @@ def test_evaluating_on_the_training_data_leaves_it_in_its_epoch(
     saving = fl.checkpoint(tmp_path, {}, resume=True)
     leaving = fl.on(Events.ITERATION_COMPLETED(fl.at(4)), lambda moment: fl.Suspend())
     assert trained_on(saving, leaving) + trained_on(saving) == undisturbed
+
+
+class Reshuffling(ByEpoch):
+    def __init__(self):
+        self.rows = list(range(6))
+
+    def set_epoch(self, epoch):
+        random.shuffle(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+@pytest.mark.parametrize("make", [DataLoader, fl.loader])
+@pytest.mark.parametrize("kind", [ByEpoch, Reshuffling])
+@pytest.mark.parametrize("inner", ["evaluate", "a plain run"])
+def test_an_inner_run_leaves_a_shared_data_set_as_it_is(inner, kind, make):
+    def trained_on(evaluated):
+        random.seed(0)
+        seen, data, when = [], kind(), Events.ITERATION_COMPLETED
+        val, loop = make(Subset(data, [0]), 1), fl.Loop(echo)
+        plans = {
+            "evaluate": fl.evaluate("e", loop, val, model=[], when=when),
+            "a plain run": fl.on(when, lambda moment: loop.run(val)),
+        }
+        fl.Loop(seen.extend).run(make(data, 2), *[plans[inner]] * evaluated, epochs=2)
+        return seen
+
+    assert trained_on(True) == trained_on(False)
+
+
+def test_an_inner_run_of_several_epochs_has_its_own_and_gives_the_data_back():
+    data, inner, outer = DataLoader(ByEpoch(), 3), [], []
+    handler = fl.on(
+        Events.ITERATION_COMPLETED(fl.at(1)),
+        lambda moment: fl.Loop(inner.extend).run(data, epochs=2),
+    )
+    fl.Loop(outer.extend).run(data, handler)
+    assert (inner, outer) == ([*range(6), *range(10, 16)], [*range(6)])
+
+
+def test_an_evaluation_at_the_end_leaves_a_stateful_loaders_place():
+    data, seen = StatefulDataLoader(range(4), 1), []
+    loop = fl.Loop(seen.extend).using(fl.evaluate("e", fl.Loop(echo), data, model=[]))
+    loop.run(data, epochs=3, start=loop.run(data, iterations=5))
+    assert seen == [*range(4)] * 3
+
+
+def test_a_model_that_is_used_but_not_given_warns_if_its_mode_matters():
+    model, average, data = noisy(), noisy(), batches(4)
+    evaluator = fl.Loop(forward_of(average))
+    wrong = fl.evaluate("e", evaluator, data, model=model)
+    with pytest.warns(fl.LoopWarning, match=r"a Sequential that is not among.*model=\["):
+        fl.Loop(echo).run([1], wrong)
+    with pytest.warns(fl.LoopWarning, match="not among the models"):
+        evaluator.run(data, fl.eval_mode(model))
+    average.eval()
+    assert fl.Loop(echo).run([1], wrong).iteration == 1
+
+
+def test_a_step_that_trains_and_grouped_data_are_refused():
+    model = noisy()
+    with pytest.raises(TypeError, match="Give it the forward function"):
+        fl.evaluate("e", fl.Loop(sgd_step(model)), batches(4), model=model)
+    with pytest.raises(TypeError, match=r"without fl\.grouped"):
+        fl.Loop(forward_of(model)).run(fl.grouped(batches(4, 4), 2))

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 from matplotlib.figure import Figure
-from models import assert_identical, batches, forward_of, noisy, samples, state_of
+from models import Centring, assert_identical, batches, forward_of, noisy, samples, state_of
 from torch import nn
 from torch.amp import GradScaler
 from torch.optim import SGD, Adam, lr_scheduler
@@ -123,3 +123,42 @@ def test_bad_input_is_refused():
         fl.find_lr(loop, [1], model, SGD(model.parameters()))
     with pytest.raises(TypeError, match="must be a Loop"):
         fl.find_lr(loop.step, [1], model, optimizer)
+
+
+@pytest.mark.parametrize("first", [None, torch.empty(0)])
+def test_buffers_that_the_first_batch_makes_are_put_back(first):
+    optimizer = SGD((model := Centring(first)).parameters())
+    loop = fl.Loop(fl.train_step(forward_of(model), model, optimizer))
+    fl.find_lr(loop, batches(4), model, optimizer, steps=10)
+    assert_identical(model.centre, first)
+
+
+def test_training_on_persistent_workers_is_the_same_after_the_finder():
+    def trained(swept):
+        optimizer = SGD((model := noisy()).parameters(), lr=0.1)
+        loop = fl.Loop(fl.train_step(forward_of(model), model, optimizer))
+        data = DataLoader(
+            TensorDataset(*samples()), 8, True, num_workers=1, persistent_workers=True
+        )
+        if swept:
+            fl.find_lr(loop, data, model, optimizer, steps=11)
+        loop.run(data, epochs=2)
+        return model.state_dict()
+
+    assert_identical(trained(True), trained(False))
+
+
+def test_a_sweep_after_an_earlier_run_begins_at_its_own_start():
+    loop, data, model, optimizer = quadratic()
+    earlier = loop.run(data)
+    with loop.attach(fl.lr_finder(model, optimizer, steps=20)):
+        carried_on = fl.Sweep.of(loop.run(data, until_stopped=True, start=earlier))
+    assert carried_on == fl.find_lr(loop, data, model, optimizer, steps=20)
+
+
+def test_a_scaler_works_again_after_an_error_inside_the_update():
+    optimizer = SGD((model := noisy()).parameters())
+    loop = fl.Loop(fl.train_step(forward_of(model), model, optimizer, scaler=GradScaler("cpu")))
+    with optimizer.register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        fl.find_lr(loop, batches(4), model, optimizer)
+    assert loop.run(batches(4)).iteration == 1

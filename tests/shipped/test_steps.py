@@ -321,3 +321,18 @@ def step_with(forward=echo, optimizer=OPTIMIZER, **options):
 def test_bad_input_is_refused_with_a_remedy(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_a_forward_function_of_another_model_warns():
+    model = linear()
+    step = fl.train_step(forward_of(linear()), model, SGD(model.parameters()))
+    with pytest.warns(fl.LoopWarning, match="nothing trains.*same model") as caught:
+        fl.Loop(step).run(batches(4, 4))
+    assert len(caught) == 1
+
+
+def test_a_group_of_size_zero_changes_nothing_under_a_scaler():
+    data, options = fl.grouped(batches(4, 4), 2), {"size": lambda batch: 0}
+    assert_identical(
+        weights_after(data, scaler=GradScaler("cpu"), **options), linear().state_dict()
+    )

@@ -76,3 +76,9 @@ def test_torchs_profiler_can_go_to_a_function_on_any_filter():
 def test_a_trace_may_last_until_the_end_of_the_run(when, tmp_path):
     fl.Loop(marked).run(range(1, 10), fl.torch_profile(when, tmp_path))
     assert [path.name for path in tmp_path.iterdir()] == ["iterations_8-9.json"]
+
+
+def test_throughput_refuses_a_run_that_has_not_counted_its_samples():
+    loop, data = fl.Loop(str), [torch.ones(2)]
+    with pytest.raises(ValueError, match=r"count_samples\(\).*samples=False"):
+        loop.run(data, fl.throughput(), epochs=2, start=loop.run(data))

@@ -114,3 +114,12 @@ def test_two_values_of_one_tag_in_one_event_get_a_warning():
 def test_wrong_arguments_are_refused_at_construction(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build(**options)
+
+
+def test_a_step_that_cannot_be_the_training_one_is_refused():
+    model = linear()
+    forward, optimizer = forward_of(model), SGD(model.parameters())
+    with pytest.raises(TypeError, match=r"nothing would train.*fl\.train_step"):
+        fl.trainer(forward, forward, {}, model=model, optimizer=optimizer)
+    with pytest.raises(ValueError, match=r"another optimizer.*step's own"):
+        build(optimizer=optimizer)

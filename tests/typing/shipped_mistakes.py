@@ -28,3 +28,5 @@ fl.checkpoint("runs/a", {"model": model})  # error
 fl.checkpoint("runs/a", model, resume=True)  # error
 fl.keep_best("runs/a", {"model": model}, "loss", mode="lowest")  # error
 trainer.using(fl.main_only(fl.mean("loss", lambda out: out.los)))  # error
+fl.Loop(silent_step).using(fl.lr_finder(model, optimizer))  # error
+fl.find_lr(fl.Loop(silent_step), batches, model, optimizer)  # error

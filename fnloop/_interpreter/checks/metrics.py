@@ -26,7 +26,7 @@ def before_the_run(parts: Sequence[AnyPlan]) -> None:
 
 def refuse_misspelt(parts: Sequence[AnyPlan], others: Callable[[], Iterable[AnyPlan]]) -> None:
     """Refuse a needed metric whose name is close to, but not, a declared one."""
-    needs = [(part, name) for part in parts for name in _needed_by(part)]
+    needs = [(part, name) for part in parts for name in needed_by(part)]
     declared = _declared([*parts, *others()]) if needs else {}
     for part, name in needs:
         # What it makes of the metric may well have a like name.
@@ -37,7 +37,7 @@ def refuse_misspelt(parts: Sequence[AnyPlan], others: Callable[[], Iterable[AnyP
 def at_the_end(parts: Sequence[AnyPlan], board: Board) -> None:
     known = f"These were: {[*board.history]}."
     for part in parts:
-        for name in _needed_by(part):
+        for name in needed_by(part):
             if name not in board.history:
                 whole = " as a number" if name in board.live else ""
                 raise ValueError(
@@ -54,7 +54,7 @@ def at_the_end(parts: Sequence[AnyPlan], board: Board) -> None:
                 )
 
 
-def _needed_by(part: AnyPlan) -> list[str]:
+def needed_by(part: AnyPlan) -> list[str]:
     events = [event for when in triggers_of(part) for event in when.events]
     return [e.metric for e in events if isinstance(e, Publication | Improvement) and e.metric]
 
@@ -75,8 +75,11 @@ def _near_miss(name: str, declared: Collection[str], but: Collection[str] = ()) 
         for known in declared
         if known not in but
     }
+    # A prefix may be forgotten, or be taken over from a tag that the trainer logs.
     near = [
-        known for known in likeness if likeness[known] >= _SIMILAR or known.endswith(f"/{name}")
+        known
+        for known in likeness
+        if likeness[known] >= _SIMILAR or known.endswith(f"/{name}") or name == f"train/{known}"
     ]
     return max(near, key=likeness.__getitem__, default=None)
 

@@ -5,12 +5,14 @@ from itertools import islice
 from typing import Final
 
 from fnloop import _arguments as arguments
+from fnloop._interpreter.checks.metrics import needed_by
 from fnloop._interpreter.job import Job
 from fnloop._language.clock import Tick
 from fnloop._language.events import ITERATION_EVENTS, Events, Trigger
 from fnloop._language.filters import AllOf, AnyOf, Filter, Reads, always, candidates, never
 from fnloop._language.moments import Moment
-from fnloop._language.plan import AnyPlan, triggers_of
+from fnloop._language.names import is_under
+from fnloop._language.plan import AnyPlan, Fold, triggers_of
 from fnloop._language.schedules import EverySamples, EverySeconds, PerEpoch
 from fnloop._support import sources
 
@@ -23,6 +25,18 @@ def before_the_run(parts: Sequence[AnyPlan], job: Job) -> None:
         for when in triggers_of(part):
             if problem := _problem_with(when, job):
                 arguments.warn(f"In {part!r}, {problem}")
+    needed = dict.fromkeys(name for part in parts for name in needed_by(part))
+    for name in needed if needed and _has_no_epochs(job) else ():
+        publishers = [p for p in parts if any(is_under(name, stem) for stem in p.publishes)]
+        if publishers and all(map(_runs_until_the_epochs_end, publishers)):
+            arguments.warn(
+                f"The plan waits for final values of {name!r}, which come when an epoch ends, but "
+                "the data has no length and may never. Pass epoch_length= to run()."
+            )
+
+
+def _runs_until_the_epochs_end(part: AnyPlan) -> bool:
+    return isinstance(part, Fold) and ITERATION_EVENTS.issuperset(part.when.events)
 
 
 def _problem_with(when: Trigger[Moment], job: Job) -> str | None:

@@ -67,7 +67,7 @@ class Custody:
     def open(self, run: Access) -> None:
         self._run = run
         for post in self._posts:
-            self._prepare(post.keeper)
+            self._prepare(post)
         if self._latest():
             self._first_step = preflight.Stepped()
             if (why := replay.why_inexact(run.job.data)) and ranks.world()[0] == 0:
@@ -157,8 +157,9 @@ class Custody:
     def _chosen(self, bits: int) -> list[Post]:
         return [post for index, post in enumerate(self._posts) if bits >> index & 1]
 
-    def _prepare(self, keeper: Keeper) -> None:
-        run = self._run
+    def _prepare(self, post: Post) -> None:
+        run, keeper = self._run, post.keeper
+        post.begin()
         preflight.require_ready(keeper.store)
         preflight.require_savable(keeper, run.snapshot(), run.job.data)
         if not keeper.ranking:
@@ -187,7 +188,7 @@ class Custody:
         for keeper in [k for k in keepers if all(post.keeper is not k for post in self._posts)]:
             self._posts.append(post := Post(keeper))
             post.refuse_another_runs_files(self._run.job.start.identity, None)
-            self._prepare(keeper)
+            self._prepare(post)
         if not (self._latest() or self._watch.received):
             self._watch.disarm()
 

@@ -32,6 +32,7 @@ class Post:
         self._optimizers = {key: each for key, each in held if isinstance(each, Optimizer)}
         self.settings = {key: settings.of(o.param_groups) for key, o in self._optimizers.items()}
         """Of each optimizer, as the very first run began."""
+        self._at_the_start: dict[str, settings.Settings] = {}
         self.asked: float | None = None
         """The score of a save that is waiting for the boundary."""
         self.shelf: shelves.Shelf | None = None
@@ -49,9 +50,13 @@ class Post:
                 stack.callback(each.close)
             self._reservation = stack.pop_all()
 
+    def begin(self) -> None:
+        """The objects are loaded. Whatever changes in their settings from here on, the run did."""
+        self._at_the_start = {k: settings.of(o.param_groups) for k, o in self._optimizers.items()}
+
     def close(self) -> None:
-        for optimizer in self._optimizers.values():
-            settings.remember(optimizer)
+        for key, before in self._at_the_start.items():
+            settings.remember(self._optimizers[key], before)
         self._reservation.close()
 
     @property
@@ -65,7 +70,8 @@ class Post:
             name, file = self.shelf.newest_sound()
         name = ranks.gather(name)[0]
         if name and file is None:
-            file = files.read(self.keeper.store.fetch(name), verified=True)
+            # Rank 0 has verified the shards. The file itself may be this rank's own download.
+            file = files.read(self.keeper.store.fetch(name), verify_shards=False)
         return file if file and (begun is None or file.ours["iteration"] > begun) else None
 
     def refuse_another_runs_files(self, identity: str | None, begun: int | None) -> None:
