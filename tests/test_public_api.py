@@ -19,9 +19,17 @@ SPECIAL = {"__call__", "__and__", "__or__", "__invert__", "__enter__", "__iter__
 
 def signatures(function):
     """As the source has them, which does not vary with the versions of Python and torch."""
-    for each in typing.get_overloads(function) or [function]:
-        node = ast.parse(textwrap.dedent(inspect.getsource(each))).body[0]
+    overloads = typing.get_overloads(function)
+    for node in map(parsed, overloads or [function]):
         yield f"({ast.unparse(node.args)}) -> {ast.unparse(node.returns)}"
+    if overloads:  # Those show no defaults.
+        for name, parameter in inspect.signature(function).parameters.items():
+            if isinstance(parameter.default, int | float | str):
+                yield f" has the default {name}={parameter.default!r}"
+
+
+def parsed(function):
+    return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
 
 
 def members(kind):
