@@ -1,4 +1,4 @@
-"""What shipped handlers tell the interpreter about themselves, as attributes of their functions."""
+"""What shipped handlers tell the interpreter about themselves, and what it tells them."""
 
 from collections.abc import Sequence
 from typing import Final, TypeVar
@@ -8,6 +8,12 @@ T = TypeVar("T")
 _QUIET: Final = "_fnloop_quiet"
 _UPDATES: Final = "_fnloop_updates"
 _GUARDS: Final = "_fnloop_guards_weights"
+
+
+class Suspendable:
+    """A scope's value that is told of a suspension before it closes, as no event tells of that."""
+
+    suspended = False
 
 
 def labelled(label: str, fn: T) -> T:

@@ -22,6 +22,7 @@ from fnloop._shipped.evaluation import evaluate
 from fnloop._shipped.log import log
 from fnloop._shipped.progress import progress
 from fnloop._shipped.updates import TrainStep
+from fnloop._support.reach import trainers_in
 from fnloop._tables import Table
 
 B = TypeVar("B")
@@ -192,7 +193,7 @@ def _check_steps(
 ) -> None:
     if isinstance(eval_step, TrainStep):
         raise TypeError(f"The evaluation step trains. The training step comes first: {_EXAMPLE}")
-    if train_step is eval_step:
+    if train_step is eval_step and not trainers_in(train_step):
         raise TypeError(
             "The training step is the evaluation step, so nothing would train. Make it with "
             "fl.train_step(forward, model, optimizer)."

@@ -151,6 +151,8 @@ class Channel:
         if not self._reads:
             return Tick(count)
         now, previous = moment.clock, self.previous
+        if previous.samples is None and now.samples is not None:
+            previous = previous._replace(samples=0)
         if self.event in ITERATION_EVENTS:
             self.previous = now
             if previous.iteration != count - 1 and isinstance(moment, BeforeStep):

@@ -3,8 +3,6 @@
 import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from contextvars import ContextVar
 from itertools import chain, islice
 from typing import Final, NamedTuple
 
@@ -17,8 +15,6 @@ from fnloop._support.replay import batch_digest, replayed
 from fnloop._support.stateful import Stateful
 
 _END: Final = object()
-_running: ContextVar[tuple["Feed", ...]] = ContextVar("fnloop.feeds", default=())
-"""Those of the runs under way, whether or not they name one another as `parent`."""
 
 
 class Bookmark(NamedTuple):
@@ -68,8 +64,6 @@ class Feed:
         """The number of the latest pass that this run has read from, and whether it finished."""
         self._state_now: Callable[[], object] | None = None
         """For seekable data, whose state follows from the clock, whatever else reads it."""
-        self._borrowed: set[int] = set()
-        """The ids of the outer runs' pieces of data."""
         self.position = start
         self.notes_first_batches = False
 
@@ -111,25 +105,14 @@ class Feed:
             self.position = Position(self.position.number, self._odometer.iteration)
             self._pass = self._latest_read = None
 
-    def spare_outer_runs(self, stack: ExitStack) -> None:
-        """Their data may be this run's too, and must be left in the epoch that it is in."""
-        outer = _running.get()
-        stack.callback(_running.reset, _running.set((*outer, self)))
-        for feed in outer:
-            if feed.position.number:
-                own = {id(piece): piece for piece in sources.pieces(feed._data)}
-                made = {k: vars(p).copy() for k, p in own.items() if isinstance(p, sources.Wrapper)}
-                self._borrowed |= own.keys() - made.keys()
-                stack.callback(self._give_back, own, made, feed.position.number - 1)
-
-    def _give_back(
-        self, own: dict[int, object], made: dict[int, dict[str, object]], epoch: int
-    ) -> None:
-        for piece in sources.pieces(self._data):
-            if id(piece) in made:  # Its source is not made anew, which might give another.
-                vars(piece).update(made[id(piece)])
-            elif id(piece) in own and self.position.number > 1:
-                sources.tell_epoch(piece, epoch)
+    def retell_epoch(self, only: set[int] | None = None) -> None:
+        """Call `set_epoch` again, with the same draws: on all pieces, or on those of these ids."""
+        if (made_with := self.position.made_with) is not None:
+            generators = sources.generators_of(self._data)  # set_epoch itself may make some.
+            made_with.restore(generators if len(generators) == len(made_with.private) else ())
+        for piece in sources.pieces(self._data) if self.position.number else ():
+            if only is None or id(piece) in only:
+                sources.tell_epoch(piece, self.position.number - 1)
 
     def hold_place(self) -> None:
         """For a run that ends inside a pass: an evaluation may yet read the same data."""
@@ -171,9 +154,7 @@ class Feed:
             return
         goes_on = position.random is not None and (in_epoch or self._is_continuous())
         with kept_random_state(sources.generators_of(data)):
-            if position.made_with is not None:
-                position.made_with.restore()
-            self._set_epoch()
+            self.retell_epoch()
             if goes_on and self._keeps_its_place():
                 self._read(iter(data))
             elif position.bookmark and (holder := sources.stateful(data)) is not None:
@@ -181,7 +162,9 @@ class Feed:
             elif goes_on and position.random is not None:
                 seen = self._odometer.iteration - position.first_iteration
                 known = (position.random, seen, position.first_batch, not position.inexact)
-                self._read(iter(()) if position.finished else replayed(data, *known))
+                self._read(
+                    iter(()) if position.finished else replayed(data, self.retell_epoch, *known)
+                )
 
     def _follow(self, holder: Stateful, bookmark: Bookmark, *, goes_on: bool) -> None:
         if not isinstance(holder, sources.Seekable) or (goes_on and not bookmark.finished):
@@ -195,13 +178,7 @@ class Feed:
         if goes_on:
             self._read(batches, finished=bookmark.finished)
         elif bookmark.number != self.position.number:
-            self._set_epoch()
-
-    def _set_epoch(self) -> None:
-        for piece in sources.pieces(self._data):
-            # For one pass, borrowed data is left as it is: set_epoch may shuffle it for good.
-            if self.position.number > 1 or id(piece) not in self._borrowed:
-                sources.tell_epoch(piece, self.position.number - 1)
+            self.retell_epoch()
 
     def _is_continuous(self) -> bool:
         return bool(self._cut) or (self._one_shot and self.position.one_shot is not None)
@@ -213,14 +190,18 @@ class Feed:
 
     def _turn(self) -> None:
         varies = sources.varies(self._data)
+        made_with = None
+        if sources.hears_epochs(self._data):
+            made_with = RandomState.capture(() if varies else sources.generators_of(self._data))
         self.position = Position(
             self.position.number + 1,
             self._odometer.iteration,
-            made_with=RandomState.capture() if sources.hears_epochs(self._data) else None,
+            made_with=made_with,
             bookmark=None if varies else self.position.bookmark,
         )
         self._pass = self._state_now = None
-        self._set_epoch()
+        for piece in sources.pieces(self._data):
+            sources.tell_epoch(piece, self.position.number - 1)
 
     def _passes(self) -> Iterator[Iterator[object]]:
         yield self._current()

@@ -17,6 +17,7 @@ from fnloop._interpreter.readings import Reader
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.roster import Roster
 from fnloop._interpreter.scopes import Scopes
+from fnloop._interpreter.sharing import share
 from fnloop._interpreter.snapshot import Ending, Phase, Snapshot, Status
 from fnloop._interpreter.stepping import Stepper
 from fnloop._interpreter.switchboard import Switchboard
@@ -54,11 +55,13 @@ class Run:
             stack.enter_context(self._scopes)
             stack.push(self._custody.settle)
             stack.callback(self._feed.close)
-            self._feed.spare_outer_runs(stack)
+            stack.callback(share(self._feed, self._odometer.frame.setting))
             self._open()
             try:
                 end = self._advance()
-                if end.status is not Status.SUSPENDED:
+                if end.status is Status.SUSPENDED:
+                    self._scopes.tell_suspended()
+                else:
                     self._feed.hold_place()
                     self._dispatcher.announce(Events.COMPLETED)
                     if self._team.rank == 0:  # The others lack what is published there alone.

@@ -14,6 +14,7 @@ import attrs
 from fnloop._interpreter.errors import Guarded, note
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Scope
+from fnloop._marks import Suspendable
 
 
 @attrs.define
@@ -64,6 +65,11 @@ class Scopes:
         if not self._users[spec]:
             del self._users[spec]
             self._close(spec, None, None, None)
+
+    def tell_suspended(self) -> None:
+        for held in self._held.values():
+            if isinstance(held.value, Suspendable):
+                held.value.suspended = True
 
     def states(self) -> dict[str, object]:
         return self._saved | {

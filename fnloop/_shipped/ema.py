@@ -59,9 +59,10 @@ def ema(
 
 def _copy_buffers(model: nn.Module, average: nn.Module) -> None:
     """A forward pass may give a buffer its first value, or another shape."""
-    for (_, _, theirs), (module, name, ours) in zip(
-        _buffers(model), _buffers(average), strict=True
-    ):
+    both = [_buffers(model), _buffers(average)]
+    if len(both[0]) != len(both[1]):  # A scripted module drops those that are None.
+        both = [[each for each in buffers if each[2] is not None] for buffers in both]
+    for (_, _, theirs), (module, name, ours) in zip(*both, strict=True):
         if ours is None or theirs is None or ours.shape != theirs.shape:
             setattr(module, name, None if theirs is None else theirs.clone())
         else:

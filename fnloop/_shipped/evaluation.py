@@ -137,16 +137,17 @@ def _modules(models: object) -> tuple[nn.Module, ...]:
 
 
 def _warn_of_unlisted(used: Sequence[nn.Module], models: Sequence[nn.Module]) -> None:
+    """Only if the step has nothing of the models, as it may hold others that it never calls."""
     listed = {id(module) for model in models for module in model.modules()}
-    for model in used:
-        layers = [m for m in model.modules() if m.training and id(m) not in listed]
-        if any(isinstance(layer, _DropoutNd | _BatchNorm) for layer in layers):
-            arguments.warn(
-                f"The evaluation's step uses a {type(model).__name__} that is not among the models "
-                "given, so its dropout or batch norm goes on training. Add it to them, as in "
-                "model=[net, average], or call its eval()."
-            )
-            return
+    layers = [module for model in used for module in model.modules()]
+    if listed.isdisjoint(map(id, layers)) and any(
+        layer.training and isinstance(layer, _DropoutNd | _BatchNorm) for layer in layers
+    ):
+        arguments.warn(
+            f"The evaluation's step uses a {type(used[0]).__name__} that is not among the models "
+            "given, so its dropout or batch norm goes on training. Add it to them, as in "
+            "model=[net, average], or call its eval()."
+        )
 
 
 def _require_rereadable(data: object) -> None:

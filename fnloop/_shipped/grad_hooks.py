@@ -50,11 +50,18 @@ def log_grad_histograms(
             if parameter.grad is not None and parameter not in used:
                 caught[tags[parameter]] = parameter.grad.detach().clone()
 
-        def before_update(optimizer: Optimizer, args: object, kwargs: object) -> None:
-            # Only now are gradients averaged over the ranks, unscaled and clipped.
+        def before_update(
+            optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
+        ) -> None:
+            if any(map(callable, [*args[1:], kwargs.get("closure")])):
+                return  # Its backward pass is yet to come.
+            # Only now are gradients averaged over the ranks, clipped and, unless fused, unscaled.
+            scale = getattr(optimizer, "grad_scale", None)
             for group in optimizer.param_groups:
                 for parameter in tags.keys() & group["params"]:
                     catch(parameter)
+                    if scale is not None and parameter.grad is not None and parameter not in used:
+                        caught[tags[parameter]] /= scale
                     used.add(parameter)
 
         with ExitStack() as hooks:

@@ -125,9 +125,10 @@ def _bare(key: str, wrappers: set[str]) -> str:
 def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDict[str, object]:
     """A saved state dict, under the keys of this model in its wrappers."""
     arguments.instance(saved, Mapping, where, "a state dict", "model.state_dict()")
-    live, wrappers = model.state_dict(), _wrappers(model)
-    keys = {_bare(key, wrappers): key for key in live}
     found = {_bare(str(key), set()): value for key, value in saved.items()}
+    _shape_late_buffers(model, found, wrappers := _wrappers(model))
+    live = model.state_dict()
+    keys = {_bare(key, wrappers): key for key in live}
     if keys.keys().isdisjoint(found):  # Another library may have saved the DDP wrapper.
         found = {key.removeprefix("module."): value for key, value in found.items()}
     misfits = {key: "is not in the model" for key in found if key not in keys}
@@ -154,6 +155,19 @@ def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDi
         path: versions.get(_bare(path, wrappers), {}) for path in getattr(live, "_metadata", ())
     }
     return fitted
+
+
+def _shape_late_buffers(model: nn.Module, saved: Mapping[str, object], wrappers: set[str]) -> None:
+    """Those that get their shape from the first batch, as quantisation's do."""
+    device = next(model.parameters(), torch.empty(0)).device
+    for path, module in model.named_modules():
+        quantising = type(module).__module__.startswith("torch.ao.quantization")
+        for name, ours in [*module._buffers.items()]:
+            theirs = saved.get(_bare(f"{path}.{name}".lstrip("."), wrappers))
+            if not isinstance(theirs, Tensor):
+                continue
+            if ours is None or (ours.shape != theirs.shape and (quantising or not ours.numel())):
+                setattr(module, name, theirs.to(device if ours is None else ours.device, copy=True))
 
 
 def _placed(value: object, like: Any) -> object:

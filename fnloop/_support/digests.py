@@ -15,10 +15,13 @@ def digest(value: object, so_far: int = 0) -> int:
     """A checksum of the numbers, strings and tensors in it, which any process would agree on."""
     if isinstance(value, torch.Tensor) and not value.is_meta:
         own = getattr(value, "to_local", lambda: value)().detach().cpu()
+        if own.is_nested:
+            return digest(own.unbind(), so_far)
         if own.layout != torch.strided:
             own = own.to_sparse().coalesce()
             return digest([own.shape, own.indices(), own.values()], so_far)
-        flat = own.resolve_conj().contiguous().view(-1).view(torch.uint8)
+        # A lone element counts as contiguous, whatever its stride.
+        flat = own.resolve_conj().contiguous().as_strided([own.numel()], [1]).view(torch.uint8)
         return zlib.crc32(flat.numpy().data, _framed((own.dtype, own.shape), so_far))
     if isinstance(value, np.ndarray) and value.dtype.kind != "O":
         return zlib.crc32(value.tobytes(), _framed((value.dtype.str, value.shape), so_far))

@@ -1,11 +1,11 @@
 """Finding a place in data that has no state of its own, by reading up to it again."""
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count, islice, repeat
 from typing import Final, cast
 
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from fnloop import _arguments as arguments
 from fnloop._support import ranks, sources
@@ -46,34 +46,38 @@ def why_inexact(data: object) -> str | None:
 
 
 def replayed(
-    data: Iterable[object], at_start: RandomState, seen: int, first_batch: int | None, strict: bool
+    data: Iterable[object],
+    rewind: Callable[[], None],
+    at_start: RandomState,
+    seen: int,
+    first_batch: int | None,
+    strict: bool,
 ) -> Iterator[object]:
     """Begin a pass as it was begun before, and skip the batches that were seen."""
-    at_the_save = RandomState.capture()
+    at_the_save, carries_draws = RandomState.capture(), False
     batches, first, after_the_first = _skipping(data, at_start, seen, strict)
+    if _may_carry_draws(data) and RandomState.capture().shares_draws(after_the_first, at_the_save):
+        # The draws in the replay were not the run's. That matters if others change what follows.
+        following = _digests_of_the_next(batches, data, at_the_save)
+        rewind()
+        batches = _skipping(data, at_start, seen, strict, other_draws=True)[0]
+        carries_draws = _digests_of_the_next(batches, data, at_the_save) != following
+        rewind()
+        batches, first, _ = _skipping(data, at_start, seen, strict)
     if strict and seen and first_batch not in (None, first):
         arguments.warn(
             "This run does not resume bit for bit: the data began this pass with another batch "
             "than before, so samples may be repeated or missed. If it shuffles in place or counts "
             "its passes, give it state_dict() and load_state_dict(), or use fl.loader."
         )
-        return batches
-    if not (
-        _may_carry_draws(data) and RandomState.capture().shares_draws(after_the_first, at_the_save)
-    ):
-        return batches
-    # The draws in the replay were not the run's. That matters if other ones change what follows.
-    following = _digests_of_the_next(batches, data, at_the_save)
-    batches = _skipping(data, at_start, seen, strict, other_draws=True)[0]
-    if _digests_of_the_next(batches, data, at_the_save) != following:
+    elif carries_draws:
         arguments.warn(
             "This run may not resume bit for bit: the data keeps global random draws for later "
             "batches, as a shuffle buffer or a prefetching sampler does, and the step drew from "
             "the same generator. Give the data a generator of its own, as an attribute, or a "
             "state_dict()."
         )
-    del batches
-    return _skipping(data, at_start, seen, strict)[0]
+    return batches
 
 
 def batch_digest(batch: object, data: object) -> int:
@@ -120,10 +124,8 @@ def _may_carry_draws(data: object) -> bool:
     """Whether it can be read again, and a batch may depend on what was drawn for earlier ones."""
     inner = sources.root(data)
     if isinstance(inner, DataLoader) and not isinstance(inner.dataset, IterableDataset):
-        samplers = [each for each in (inner.sampler, inner.batch_sampler) if each is not None]
-        samplers += [each.sampler for each in samplers if isinstance(each, BatchSampler)]
         # torch's own draw a pass's whole order at its start.
-        return not all(type(each).__module__.startswith("torch.") for each in samplers)
+        return not all(map(sources.is_torchs, sources.samplers_of(inner)))
     return not sources.is_one_shot(data)
 
 

@@ -7,7 +7,7 @@ from types import FunctionType, ModuleType, NoneType
 from typing import cast
 
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler
 
 from fnloop import _arguments as arguments
 from fnloop._support.randomness import PrivateGenerator
@@ -129,6 +129,10 @@ def tell_epoch(piece: object, epoch: int) -> None:
         setter(epoch)
 
 
+def takes_epochs(piece: object) -> bool:
+    return isinstance(piece, Relay) or hasattr(piece, "set_epoch")
+
+
 def hears_epochs(data: object) -> bool:
     """Whether `set_epoch` runs code that may draw random numbers."""
     return any(hasattr(p, "set_epoch") and not isinstance(p, Seekable) for p in pieces(data))
@@ -155,7 +159,27 @@ def stateful(data: object) -> Stateful | None:
     """The data inside our wrappers, if it has a state of its own."""
     while isinstance(data, Wrapper):
         data = data.source
-    return cast("Stateful", data) if is_stateful(data) else None
+    return cast("Stateful", data) if is_stateful(data) and not _forgets_its_order(data) else None
+
+
+def _forgets_its_order(data: object) -> bool:
+    """torchdata's loader skips ahead in a sampler without a state, but in a new order."""
+    if not isinstance(data, DataLoader) or isinstance(data, Seekable):
+        return False
+    if isinstance(data.dataset, IterableDataset) or is_stateful(data.dataset):
+        return False
+    samplers = samplers_of(data)
+    lazy = type(data.batch_sampler) is BatchSampler  # Skipped in only at the next fetch.
+    return (lazy or not all(map(is_torchs, samplers))) and not any(map(is_stateful, samplers))
+
+
+def samplers_of(loader: DataLoader[object]) -> list[object]:
+    outer = [each for each in (loader.sampler, loader.batch_sampler) if each is not None]
+    return [*outer, *(each.sampler for each in outer if isinstance(each, BatchSampler))]
+
+
+def is_torchs(value: object) -> bool:
+    return type(value).__module__.startswith(("torch.", "torchdata."))
 
 
 def is_drained(data: object) -> bool:

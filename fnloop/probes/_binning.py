@@ -3,14 +3,14 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Final
+from typing import Final, cast
 
 import torch
 from torch import Tensor
 
 from fnloop import _arguments as arguments
 from fnloop._shipped.records import Histogram, Record, Scalar
-from fnloop.probes._selection import entire
+from fnloop.probes._selection import computable, entire
 
 _MOST_BINS: Final = 512
 """Polyaxon and W&B take no more."""
@@ -31,7 +31,7 @@ def histograms(named: Iterable[tuple[str, Tensor]], bins: int) -> list[Record]:
     for tag, tensor in named:
         values = entire(tensor)
         if values.numel():
-            values = values.abs() if values.is_complex() else values
+            values = values.abs() if values.is_complex() else computable(values)
             by_device[values.device][tag] = _summary(values.reshape(-1), bins)
     records: list[Record] = []
     for summaries in by_device.values():
@@ -41,7 +41,7 @@ def histograms(named: Iterable[tuple[str, Tensor]], bins: int) -> list[Record]:
 
 
 def _summary(values: Tensor, bins: int) -> Tensor:
-    """The range, two moments of the values scaled to it, the counts, and the count of the rest."""
+    """The range; scaled to it, a centre and two moments; the counts; and the count of the rest."""
     kind = torch.float64 if values.dtype is torch.float64 else torch.float32
     wide = torch.float32 if values.is_mps else torch.float64
     chunks = values.split_with_sizes(_sizes(values))
@@ -57,13 +57,16 @@ def _summary(values: Tensor, bins: int) -> Tensor:
     offset, half_span = low * -0.5, high * 0.5 - low * 0.5
     half_span = half_span.where(half_span > 0, 1.0)
     counts = torch.zeros(bins + 1, dtype=torch.int64, device=values.device)
-    sums = []
+    sums, centre = [], None
     for chunk in chunks:
         unit = torch.add(offset, chunk.to(kind), alpha=0.5).div_(half_span)
         if not clean:
             spoilt = ~chunk.isfinite()
             unit.masked_fill_(spoilt, 0.0)
-        sums.append(torch.stack([unit.sum(), unit.square().sum()]))
+        # About an end of the range, one outlier would drown the variance in rounding.
+        centre = unit.mean() if centre is None else centre
+        apart = unit - centre if clean else (unit - centre).masked_fill_(spoilt, 0.0)
+        sums.append(torch.stack([apart.sum(), apart.square_().sum()]))
         index = unit.mul_(bins).clamp_(0, bins - 1)
         if clean:
             counts += index.to(torch.int16).bincount(minlength=bins + 1)
@@ -71,7 +74,7 @@ def _summary(values: Tensor, bins: int) -> Tensor:
             # Not histc, which waits for the device and is refused in deterministic mode.
             index = index.masked_fill_(spoilt, bins).long()
             counts.scatter_add_(0, index, counts.new_ones(()).expand_as(index))
-    ends = torch.stack([low, high])
+    ends = torch.stack([low, high, cast("Tensor", centre)])
     return torch.cat([ends.to(wide), torch.stack(sums).to(wide).sum(0), counts.to(wide)])
 
 
@@ -85,7 +88,7 @@ def _finite(values: Tensor, otherwise: float) -> Tensor:
 
 
 def _records(tag: str, row: list[float]) -> list[Record]:
-    low, high, total, squares, *counts, spoilt = row
+    low, high, centre, total, squares, *counts, spoilt = row
     records: list[Record] = [Scalar(f"{tag}/non_finite", spoilt)] if spoilt else []
     if size := sum(counts):
         if low == high:
@@ -97,5 +100,7 @@ def _records(tag: str, row: list[float]) -> list[Record]:
         edges = tuple(at(index / len(counts)) for index in range(len(counts) + 1))
         deviation = math.sqrt(max(squares / size - (total / size) ** 2, 0.0))
         std = high * deviation - low * deviation
-        records.insert(0, Histogram(tag, edges, tuple(map(int, counts)), at(total / size), std))
+        records.insert(
+            0, Histogram(tag, edges, tuple(map(int, counts)), at(centre + total / size), std)
+        )
     return records

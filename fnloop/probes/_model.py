@@ -15,7 +15,7 @@ from fnloop._shipped.records import Notice, Probe, Record, Scalar
 from fnloop._support.ranks import is_sharded
 from fnloop._support.scalars import Number, Pending, fetch, widened
 from fnloop.probes._binning import checked_bins, histograms
-from fnloop.probes._selection import Select, Selection, entire, is_idle
+from fnloop.probes._selection import Select, Selection, computable, entire, is_idle
 
 Reduction: TypeAlias = Callable[[Tensor], Tensor | float]
 Named: TypeAlias = Sequence[tuple[str, Tensor]]
@@ -109,7 +109,9 @@ class _Reduced(_OfModel):
             norms = {tag: _number(norm) for tag, norm in _norms(named).items()}
         values = norms
         if self.reduction is not None:
-            values = {tag: _number(self.reduction(entire(t))) for tag, t in named if t.numel()}
+            values = {
+                tag: _number(self.reduction(computable(entire(t)))) for tag, t in named if t.numel()
+            }
         fetch([*norms.values(), *values.values()])
         stem = f"{self.part}_{self.name}/"
         records: list[Record] = [
@@ -126,14 +128,13 @@ def _norms(named: Named) -> dict[str, Tensor]:
     norms: dict[str, Tensor] = {}
     groups: defaultdict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = defaultdict(dict)
     for tag, tensor in named:
+        tensor = computable(tensor)
         kind = torch.promote_types(tensor.dtype, torch.float32)
         if is_sharded(tensor):  # Only the partial norms travel.
             norms[tag] = entire(torch.linalg.vector_norm(tensor.to(kind)))
             continue
         if tensor.is_sparse:
             tensor = tensor.coalesce().values()
-        if not (tensor.is_floating_point() or tensor.is_complex()):
-            tensor = tensor.to(kind)
         groups[tensor.device, tensor.dtype][tag] = tensor
     for (_, own), group in groups.items():
         kind = torch.promote_types(own, torch.float32)

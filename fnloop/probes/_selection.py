@@ -32,7 +32,7 @@ class Selection:
         if select is None:
             return cls(model, lambda name, parameter: True)
         prefixes = arguments.texts(select, "A prefix in select", _EXAMPLE)
-        names = [name for name, _ in _walk(model, "", set())]
+        names = [name for name, _ in _walk(model, "")]
         for prefix in prefixes:
             if not any(name.startswith(prefix) for name in names):
                 starts = [*dict.fromkeys(name.partition(".")[0] for name in names)]
@@ -46,27 +46,31 @@ class Selection:
 
     def parameters(self) -> list[tuple[str, Tensor]]:
         """Tags and parameters. They are found anew each time, as sharding replaces them."""
-        return [
-            (name.replace(".", "/"), parameter)
-            for name, parameter in _walk(self.model, "", set())
-            if not is_lazy(parameter) and self.chooses(name, parameter)
-        ]
+        tags: dict[Tensor, str] = {}  # A tied parameter has the first of its names that is chosen.
+        for name, parameter in _walk(self.model, ""):
+            if parameter not in tags and not is_lazy(parameter) and self.chooses(name, parameter):
+                tags[parameter] = name.replace(".", "/")
+        return [(tag, parameter) for parameter, tag in tags.items()]
 
 
-def _walk(module: nn.Module, stem: str, seen: set[int]) -> Iterator[tuple[str, nn.Parameter]]:
+def _walk(module: nn.Module, stem: str) -> Iterator[tuple[str, nn.Parameter]]:
     for name, parameter in module.named_parameters(recurse=False):
-        if id(parameter) not in seen:
-            seen.add(id(parameter))
-            yield stem + name, parameter
+        yield stem + name, parameter
     # A user's own submodule may be called `module` too, so the parent's type decides.
     parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
     for name, child in module.named_children():
-        yield from _walk(child, stem if parallel or name in _WRAPPED else f"{stem}{name}.", seen)
+        yield from _walk(child, stem if parallel or name in _WRAPPED else f"{stem}{name}.")
 
 
 def is_idle(moment: Moment, named: Sequence[tuple[str, Tensor]]) -> bool:
     """Whether this rank neither writes nor has shards that rank 0 needs."""
     return moment.rank != 0 and not any(is_sharded(tensor) for _, tensor in named)
+
+
+def computable(tensor: Tensor) -> Tensor:
+    """Integers and 8-bit floats as float32, since torch has few reductions for them."""
+    wide = (tensor.is_floating_point() and tensor.element_size() > 1) or tensor.is_complex()
+    return tensor if wide else tensor.float()
 
 
 def entire(tensor: Tensor) -> Tensor:

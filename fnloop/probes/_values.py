@@ -31,7 +31,7 @@ def metrics(*names: str, exclude: Iterable[str] = ()) -> Probe[Moment]:
     """All metrics, or some: running values when the log fires, final ones as they come.
 
     A name such as `"val"` also chooses all under it. One with `*`, `?` or `[` is a shell pattern.
-    `exclude` leaves out the metrics of these names, and all under them.
+    `exclude` leaves out what such names and patterns would choose.
     """
     example = 'probes.metrics("loss", "val/*")'
     given = [arguments.text(name, "A metric's name", example) for name in names]
@@ -79,7 +79,7 @@ class Metrics:
     excluded: tuple[str, ...]
 
     def selects(self, metric: str) -> bool:
-        if self.excluded and any(is_under(metric, name) for name in self.excluded):
+        if self.excluded and any(_matches(metric, name) for name in self.excluded):
             return False
         return (
             not (self.names or self.patterns)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import takewhile
 from types import TracebackType
 from typing import Generic, cast
@@ -28,7 +28,7 @@ C = TypeVar("C")
 C_co = TypeVar("C_co", covariant=True, default=object)
 
 
-class _Hub(AbstractContextManager["_Hub"]):
+class _Hub(AbstractContextManager["_Hub"], marks.Suspendable):
     """All sinks of an outermost run. It is restored before any of them opens."""
 
     def __init__(self) -> None:
@@ -38,14 +38,10 @@ class _Hub(AbstractContextManager["_Hub"]):
         self._said: set[str] = set()
         self.news: deque[str] = deque()
         """Warnings that wait for the training thread, where filters can make them errors."""
-        self.watchers = 0
-        """The active plans that would see the outermost run complete."""
-        self.completed = False
-        self._suspended = False
 
-    def outlet(self, sink: Sink) -> Outlet:
+    def outlet(self, sink: Sink, iteration: int) -> Outlet:
         if sink not in self._outlets:
-            self._outlets[sink] = Outlet(sink, self._find(blank(sink)), self.note)
+            self._outlets[sink] = Outlet(sink, self._find(blank(sink)), self.note, iteration)
         return self._outlets[sink]
 
     def _find(self, own: Saved) -> Saved | None:
@@ -73,8 +69,6 @@ class _Hub(AbstractContextManager["_Hub"]):
             arguments.warn(self.news.popleft())
 
     def state_dict(self) -> dict[str, list[Saved]]:
-        # No event tells of Suspend. But a run takes its state last of all, so this is current.
-        self._suspended = self.watchers > 0 and not self.completed
         for outlet in self._outlets.values():
             outlet.pump.flush()
         unopened = [saved for index, saved in enumerate(self._saved) if index not in self._taken]
@@ -103,7 +97,7 @@ class _Hub(AbstractContextManager["_Hub"]):
             by_signal = isinstance(error.code, int) and error.code > 128
             return "interrupted" if by_signal else "failed"
         if error is None:
-            return "interrupted" if self._suspended else "finished"
+            return "interrupted" if self.suspended else "finished"
         return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
 
 
@@ -149,26 +143,19 @@ def holding(
 ) -> tuple[Resource[Line, object], Plan[object, object]]:
     """The scope of a line to these sinks, and the plan that it works in."""
 
-    @contextmanager
-    def opened(moment: Moment) -> Iterator[Line]:
-        hub = moment.resource(_hub())
-        outlets = [hub.outlet(sink) for sink in sinks] if moment.rank == 0 else []
+    def opened(moment: Moment) -> AbstractContextManager[Line]:
+        hub, outermost = moment.resource(_hub()), moment
+        while outermost.parent is not None:
+            outermost = outermost.parent
+        outlets = [hub.outlet(sink, outermost.iteration) for sink in sinks if moment.rank == 0]
         hub.tell()
-        outermost = moment.parent is None
-        hub.watchers += outermost
-        try:
-            yield Line(hub, outlets, nested=not outermost)
-        finally:
-            hub.watchers -= outermost
-
-    def complete(moment: Moment) -> None:
-        moment.resource(_hub()).completed |= moment.parent is None
-        if at_the_end:
-            at_the_end(moment)
+        return nullcontext(Line(hub, outlets, nested=moment.parent is not None))
 
     names = ", ".join(type(sink).__name__ for sink in sinks)
     held = scope(marks.labelled(names, opened))
-    ending = on(Events.COMPLETED, marks.labelled(f"end {names}", complete), stage=Stage.REPORT)
+    if at_the_end is None:
+        return held, plan(_hub(), held)
+    ending = on(Events.COMPLETED, marks.labelled(f"end {names}", at_the_end), stage=Stage.REPORT)
     return held, plan(_hub(), held, ending)
 
 

@@ -4,6 +4,7 @@ import base64
 import json
 import math
 import os
+import secrets
 from collections.abc import Sequence
 from typing import Final
 
@@ -27,7 +28,7 @@ def _local(path: str | os.PathLike[str]) -> str:
 
 @attrs.frozen
 class JsonLines:
-    """Appends a line of strict JSON for each record: `step`, `time`, `kind` and its fields."""
+    """Appends a line of strict JSON for each record: `run`, `step`, `time`, `kind` and its own."""
 
     path: str = attrs.field(converter=_local)
 
@@ -43,33 +44,37 @@ class _LineWriter:
     def __init__(self, path: str, context: Context) -> None:
         self.client = path
         self._context = context
+        self._run = context.notes.setdefault("run", secrets.token_hex(4))
         self._file = Appender(path)
         with open(path, "r+b") as file:
             if context.resumed:
                 size, ending = int(context.notes["size"]), bytes.fromhex(context.notes["ending"])
                 file.seek(size - len(ending))
                 if file.read(len(ending)) == ending:  # Another file's lines are not ours to cut.
-                    kept = [line for line in file if self._came_before_the_save(line)]
-                    file.truncate(file.seek(size))
+                    kept = [line for line in file if not self._comes_again(line)]
+                    file.seek(size)
                     file.writelines(kept)
+                    file.truncate()
             file.seek(max(file.seek(0, os.SEEK_END) - _SIGNATURE, 0))
             self._ending = file.read()
         torn = self._ending and not self._ending.endswith(b"\n")
         self._append(b"\n" if torn else b"")
 
-    def _came_before_the_save(self, line: bytes) -> bool:
-        """Such lines lie past the saved position if this sink was behind at the time."""
+    def _comes_again(self, line: bytes) -> bool:
+        """Past the saved position lie other runs' lines too, and ours if this sink was behind."""
+        if not line.startswith(f'{{"run": "{self._run}"'.encode()):
+            return not line.endswith(b"\n")  # Torn by a kill.
         try:
             row = json.loads(line)
             written = self._context.written
             last = max(written.values()) if row["kind"] == "parameter" else written[row["tag"]]
-            return bool(row["step"] <= last)
+            return bool(row["step"] > last)
         except (ValueError, LookupError, TypeError):
-            return False
+            return True
 
     def write(self, entries: Sequence[Entry], /) -> None:
         lines = [
-            f'{{"step": {step}, "time": {time:.3f}, {_fields(record)}\n'
+            f'{{"run": "{self._run}", "step": {step}, "time": {time:.3f}, {_fields(record)}\n'
             for step, time, records in entries
             for record in records
         ]

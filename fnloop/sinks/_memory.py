@@ -1,5 +1,6 @@
 """The sink for tests."""
 
+import secrets
 from collections.abc import Sequence
 
 import attrs
@@ -16,6 +17,7 @@ class Memory:
     """Steps and records, oldest first."""
     outcomes: list[Outcome] = attrs.field(init=False, factory=list, repr=False)
     """How each run ended."""
+    _latest_run: list[str] = attrs.field(init=False, factory=list, repr=False)
 
     def curve(self, tag: str) -> list[tuple[int, float]]:
         """The steps and values of one scalar."""
@@ -36,9 +38,11 @@ class _Keeper:
     def __init__(self, memory: Memory, context: Context) -> None:
         self.client = memory
         self._notes = context.notes
-        if self._notes.get("memory") == str(id(memory)):
+        run = self._notes.setdefault("run", secrets.token_hex(8))
+        if memory._latest_run == [run]:  # Or the later records are another run's.
             del memory.records[int(self._notes["size"]) :]
-        self._notes.update(memory=str(id(memory)), size=str(len(memory.records)))
+        memory._latest_run[:] = [run]
+        self._notes["size"] = str(len(memory.records))
 
     def write(self, entries: Sequence[Entry], /) -> None:
         kept = self.client.records

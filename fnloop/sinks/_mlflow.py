@@ -142,6 +142,17 @@ class _RunWriter(Calls):
         self._parameters = known
 
     def _log_file(self, entry: Entry, record: Record) -> None:
+        """Files have a store of their own. If that alone is failing, the metrics must not wait."""
+        try:
+            self._upload(entry, record)
+        except Exception:
+            self.client.get_run(self._id)
+            try:
+                self._upload(entry, record)  # The tracker may have come back only just now.
+            except Exception as error:
+                self.refused(f"files of {record.tag!r}, in its artifact store", error)
+
+    def _upload(self, entry: Entry, record: Record) -> None:
         key = _key(record.tag)
         if isinstance(record, Text):
             self.client.log_text(self._id, record.text, f"text/{key}/{entry.step}.txt")

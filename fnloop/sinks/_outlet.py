@@ -8,6 +8,7 @@ import numpy as np
 
 from fnloop import _arguments as arguments
 from fnloop._shipped.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop._support.digests import digest
 from fnloop._support.randomness import kept_random_state
 from fnloop.probes._hyperparameters import plain
 from fnloop.sinks._protocol import Context, Sink
@@ -23,7 +24,7 @@ class Saved(TypedDict):
     place: list[str]
     notes: dict[str, str]
     latest: dict[str, tuple[int, str, float | None]]
-    """For each tag: its last step, its kind of record, and a scalar's value."""
+    """For each tag: its last step, its kind of record, and a number that stands for its value."""
     parameters: dict[str, str]
 
 
@@ -33,7 +34,9 @@ def blank(sink: Sink) -> Saved:
 
 
 class Outlet:
-    def __init__(self, sink: Sink, saved: Saved | None, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, sink: Sink, saved: Saved | None, warn: Callable[[str], None], iteration: int
+    ) -> None:
         self._blank = blank(sink)
         start = saved or self._blank
         self._latest = dict(start["latest"])
@@ -43,7 +46,7 @@ class Outlet:
         self._step: int | None = None
         self._began_at: float | None = None
         written = {tag: step for tag, (step, _, _) in self._latest.items()}
-        context = Context(dict(start["notes"]), saved is not None, written, warn)
+        context = Context(dict(start["notes"]), saved is not None, written, warn, iteration)
         with kept_random_state():  # Clients draw names from the global generators.
             self.writer = sink.open(context)
         if not all(callable(getattr(self.writer, name, None)) for name in ("write", "close")):
@@ -84,7 +87,7 @@ class Outlet:
         seen = self._latest.get(record.tag)
         if seen and seen[1] != kind:  # Most trackers would merge the two.
             return self._admit(step, record._replace(tag=f"{record.tag}/{kind.lower()}"), expected)
-        value = record.value if isinstance(record, Scalar) else None
+        value = _gist(record)
         if not seen or seen[0] != step:
             self._latest[record.tag] = (step, kind, value)
             return record
@@ -133,6 +136,12 @@ def settled(record: object) -> Record:
         f"A probe must return a list of records, but one item is {arguments.shown(record)}. "
         'For example: lambda moment: [probes.Scalar("epoch", moment.epoch)]'
     )
+
+
+def _gist(record: Scalar | Histogram | Image | Text) -> float:
+    if isinstance(record, Histogram):
+        return record.mean + record.std
+    return record.value if isinstance(record, Scalar) else float(digest(record))
 
 
 def _weight(record: Record) -> int:

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 import attrs
 
@@ -22,6 +22,8 @@ from fnloop.sinks._trackers import Call, Calls, Options
 
 if TYPE_CHECKING:
     from traceml.tracking import Run
+
+_STATUS: Final = {"finished": "succeeded", "failed": "failed", "interrupted": "stopped"}
 
 
 @attrs.frozen(init=False)
@@ -86,17 +88,14 @@ class _RunWriter(Calls):
         self._continued = run_id == earlier
         self._stored: dict[str, int] = {}
         if self._owned and earlier:
-            self._reopen(run_id)
+            self._reopen()
 
-    def _reopen(self, run_id: str) -> None:
+    def _reopen(self) -> None:
         run = self.client
         run.start()
         if getattr(run, "_is_offline", False):
             return
-        # The server lets an ended run start again only by force.
-        running = {"type": "running", "status": True, "reason": "Resumed"}
-        body = {"condition": running, "force": True}
-        run.client.runs_v1.create_run_status(run.owner, run.project, run_id, body)
+        self._set_status("running", "Resumed", force=True)  # Or an ended run stays ended.
         # The client uploads whole files, so on a new machine it would replace the curves so far.
         events = f"{run.get_artifacts_path()}/events"
         if self.context.written and not any(files for _, _, files in os.walk(events)):
@@ -111,6 +110,15 @@ class _RunWriter(Calls):
                 # The archive unpacks into a folder of its own name.
                 for found in glob.glob(f"{glob.escape(folder)}/**/events", recursive=True)[-1:]:
                     shutil.copytree(found, events, dirs_exist_ok=True)
+
+    def _set_status(self, status: str, reason: str, *, force: bool) -> None:
+        """In the client's queue, behind all that it has yet to send, and waited for."""
+        run, run_id = self.client, self.context.notes["run_id"]
+        if run_id and not getattr(run, "_is_offline", False):
+            body = {"condition": {"type": status, "status": True, "reason": reason}, "force": force}
+            run.client.runs_v1.create_run_status(
+                run.owner, run.project, run_id, body, async_req=True
+            ).get()
 
     def calls(self, entries: Sequence[Entry]) -> Iterable[Call]:
         yield from trackers.each(entries, self._log, Parameter)
@@ -166,6 +174,11 @@ class _RunWriter(Calls):
         if self._owned:
             ends = {"finished": run.log_succeeded, "failed": run.log_failed}
             ends.get(outcome, run.log_stopped)()
+            # Those do nothing if the client has heard of the status from before a resumption.
+            if (uploader := getattr(run, "_sidecar", None)) and uploader.is_alive():
+                run.end()
+            # Nor do they wait for the server, and an update under way can undo them.
+            self._set_status(_STATUS[outcome], "Ended", force=self._continued)
         elif self._made_client:
             run.end()  # In a job this closes the client's files, and leaves the status alone.
 

@@ -70,6 +70,8 @@ class Pump:
                 lambda: self._weight_out >= goal or self._error, SECONDS_TO_FLUSH
             ):
                 self._overdue = goal
+        if self._weight_out >= goal:  # The writer rests, and may have notes from outside a batch.
+            self.notes = copy.copy(self._context.notes)
 
     def finish(self, outcome: Outcome) -> None:
         """Have the rest stored and the writer closed. `join` waits for that."""

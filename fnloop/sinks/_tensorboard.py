@@ -65,8 +65,10 @@ class _EventWriter:
         self._top: int = int(context.notes.get("top", -1))
         self._tail = [bytes.fromhex(event) for event in context.notes.get("tail", "").split()]
         """The events at the highest step. A restart marker hides them, so they are kept."""
-        if sink.writer or sink._options.values or "://" in sink.directory:
-            self._client = self.client
+        if sink.writer:
+            context.notes["shared"] = "yes"
+        if "shared" in context.notes or sink._options.values or "://" in sink.directory:
+            self._summary_writer()
         else:
             # Readers go by name. This one sorts by time, and before a SummaryWriter's.
             seconds, fraction = divmod(time.time_ns(), 10**9)
@@ -78,6 +80,10 @@ class _EventWriter:
 
     @property
     def client(self) -> SummaryWriter:
+        self._context.notes["shared"] = "yes"
+        return self._summary_writer()
+
+    def _summary_writer(self) -> SummaryWriter:
         """Once there is one, all goes through it: TensorBoard may follow only the newest file."""
         if self._client is None:
             from torch.utils.tensorboard import SummaryWriter
@@ -89,6 +95,9 @@ class _EventWriter:
         last = max(self._context.written.values(), default=-1)
         if last > self._top:  # The state was saved while this sink was behind.
             self._top, self._tail = last + 1, []
+        if "shared" in self._context.notes and self._context.iteration >= self._top:
+            # The user's own points are not known here, and may be at any step up to the save.
+            self._top, self._tail = self._context.iteration + 1, []
         # The page ignores a folder's first marker, so one that hides nothing goes before.
         steps = (_BEYOND_ANY_STEP, max(self._top, 0))
         self._emit([*(events.restart(time.time(), step) for step in steps), *self._tail])
@@ -142,7 +151,8 @@ class _EventWriter:
             return
         from tensorboard.compat.proto.event_pb2 import Event
 
-        file = getattr(self.client, "_get_file_writer")().event_writer  # noqa: B009 - unannotated
+        client = self._summary_writer()
+        file = getattr(client, "_get_file_writer")().event_writer  # noqa: B009 - unannotated
         for event in encoded:
             file.add_event(Event.FromString(event))
         file.flush()

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from fractions import Fraction
 from typing import Any, NamedTuple, TypeVar, overload
 
 import attrs
 
 import fnloop as fl
 from fnloop import _arguments as arguments
+from fnloop._language.outline import outline
 from fnloop._language.plan import Alone
 from fnloop._tables import Table, Tabular
 
@@ -19,13 +21,14 @@ class FakeTimer:
     """A `timer=` for a `Loop` that moves only when told to."""
 
     def __init__(self) -> None:
-        self._seconds = 0.0
+        self._seconds = Fraction()  # Exact, so that ten steps of 0.1 make a second.
 
     def __call__(self) -> float:
-        return self._seconds
+        return float(self._seconds)
 
     def advance(self, seconds: float) -> None:
-        self._seconds += arguments.real(seconds, "seconds", "timer.advance(1.5)", least=0)
+        seconds = arguments.real(seconds, "seconds", "timer.advance(1.5)", least=0)
+        self._seconds += Fraction(repr(float(seconds)))
 
 
 class Firing(NamedTuple):
@@ -136,5 +139,5 @@ def trace(
         epoch_length=epoch_length,
         start=start,
     )
-    names = tuple(line.name for line in fl.preview(plan, iterations=1).forecasts)
+    names = tuple(line.label for line in outline(plan))
     return Trace(tuple(firings), result, names)

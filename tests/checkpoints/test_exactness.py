@@ -13,8 +13,10 @@ import torch
 from checkpoints.job import DATA, Augmented, Job, X, Y, stateful
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from models import assert_identical, echo, linear, noisy
+from models import Centring, assert_identical, echo, linear, noisy
+from torch.ao.quantization import PerChannelMinMaxObserver
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     IterableDataset,
     RandomSampler,
@@ -188,6 +190,26 @@ class DrawnByEpoch(Augmented):
         return super().__getitem__(self.rows[index])
 
 
+class DrawnByItself(DrawnByEpoch):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def set_epoch(self, epoch):
+        self.rows = torch.randperm(len(self), generator=self.generator)
+
+
+class Advancing:
+    """A sampler that is told its epoch, and also counts its passes."""
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(random.Random(self.epoch).sample(range(40), 40))
+
+
 def sampled(sampler):
     return lambda: StatefulDataLoader(Augmented(), 8, sampler=sampler)
 
@@ -196,6 +218,12 @@ DRAWING = {
     "for each batch": lambda: DataLoader(Augmented(), batch_sampler=Pools(1)),
     "in set_epoch": lambda: DataLoader(DrawnByEpoch(), 8),
     "in set_epoch, under fl.loader": lambda: fl.loader(DrawnByEpoch(), 8),
+    "in set_epoch, from its own": lambda: fl.loader(DrawnByItself(), 8),
+    "by its count of passes": lambda: DataLoader(Augmented(), 8, sampler=Advancing()),
+    "torchdata's, by a batch sampler": lambda: StatefulDataLoader(
+        Augmented(), batch_sampler=BatchSampler(RandomSampler(range(40)), 8, False)
+    ),
+    "torchdata's, for each batch": lambda: StatefulDataLoader(Augmented(), batch_sampler=Pools(1)),
     "RandomSampler": sampled(RandomSampler(range(40))),
     "SubsetRandomSampler": sampled(SubsetRandomSampler(range(40))),
     "WeightedRandomSampler": sampled(WeightedRandomSampler([1.0] * 40, 40)),
@@ -203,7 +231,7 @@ DRAWING = {
 
 
 @pytest.mark.parametrize("draws", DRAWING)
-def test_data_that_draws_its_order_from_the_global_generator_is_exact(tmp_path, draws):
+def test_data_that_draws_its_order_is_exact(tmp_path, draws):
     for iterations in (8, 27, 30):
         limits = {"iterations": iterations}
         _, outcome = attempt("plain", tmp_path, limits=limits, make_data=DRAWING[draws])
@@ -381,3 +409,33 @@ def test_any_plan_interrupted_anywhere_joins_up(handlers, saves, length, sized, 
             except CrashError:
                 continue
         assert actual == expected
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        lambda: torch.ones(1, 3)[:, -1],
+        lambda: torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged),
+    ],
+    ids=["a column of one row", "jagged"],
+)
+def test_batches_of_odd_tensors_resume(tmp_path, batch):
+    for iterations in (1, 2):
+        saving = fl.checkpoint(tmp_path, {}, resume=True)
+        result = fl.Loop(echo).run([batch()] * 2, saving, iterations=iterations)
+    assert result.iteration == 2
+
+
+def observed():
+    return torch.nn.Sequential(linear(), PerChannelMinMaxObserver(ch_axis=1))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: Centring(None), lambda: Centring(torch.empty(0)), observed]
+)
+def test_buffers_that_the_first_batch_shapes_come_back(tmp_path, make):
+    models = make(), make()
+    for epochs, model in enumerate(models, 1):
+        saving = fl.checkpoint(tmp_path, {"model": model}, resume=True)
+        fl.Loop(model if epochs == 1 else echo).run([X], saving, epochs=epochs)
+    assert_identical(*(model.state_dict() for model in models))

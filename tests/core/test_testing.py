@@ -138,3 +138,18 @@ testing.ticks()
     done = subprocess.run([sys.executable, "-c", program], cwd=root, capture_output=True, text=True)
     assert done.stdout == "3\n"
     assert "pip install hypothesis" in done.stderr
+
+
+def test_a_trace_takes_a_filter_of_the_epochs_length():
+    late = fl.where(lambda tick: tick.now.epoch_iteration > tick.now.epoch_length // 2)
+    assert testing.trace(fl.on(STEP(late), nothing), 4).iterations() == [3, 4]
+
+
+def test_the_first_tick_follows_no_samples_rather_than_unknown_ones():
+    grew = fl.where(lambda tick: tick.now.samples > tick.previous.samples)
+    assert testing.trace(fl.on(STEP(grew), nothing), 2, size=int).iterations() == [1, 2]
+
+
+def test_tenths_of_a_second_add_up():
+    each_second = fl.on(STEP(every(seconds=1)), nothing)
+    assert testing.trace(each_second, 30, seconds_per_step=0.1).iterations() == [10, 20, 30]

@@ -188,3 +188,24 @@ def test_a_missing_tracker_gives_the_install_command(sink, module, monkeypatch):
     extra = type(sink).__name__.lower()
     with pytest.raises(ModuleNotFoundError, match=rf'pip install "fnloop\[{extra}\]"'):
         fl.Loop(float).run([1], sinks.connect(sink))
+
+
+@pytest.mark.parametrize(
+    "probe",
+    [
+        lambda value: probes.histogram("h", lambda moment: torch.tensor([0.0, value])),
+        lambda value: probes.text("h", str(value)),
+        lambda value: probes.image("h", lambda moment: torch.full((2, 2), value)),
+    ],
+)
+def test_two_records_of_any_kind_under_one_tag_warn_if_they_differ(memory, probe):
+    fl.Loop(float).run([1], fl.log(STEP, memory, probe(0.5), probe(0.5)))
+    with pytest.warns(fl.LoopWarning, match="'h' has two values.*prefix="):
+        fl.Loop(float).run([1], fl.log(STEP, memory, probe(0.5), probe(1.0)))
+
+
+def test_a_suspension_reaches_a_sink_that_only_the_evaluator_uses(memory):
+    evaluator = fl.Loop(float).using(fl.log(STEP, memory, OUTPUT))
+    evaluation = fl.evaluate("val", evaluator, [1], model=[], when=STEP)
+    fl.Loop(float).run([1, 2], evaluation, fl.on(STEP, lambda moment: fl.Suspend()))
+    assert memory.outcomes == ["interrupted"]

@@ -157,7 +157,7 @@ def test_a_histogram_of_several_chunks(extra):
 
 def test_binning_off_the_cpu_reads_no_value():
     # A meta tensor has no values, so anything that would wait for a device raises.
-    assert _summary(torch.empty(100, device="meta"), bins=4).shape == (9,)
+    assert _summary(torch.empty(100, device="meta"), bins=4).shape == (10,)
 
 
 @given(st.lists(st.floats(width=32), min_size=1))
@@ -215,3 +215,45 @@ def test_two_ranks_log_what_one_process_would(tmp_path):
     finally:
         for process in ranks:
             process.kill()
+
+
+def test_one_outlier_leaves_the_deviation_right():
+    values = torch.randn(2_000_000, generator=torch.Generator().manual_seed(0)) * 1e-3
+    values[0] = -100
+    assert histogram_of(values)["h"].std == pytest.approx(values.double().std().item(), rel=1e-4)
+
+
+def test_a_tied_weight_is_logged_once_and_can_be_chosen_by_either_name(measured):
+    net = nn.ModuleDict({"embedding": nn.Embedding(2, 2), "head": nn.Linear(2, 2, bias=False)})
+    net.head.weight = net.embedding.weight
+    assert [*measured(probes.weights(net))] == ["weights_norm/embedding/weight"]
+    assert [*measured(probes.weights(net, select="head"))] == ["weights_norm/head/weight"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16])
+def test_quantised_weights_are_measured(measured, dtype):
+    net = nn.ParameterList([nn.Parameter(torch.tensor([3.0, 4.0]).to(dtype), requires_grad=False)])
+    assert measured(probes.weights(net)) == {"weights_norm/0": 5}
+    assert histogram_of(net[0], bins=2)["h"].edges == (3, 3.5, 4)
+
+
+@pytest.mark.parametrize("way", ["closure", "fused under a scaler"])
+def test_hooked_gradients_are_those_that_the_update_uses(way):
+    net, memory = nn.Linear(1, 1, bias=False), sinks.Memory()
+    optimizer = torch.optim.AdamW(net.parameters(), fused=True)
+    scaler = torch.amp.GradScaler("cpu", enabled=way != "closure")
+
+    def step(x):
+        def closure():
+            optimizer.zero_grad()
+            scaler.scale(net(torch.tensor([x])).sum()).backward()
+
+        if way == "closure":
+            optimizer.step(closure)
+        else:
+            closure()
+            scaler.step(optimizer)
+            scaler.update()
+
+    fl.Loop(step).run([1.0, 2.0, 3.0, 4.0], fl.log_grad_histograms(fl.every(2), memory, net))
+    assert [(at, record.mean) for at, record in memory.records] == [(2, 2), (4, 4)]

@@ -205,3 +205,7 @@ def test_figures(measured, close):
 def test_mistakes_are_refused_at_construction(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
+
+
+def test_metrics_can_be_left_out_by_pattern(measured):
+    assert set(measured(probes.metrics(exclude=["*loss"]), plans=[SCORES])) == {"f1/cat", "val/f1"}

@@ -12,6 +12,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
+from models import curves
 from tensorboard import plugin_util
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -55,7 +56,7 @@ def read_board(sink):
 def read_lines(sink):
     for line in Path(sink.path).read_text().splitlines():
         row = json.loads(line, parse_constant=pytest.fail)
-        step, _, kind = row.pop("step"), row.pop("time"), row.pop("kind")
+        step, kind, _, _ = map(row.pop, ("step", "kind", "run", "time"))
         if kind == "image":
             row["pixels"] = decoded(base64.b64decode(row.pop("png")))
         elif kind == "scalar":
@@ -187,7 +188,7 @@ def test_a_line_torn_by_a_kill_is_removed_on_resumption(tmp_path):
     sink = sinks.JsonLines(tmp_path / "log")
     saved = saved_at_100(logging_loop(sink))
     with open(sink.path, "a") as file:
-        file.write('{"step": 101, "ti')
+        file.write('{"ru')
     logging_loop(sink).run(range(50), start=saved, epochs=4)
     assert len(curve(read_lines(sink))) == 200
 
@@ -290,3 +291,27 @@ def test_importing_fnloop_imports_no_client():
     heavy = "clearml google_crc32c matplotlib mlflow PIL tensorboard traceml visdom wandb"
     code = f"import sys, fnloop; print(*sys.modules.keys() & {heavy.split()})"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+@pytest.mark.parametrize("logs_too", [False, True])
+def test_points_written_through_the_client_survive_a_resumption(tmp_path, logs_too):
+    link = sinks.connect(board := sinks.TensorBoard(tmp_path / "tb"))
+    own = fl.on(STEP, lambda m: link.client(m).add_scalar("mine", 1, m.iteration))
+    logs = [fl.log(STEP(fl.at(2, 6)), board, OUTPUT)] * logs_too
+    loop = fl.Loop(float).using(link, own, *logs)
+    saving = fl.checkpoint(tmp_path / "saves", {}, resume=True, when=STEP(fl.at(4)))
+    with pytest.raises(ZeroDivisionError):
+        loop.run(range(8), saving, fl.on(STEP(fl.at(7)), lambda m: 1 / 0))
+    loop.run(range(8), saving)
+    steps = {tag: [step for step, _ in points] for tag, points in curves(tmp_path / "tb").items()}
+    assert steps == {"mine": [*range(1, 9)]} | ({"output": [2, 6]} if logs_too else {})
+
+
+def test_carrying_a_run_on_spares_other_runs_records(tmp_path):
+    lines, memory = sinks.JsonLines(tmp_path / "all.jsonl"), sinks.Memory()
+    loop = fl.Loop(float).using(fl.log(STEP, [lines, memory], OUTPUT))
+    first = loop.run([1])
+    loop.run([7, 8])
+    loop.run([2], start=first, epochs=2)
+    for records in (read_lines(lines), memory.records):
+        assert [record.value for _, record in records] == [1, 7, 8, 2]

@@ -179,6 +179,13 @@ def test_a_scheduler_that_the_step_has_too_is_refused():
     assert scheduler.last_epoch == 0
 
 
+def test_a_scripted_model_can_have_a_plain_average():
+    model = nn.Sequential(linear(), nn.BatchNorm1d(3, track_running_stats=False))
+    average = copy.deepcopy(model)
+    fl.Loop(sgd_step(model)).run(batches(4), fl.ema(torch.jit.script(model), average, decay=0))
+    assert_close(average.state_dict(), model.state_dict())
+
+
 @pytest.mark.parametrize("first", [None, torch.empty(0)])
 def test_an_average_follows_buffers_that_the_first_batch_makes(first):
     model, average = Centring(first), Centring(first)

@@ -1,4 +1,5 @@
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -182,29 +183,37 @@ def test_evaluating_on_the_training_data_leaves_it_in_its_epoch(
 
 
 class Reshuffling(ByEpoch):
-    def __init__(self):
-        self.rows = list(range(6))
-
     def set_epoch(self, epoch):
-        random.shuffle(self.rows)
+        self.rows = random.sample(range(6), 6)
 
     def __getitem__(self, index):
         return self.rows[index]
 
 
+class Forwarding(Subset):
+    def set_epoch(self, epoch):
+        self.dataset.set_epoch(epoch)
+
+
+def on_a_thread(work):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(work).result()
+
+
 @pytest.mark.parametrize("make", [DataLoader, fl.loader])
-@pytest.mark.parametrize("kind", [ByEpoch, Reshuffling])
-@pytest.mark.parametrize("inner", ["evaluate", "a plain run"])
-def test_an_inner_run_leaves_a_shared_data_set_as_it_is(inner, kind, make):
+@pytest.mark.parametrize(("kind", "part"), [(ByEpoch, Forwarding), (Reshuffling, Subset)])
+@pytest.mark.parametrize("inner", ["evaluate", "a plain run", "on a thread"])
+def test_an_inner_run_leaves_a_shared_data_set_as_it_is(inner, kind, part, make):
     def trained_on(evaluated):
-        random.seed(0)
         seen, data, when = [], kind(), Events.ITERATION_COMPLETED
-        val, loop = make(Subset(data, [0]), 1), fl.Loop(echo)
+        val, loop = make(part(data, [0]), 1), fl.Loop(echo)
         plans = {
             "evaluate": fl.evaluate("e", loop, val, model=[], when=when),
             "a plain run": fl.on(when, lambda moment: loop.run(val)),
+            "on a thread": fl.on(when, lambda m: on_a_thread(lambda: loop.run(val, parent=m))),
         }
-        fl.Loop(seen.extend).run(make(data, 2), *[plans[inner]] * evaluated, epochs=2)
+        seeding = fl.on(Events.STARTED | Events.EPOCH_COMPLETED, lambda m: random.seed(m.epoch))
+        fl.Loop(seen.extend).run(make(data, 2), seeding, *[plans[inner]] * evaluated, epochs=2)
         return seen
 
     assert trained_on(True) == trained_on(False)
@@ -237,6 +246,12 @@ def test_a_model_that_is_used_but_not_given_warns_if_its_mode_matters():
         evaluator.run(data, fl.eval_mode(model))
     average.eval()
     assert fl.Loop(echo).run([1], wrong).iteration == 1
+
+
+def test_a_model_that_the_step_holds_but_never_calls_gets_no_warning():
+    nets = nn.ModuleDict({"generator": noisy(), "critic": noisy()})
+    evaluator = fl.Loop(lambda batch: nets["generator"](batch[0]))
+    assert evaluator.run(batches(4), fl.eval_mode(nets["generator"])).iteration == 1
 
 
 def test_a_step_that_trains_and_grouped_data_are_refused():

@@ -142,3 +142,12 @@ print(train(sink, fl.checkpoint("saved", {{}}, resume=True))[1])
     assert python(script).split()[-1] == run_id
     assert curve(read(sink)) == HALVES
     assert the_run(sink)[1].info.status == "FINISHED"
+
+
+def test_a_failing_artifact_store_does_not_hold_up_the_metrics(database, tmp_path):
+    (blocked := tmp_path / "a file").touch()
+    mlflow.MlflowClient(database).create_experiment("no files", artifact_location=str(blocked))
+    sink = sinks.MLflow(database, experiment="no files")
+    with pytest.warns(fl.LoopWarning, match="files of 'note', in its artifact store"):
+        train(sink, logging(sink, Text("note", "hello"), Scalar("beside", 1.0)))
+    assert "beside" in the_run(sink)[1].data.metrics

@@ -2,6 +2,8 @@ import json
 import math
 import shutil
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -96,6 +98,24 @@ def test_contract_against_a_server(api, server):
         from_the_server,
         outcome=lambda sink: OUTCOMES[the_run(api, sink).status],
     )
+
+
+def test_the_end_is_stored_before_the_run_returns_though_the_client_is_behind(api):
+    sink = online(api, "behind")
+    train(sink, at_step(1, lambda: api.api_client.pool.apply_async(time.sleep, [5])))
+    assert the_run(api, sink).status == "succeeded"
+
+
+def test_all_is_uploaded_though_the_client_takes_the_run_for_ended(api):
+    def hear_of_an_old_status(moment):
+        link.flush(moment)
+        link.client(moment).run_data.status = "failed"
+
+    link = sinks.connect(sink := online(api, "stale"))
+    train(sink, link, fl.on(Events.COMPLETED, hear_of_an_old_status))
+    run = the_run(api, sink)
+    assert (run.status, curve(served(run))) == ("succeeded", HALVES)
+    assert not [each for each in threading.enumerate() if type(each).__name__ == "SidecarThread"]
 
 
 def test_resuming_on_another_machine_keeps_the_earlier_points(api):

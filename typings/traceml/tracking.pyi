@@ -1,12 +1,19 @@
 from collections.abc import Mapping
 from datetime import datetime
-from typing import type_check_only
+from multiprocessing.pool import AsyncResult
+from typing import Literal, type_check_only
 
 @type_check_only
 class _RunsApi:
     def create_run_status(
-        self, owner: str, project: str, uuid: str, body: Mapping[str, object]
-    ) -> object: ...
+        self,
+        owner: str,
+        project: str,
+        uuid: str,
+        body: Mapping[str, object],
+        *,
+        async_req: Literal[True],
+    ) -> AsyncResult[object]: ...
 
 @type_check_only
 class _Client:

@@ -151,7 +151,7 @@ def _on_other_data(snapshot: Snapshot, job: Job) -> Snapshot:
 
 def _warn_of_other_ranks(before: int, now: int, data: object) -> None:
     if isinstance(sources.stateful(data), sources.Seekable):
-        samples = "No sample is repeated or dropped."
+        samples = "No sample is repeated or dropped, unless fewer than one for each rank are left."
     else:
         samples = "In that epoch, samples may be repeated or dropped; fl.loader avoids that."
     if ranks.world()[0] == 0:
