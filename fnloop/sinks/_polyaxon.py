@@ -8,7 +8,8 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Final
 
@@ -173,14 +174,43 @@ class _RunWriter(Calls):
         self._keep_uploading()
         if self._owned:
             ends = {"finished": run.log_succeeded, "failed": run.log_failed}
-            ends.get(outcome, run.log_stopped)()
-            # Those do nothing if the client has heard of the status from before a resumption.
-            if (uploader := getattr(run, "_sidecar", None)) and uploader.is_alive():
-                run.end()
+            with self._checking_the_last_upload():
+                ends.get(outcome, run.log_stopped)()
+                # Those do nothing if the client has heard of the status from before a resumption.
+                if (uploader := getattr(run, "_sidecar", None)) and uploader.is_alive():
+                    run.end()
             # Nor do they wait for the server, and an update under way can undo them.
             self._set_status(_STATUS[outcome], "Ended", force=self._continued)
         elif self._made_client:
-            run.end()  # In a job this closes the client's files, and leaves the status alone.
+            with self._checking_the_last_upload():
+                run.end()  # In a job this closes the client's files, and leaves the status alone.
+
+    @contextmanager
+    def _checking_the_last_upload(self) -> Iterator[None]:
+        """The client ends by waiting for its uploading thread, and misses an error there."""
+        uploader = getattr(self.client, "_sidecar", None)
+        if uploader is None:
+            yield
+            return
+        upload, complete = uploader._process, False
+
+        def watched() -> None:
+            nonlocal complete
+            complete = False
+            upload()
+            complete = True
+
+        uploader._process = watched
+        yield
+        if not complete:
+            folder = self.client.get_artifacts_path()
+            try:
+                type(uploader)(self.client, folder)._process()
+            except Exception as error:
+                self.context.warn(
+                    f"Polyaxon's last upload failed: {error!r}. The run's files are in "
+                    f"'{folder}', so send them with `polyaxon ops upload`."
+                )
 
 
 def _name(tag: str) -> str:

@@ -1,5 +1,7 @@
+import itertools
 import json
 import math
+import re
 import shutil
 import sys
 import threading
@@ -116,6 +118,31 @@ def test_all_is_uploaded_though_the_client_takes_the_run_for_ended(api):
     run = the_run(api, sink)
     assert (run.status, curve(served(run))) == ("succeeded", HALVES)
     assert not [each for each in threading.enumerate() if type(each).__name__ == "SidecarThread"]
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("failures", [1, math.inf])
+def test_a_failed_last_upload_is_done_again_or_reported(api, failures):
+    def spoil_the_uploads(moment):
+        def upload(**what):
+            if run.status == "succeeded" and next(attempts) < failures:
+                raise RuntimeError("busy")
+            return working(**what) if run.status == "succeeded" else None
+
+        run, attempts = link.client(moment), itertools.count()
+        working, run.upload_artifact = run.upload_artifact, upload
+
+    link = sinks.connect(sink := online(api, f"last-{failures}"))
+    plans = link, fl.on(Events.STARTED, spoil_the_uploads)
+    if failures == 1:
+        train(sink, *plans)
+        assert curve(served(the_run(api, sink))) == HALVES
+    else:
+        with pytest.warns(fl.LoopWarning, match="last upload failed.*busy") as caught:
+            train(sink, *plans)
+        [folder] = re.findall(r"are in '(.*?)'", str(caught.pop(fl.LoopWarning).message))
+        assert curve(read(folder)) == HALVES
+    assert the_run(api, sink).status == "succeeded"
 
 
 def test_resuming_on_another_machine_keeps_the_earlier_points(api):
