@@ -1,6 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+PIP := pip install --quiet --no-compile
+# The large environments take pip minutes, and uv seconds.
+UV := $(BIN)/uv pip install --quiet --system-certs
+WORKERS ?= 2
+
+# Modules are compiled on their first import. Without the cache, every process would compile torch.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long soak bench docs lint types format
 
@@ -8,7 +14,7 @@ demo: .venv/has-demo
 	$(BIN)/python -m fnloop.demo --out runs/demo
 
 test: lint types docs
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile
 
 test-long: .venv/has-dev
 	$(BIN)/pytest tests/laws --hypothesis-profile=long --timeout=0
@@ -34,14 +40,22 @@ format: .venv/has-dev
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-# torch goes in first and alone, so that no other package chooses its version or build.
-.venv/has-torch: constraints.txt
+.venv/has-uv: constraints.txt
 	$(PYTHON) -m venv .venv
-	$(INSTALL) torch
+	$(BIN)/$(PIP) --constraint constraints.txt uv
 	touch $@
 
-.venv/has-demo .venv/has-dev .venv/has-bench: .venv/has-%: .venv/has-torch pyproject.toml
-	$(INSTALL) --editable ".[$*]"
+# torch goes in first and through pip, so that pip's settings alone choose its build.
+.venv/has-torch: .venv/has-uv
+	$(BIN)/$(PIP) --constraint constraints.txt torch
+	touch $@
+
+.venv/has-demo: .venv/has-torch pyproject.toml
+	$(BIN)/$(PIP) --constraint constraints.txt --editable ".[demo]"
+	touch $@
+
+.venv/has-dev .venv/has-bench: .venv/has-%: .venv/has-torch pyproject.toml
+	$(UV) --python .venv --constraint constraints.txt --editable ".[$*]"
 	touch $@
 
 include trackers.mk
