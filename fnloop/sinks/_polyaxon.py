@@ -8,16 +8,17 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Final
 
 import attrs
 
+from fnloop import _arguments as arguments
 from fnloop._shipped.records import Histogram, Image, Parameter, Record, Scalar, Text
 from fnloop.sinks import _trackers as trackers
 from fnloop.sinks._files import png
+from fnloop.sinks._polyaxon_uploads import take_over
 from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
 from fnloop.sinks._trackers import Call, Calls, Options
 
@@ -90,6 +91,7 @@ class _RunWriter(Calls):
         self._stored: dict[str, int] = {}
         if self._owned and earlier:
             self._reopen()
+        self._uploader = take_over(self.client, context.warn)
 
     def _reopen(self) -> None:
         run = self.client
@@ -129,17 +131,6 @@ class _RunWriter(Calls):
         # The client has no public flush, and would keep the records for ten seconds.
         if events := getattr(self.client, "_event_logger", None):
             yield "records", events.flush
-        yield "records", self._keep_uploading
-
-    def _keep_uploading(self) -> None:
-        """The client's uploading thread dies of its first error. A new one sends all again."""
-        uploader = getattr(self.client, "_sidecar", None)
-        if uploader is not None and not uploader.is_alive():
-            self.context.warn(
-                "Polyaxon failed to upload. Training goes on, and it tries again. "
-                "Check that its server can be reached."
-            )
-            self.client.set_run_process_sidecar()
 
     def _log(self, entry: Entry, record: Record) -> None:
         run, name, step = self.client, _name(record.tag), entry.step
@@ -170,47 +161,32 @@ class _RunWriter(Calls):
         return self._stored[name]
 
     def close(self, outcome: Outcome, /) -> None:
-        run = self.client
-        self._keep_uploading()
-        if self._owned:
-            ends = {"finished": run.log_succeeded, "failed": run.log_failed}
-            with self._checking_the_last_upload():
-                ends.get(outcome, run.log_stopped)()
-                # Those do nothing if the client has heard of the status from before a resumption.
-                if (uploader := getattr(run, "_sidecar", None)) and uploader.is_alive():
-                    run.end()
-            # Nor do they wait for the server, and an update under way can undo them.
-            self._set_status(_STATUS[outcome], "Ended", force=self._continued)
-        elif self._made_client:
-            with self._checking_the_last_upload():
-                run.end()  # In a job this closes the client's files, and leaves the status alone.
-
-    @contextmanager
-    def _checking_the_last_upload(self) -> Iterator[None]:
-        """The client ends by waiting for its uploading thread, and misses an error there."""
-        uploader = getattr(self.client, "_sidecar", None)
-        if uploader is None:
-            yield
-            return
-        upload, complete = uploader._process, False
-
-        def watched() -> None:
-            nonlocal complete
-            complete = False
-            upload()
-            complete = True
-
-        uploader._process = watched
-        yield
-        if not complete:
-            folder = self.client.get_artifacts_path()
+        if self._made_client:
             try:
-                type(uploader)(self.client, folder)._process()
-            except Exception as error:
-                self.context.warn(
-                    f"Polyaxon's last upload failed: {error!r}. The run's files are in "
-                    f"'{folder}', so send them with `polyaxon ops upload`."
-                )
+                self._end(outcome)
+            finally:
+                if self._uploader:
+                    self._uploader.close()
+        elif self._uploader:
+            self._uploader.warn = arguments.warn  # It goes on until the caller ends the run.
+
+    def _end(self, outcome: Outcome) -> None:
+        run = self.client
+        if not self._owned:
+            # In some jobs the client's way of closing its files also declares a success.
+            vars(run)["log_succeeded"] = lambda: None
+            try:
+                run.end()
+            finally:
+                del vars(run)["log_succeeded"]
+            return
+        ends = {"finished": run.log_succeeded, "failed": run.log_failed}
+        ends.get(outcome, run.log_stopped)()
+        # Those do nothing if the client has heard of the status from before a resumption.
+        if self._uploader and not self._uploader.closed.is_set():
+            run.end()
+        # Nor do they wait for the server, and an update under way can undo them.
+        self._set_status(_STATUS[outcome], "Ended", force=self._continued)
 
 
 def _name(tag: str) -> str:

@@ -1,8 +1,10 @@
-import itertools
 import json
+import logging as logs
 import math
-import re
+import os
+import shlex
 import shutil
+import subprocess
 import sys
 import threading
 import time
@@ -19,6 +21,7 @@ from trackers.common import HALVES, at_step, curve, logging, pixels, python, tra
 import fnloop as fl
 from fnloop import Events, probes, sinks, testing
 from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
+from fnloop.sinks import _polyaxon_uploads as uploads
 
 QUIET = dict.fromkeys(("track_code", "track_env", "track_logs", "collect_resources"), False)
 OUTCOMES = {"succeeded": "finished", "failed": "failed", "stopped": "interrupted"}
@@ -32,6 +35,17 @@ def server(polyaxon_server):
 @pytest.fixture
 def api(server):
     return PolyaxonClient(ClientConfig(host=server.url))
+
+
+@pytest.fixture(autouse=True)
+def logging_as_outside_pytest(monkeypatch):
+    """pytest raises on the client's malformed log messages, which turns its error paths."""
+    monkeypatch.setattr(logs.getLogger("polyaxon.cli"), "disabled", True)
+
+
+def uploading_threads():
+    threads = threading.enumerate()
+    return [t for t in threads if type(t).__name__ == "SidecarThread" or t.name == "fnloop uploads"]
 
 
 def online(api, project, **options):
@@ -117,32 +131,61 @@ def test_all_is_uploaded_though_the_client_takes_the_run_for_ended(api):
     train(sink, link, fl.on(Events.COMPLETED, hear_of_an_old_status))
     run = the_run(api, sink)
     assert (run.status, curve(served(run))) == ("succeeded", HALVES)
-    assert not [each for each in threading.enumerate() if type(each).__name__ == "SidecarThread"]
+    assert not uploading_threads()
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-@pytest.mark.parametrize("failures", [1, math.inf])
-def test_a_failed_last_upload_is_done_again_or_reported(api, failures):
-    def spoil_the_uploads(moment):
-        def upload(**what):
-            if run.status == "succeeded" and next(attempts) < failures:
-                raise RuntimeError("busy")
-            return working(**what) if run.status == "succeeded" else None
+def test_a_server_that_is_down_at_the_end_gets_a_command_that_sends_the_files(api, server):
+    sink = online(api, "down")
+    try:
+        with pytest.warns(fl.LoopWarning) as caught:
+            train(sink, at_step(6, server.stop))
+    finally:
+        server.start()
+    [advice] = [str(each.message) for each in caught if "last upload failed" in str(each.message)]
+    program, *words = shlex.split(advice.rpartition("with: ")[2])
+    command = [Path(sys.executable).with_name(program), *words]
+    subprocess.run(command, env=os.environ | {"POLYAXON_HOST": server.url}, check=True)
+    assert curve(served(the_run(api, sink))) == HALVES
+    assert not uploading_threads()
 
-        run, attempts = link.client(moment), itertools.count()
-        working, run.upload_artifact = run.upload_artifact, upload
 
-    link = sinks.connect(sink := online(api, f"last-{failures}"))
-    plans = link, fl.on(Events.STARTED, spoil_the_uploads)
-    if failures == 1:
-        train(sink, *plans)
-        assert curve(served(the_run(api, sink))) == HALVES
-    else:
-        with pytest.warns(fl.LoopWarning, match="last upload failed.*busy") as caught:
-            train(sink, *plans)
-        [folder] = re.findall(r"are in '(.*?)'", str(caught.pop(fl.LoopWarning).message))
-        assert curve(read(folder)) == HALVES
-    assert the_run(api, sink).status == "succeeded"
+def test_curves_arrive_from_a_folder_of_any_name(api, tmp_path):
+    train(sink := online(api, "folder", artifacts_path=str(tmp_path / "mine")))
+    assert curve(served(the_run(api, sink))) == HALVES
+
+
+def test_the_users_files_are_sent_and_removed_as_the_run_goes(api, server, monkeypatch):
+    def write_and_remove(moment):
+        path = Path(link.client(moment).get_outputs_path("model.pt"))
+        copy = f"**/{link.run_id(moment)}/outputs/model.pt"
+        path.write_text("weights")
+        wait_until(lambda: any(server.folder.glob(copy)))
+        path.unlink()
+        wait_until(lambda: not any(server.folder.glob(copy)))
+
+    monkeypatch.setattr(uploads, "SECONDS_BETWEEN_UPLOADS", 0.1)
+    link = sinks.connect(sink := online(api, "files"))
+    train(sink, link, fl.on(Events.COMPLETED, write_and_remove))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_the_caller_may_end_their_run_inside_the_loop(api, monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    place = online(api, "theirs")
+    mine = Run(project=place.project, client=api, **QUIET)
+    link = sinks.connect(sink := sinks.Polyaxon(run=mine))
+    train(sink)
+    ending = fl.on(Events.COMPLETED, lambda moment: link.flush(moment) or mine.end())
+    fl.Loop(float).run([1], link, logging(sink, Scalar("late", 1.0)), ending)
+    stored = [*served(the_run(api, place), ("loss", "late"))]
+    assert (curve(stored), curve(stored, "late")) == (HALVES, [(1, 1.0)])
+    assert not uploading_threads()
 
 
 def test_resuming_on_another_machine_keeps_the_earlier_points(api):
@@ -156,19 +199,42 @@ def test_resuming_on_another_machine_keeps_the_earlier_points(api):
     assert curve(served(the_run(api, sink))) == HALVES
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
-def test_records_outlast_a_restart_of_the_server(api, server):
+@pytest.mark.parametrize("step", [3, 6])
+def test_records_outlast_a_restart_of_the_server(api, server, step):
     def outage(moment):
         server.stop()
         link.flush(moment)
-        link.client(moment)._sidecar.join(120)
+        time.sleep(uploads.SECONDS_BETWEEN_UPLOADS + 2)
         server.start()
 
-    link = sinks.connect(sink := online(api, "outage"))
-    down = fl.on(Events.ITERATION_COMPLETED(fl.at(3)), outage)
+    link = sinks.connect(sink := online(api, f"outage-{step}"))
+    down = fl.on(Events.ITERATION_COMPLETED(fl.at(step)), outage, stage=fl.Stage.REPORT)
     with pytest.warns(fl.LoopWarning, match="failed to upload"):
-        train(sink, link, down)
-    assert curve(served(the_run(api, sink))) == HALVES
+        train(sink, link, logging(sink, Scalar("once", 1.0), step=2), down)
+    stored = [*served(the_run(api, sink), ("loss", "once"))]
+    assert (curve(stored), curve(stored, "once")) == (HALVES, [(2, 1.0)])
+
+
+def test_a_job_that_raises_is_not_marked_as_a_success(api, server):
+    sink = online(api, "raising")
+    job = RunClient(project=sink.project, client=api)
+    job.create()
+    job.start()
+    script = (
+        "import contextlib\n"
+        "from trackers.common import at_step, sinks, train\n"
+        "with contextlib.suppress(ZeroDivisionError):\n"
+        f"    train(sinks.Polyaxon(**{QUIET}), at_step(4, lambda: 1 / 0))"
+    )
+    python(
+        script,
+        POLYAXON_HOST=server.url,
+        POLYAXON_IS_MANAGED="true",
+        POLYAXON_HAS_PROCESS_SIDECAR="true",
+        POLYAXON_RUN_INSTANCE=f"default.raising.runs.{job.run_uuid}",
+    )
+    run = the_run(api, sink)
+    assert (run.status, curve(served(run))[:3]) == ("running", HALVES[:3])
 
 
 def test_it_needs_no_arguments_inside_a_job(api, server):

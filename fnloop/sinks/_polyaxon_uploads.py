@@ -1,0 +1,106 @@
+"""Sending a Polyaxon run's folder to its server."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Final
+
+if TYPE_CHECKING:
+    from traceml.tracking import Run
+
+SECONDS_BETWEEN_UPLOADS: Final = 10.0
+
+
+def take_over(run: Run, warn: Callable[[str], None]) -> Uploader | None:
+    """Replace the client's uploading thread, if it has one.
+
+    That thread takes a file for sent after a connection error, and dies of any other error.
+    """
+    theirs = getattr(run, "_sidecar", None)
+    if theirs is None:
+        return None
+    if isinstance(theirs, Uploader):
+        theirs.warn = warn
+        return theirs
+    if theirs.is_alive():
+        theirs.close()
+    ours = run._sidecar = Uploader(run, warn)
+    return ours
+
+
+class Uploader:
+    """Keeps the server's copy up to date until the client, as it ends its run, calls `close`."""
+
+    def __init__(self, run: Run, warn: Callable[[str], None]) -> None:
+        self.warn = warn
+        self.closed = threading.Event()
+        self._run = run
+        self._folder = Path(run.get_artifacts_path() or "").absolute()
+        self._sent: dict[Path, tuple[int, int]] = {}
+        self._thread = threading.Thread(target=self._serve, name="fnloop uploads", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        if self.closed.is_set():
+            return
+        self.closed.set()
+        self._thread.join()
+        if self._update() and (errors := self._update()):
+            run = self._run
+            where = ["--project", f"{run.owner}/{run.project}", "--uid", str(run.run_uuid)]
+            command = shlex.join([*where, "--path-from", str(self._folder), "--path-to", "/"])
+            self.warn(
+                f"Polyaxon's last upload failed: {errors[0]!r:.200}. "
+                f"Send the run's files with: polyaxon ops upload {command}"
+            )
+
+    def _serve(self) -> None:
+        reported = False
+        while not self.closed.wait(SECONDS_BETWEEN_UPLOADS):
+            if (errors := self._update()) and not reported:
+                reported = True
+                self.warn(
+                    f"Polyaxon failed to upload: {errors[0]!r:.200}. Training goes on, and it "
+                    "tries again. Check that its server can be reached."
+                )
+
+    def _update(self) -> list[Exception]:
+        """One file's error does not hold up the others."""
+        errors = []
+        for path in sorted({*self._files(), *self._sent}):
+            try:
+                self._update_file(path)
+            except Exception as error:
+                errors.append(error)
+        try:
+            self._run.sync_artifacts_and_summaries()
+        except Exception as error:
+            errors.append(error)
+        return errors
+
+    def _files(self) -> list[Path]:
+        found = []
+        for folder, folders, names in os.walk(self._folder):
+            folders[:] = [name for name in folders if name != ".git"]
+            found += [Path(folder, name) for name in names]
+        return found
+
+    def _update_file(self, path: Path) -> None:
+        name = path.relative_to(self._folder).as_posix()
+        with suppress(FileNotFoundError):
+            status = path.stat()
+            version = status.st_mtime_ns, status.st_size
+            if self._sent.get(path) != version:
+                folder = name.rpartition("/")[0]
+                reply = self._run.upload_artifact(str(path), folder, show_progress=False)
+                if reply is not None:
+                    reply.raise_for_status()
+                self._sent[path] = version
+            return
+        if self._sent.pop(path, None):
+            self._run.delete_artifact(name)
