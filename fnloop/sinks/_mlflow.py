@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+import threading
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, wait
 from functools import partial
 from typing import TYPE_CHECKING, Final
 
@@ -21,6 +23,9 @@ if TYPE_CHECKING:
 _EXAMPLE: Final = 'sinks.MLflow("sqlite:///mlflow.db", experiment="digits")'
 _STATUS: Final = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 _METRICS_IN_A_CALL: Final = 1000
+_SECONDS_FOR_A_FILE: Final = 4.0
+"""After that its upload goes on beside the other records."""
+_MOST_LATE_FILES: Final = 3
 
 
 @attrs.frozen(init=False)
@@ -80,6 +85,7 @@ class _RunWriter(Calls):
         self._id = context.notes["run_id"] = theirs or self._reopen(earlier) or self._start(sink)
         data = self.client.get_run(self._id).data
         self._parameters = dict(data.params)
+        self._late: dict[Future[None], str] = {}
         # MLflow cannot delete points, so those that it has from after the save are not sent again.
         stored = data.to_proto().metrics if self._id == earlier else ()
         self._stored = {metric.key: metric.step for metric in stored}
@@ -143,6 +149,42 @@ class _RunWriter(Calls):
 
     def _log_file(self, entry: Entry, record: Record) -> None:
         """Files have a store of their own. If that alone is failing, the metrics must not wait."""
+        if self._late:
+            self.client.get_run(self._id)  # If the tracker is down too, all records wait for it.
+            self._settle_late_files()
+        if len(self._late) >= _MOST_LATE_FILES:
+            self._drop(record.tag, "no answer in time")
+            return
+        upload: Future[None] = Future()
+
+        def attempt() -> None:
+            try:
+                self._upload_or_drop(entry, record)
+            except Exception as error:
+                upload.set_exception(error)
+            else:
+                upload.set_result(None)
+
+        # The client retries for minutes, and an executor's thread would keep the process alive.
+        threading.Thread(target=attempt, name="fnloop MLflow file", daemon=True).start()
+        if wait([upload], _SECONDS_FOR_A_FILE).done:
+            upload.result()
+        else:
+            self._late[upload] = record.tag
+
+    def _settle_late_files(self) -> None:
+        for upload in wait(self._late, 0).done:
+            tag = self._late.pop(upload)
+            if error := upload.exception():
+                self._drop(tag, repr(error))
+
+    def _drop(self, tag: str, why: str) -> None:
+        self.context.warn(
+            f"MLflow drops files of {tag!r}, as its artifact store fails: {why:.200}. "
+            "Check the store's address and rights, or log them to another sink."
+        )
+
+    def _upload_or_drop(self, entry: Entry, record: Record) -> None:
         try:
             self._upload(entry, record)
         except Exception:
@@ -150,7 +192,7 @@ class _RunWriter(Calls):
             try:
                 self._upload(entry, record)  # The tracker may have come back only just now.
             except Exception as error:
-                self.refused(f"files of {record.tag!r}, in its artifact store", error)
+                self._drop(record.tag, repr(error))
 
     def _upload(self, entry: Entry, record: Record) -> None:
         key = _key(record.tag)
@@ -168,6 +210,9 @@ class _RunWriter(Calls):
     def close(self, outcome: Outcome, /) -> None:
         if self._owned:
             self.client.set_terminated(self._id, _STATUS[outcome])
+        for upload in wait(self._late, _SECONDS_FOR_A_FILE).not_done:
+            self._drop(self._late[upload], "no answer in time")
+        self._settle_late_files()
 
 
 def _key(tag: str) -> str:

@@ -148,6 +148,19 @@ def test_a_failing_artifact_store_does_not_hold_up_the_metrics(database, tmp_pat
     (blocked := tmp_path / "a file").touch()
     mlflow.MlflowClient(database).create_experiment("no files", artifact_location=str(blocked))
     sink = sinks.MLflow(database, experiment="no files")
-    with pytest.warns(fl.LoopWarning, match="files of 'note', in its artifact store"):
+    with pytest.warns(fl.LoopWarning, match="files of 'note', as its artifact store fails"):
         train(sink, logging(sink, Text("note", "hello"), Scalar("beside", 1.0)))
     assert "beside" in the_run(sink)[1].data.metrics
+
+
+def test_nor_does_one_that_the_client_retries_for_minutes(server):
+    sink = sinks.MLflow(server.url, experiment="retried files")
+    experiment = mlflow.MlflowClient(server.url).create_experiment(sink.experiment)
+    (store := server.folder / "mlartifacts").mkdir(exist_ok=True)
+    (store / experiment).touch()
+    notes = [logging(sink, Text("note", "hello"), step=step) for step in range(1, 6)]
+    with pytest.warns(fl.LoopWarning, match="files of 'note', as its artifact store") as caught:
+        train(sink, *notes)
+    assert len([w for w in caught if w.category is fl.LoopWarning]) == 1
+    run = the_run(sink)[1]
+    assert (run.info.status, run.data.metrics) == ("FINISHED", {"loss": 3.0})
