@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import wraps
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -50,11 +52,7 @@ def log_grad_histograms(
             if parameter.grad is not None and parameter not in used:
                 caught[tags[parameter]] = parameter.grad.detach().clone()
 
-        def before_update(
-            optimizer: Optimizer, args: tuple[object, ...], kwargs: dict[str, object]
-        ) -> None:
-            if any(map(callable, [*args[1:], kwargs.get("closure")])):
-                return  # Its backward pass is yet to come.
+        def catch_all(optimizer: Optimizer) -> None:
             # Only now are gradients averaged over the ranks, clipped and, unless fused, unscaled.
             scale = getattr(optimizer, "grad_scale", None)
             for group in optimizer.param_groups:
@@ -63,6 +61,25 @@ def log_grad_histograms(
                     if scale is not None and parameter.grad is not None and parameter not in used:
                         caught[tags[parameter]] /= scale
                     used.add(parameter)
+
+        def before_update(
+            optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
+        ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+            by_position = len(args) > 1 and callable(args[1])
+            closure = args[1] if by_position else kwargs.get("closure")
+            if closure is None:
+                catch_all(optimizer)
+                return args, kwargs
+
+            @wraps(closure)
+            def watched(*given: object, **named: object) -> object:
+                loss = closure(*given, **named)
+                catch_all(optimizer)
+                return loss
+
+            if by_position:
+                return (args[0], watched, *args[2:]), kwargs
+            return args, kwargs | {"closure": watched}
 
         with ExitStack() as hooks:
             hooks.enter_context(register_optimizer_step_pre_hook(before_update))

@@ -257,3 +257,20 @@ def test_hooked_gradients_are_those_that_the_update_uses(way):
 
     fl.Loop(step).run([1.0, 2.0, 3.0, 4.0], fl.log_grad_histograms(fl.every(2), memory, net))
     assert [(at, record.mean) for at, record in memory.records] == [(2, 2), (4, 4)]
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+def test_hooked_gradients_are_taken_after_a_closures_clipping(by_name):
+    net, memory = nn.Linear(1, 1, bias=False), sinks.Memory()
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+
+    def closure():
+        net(torch.tensor([8.0])).sum().backward()
+        nn.utils.clip_grad_value_(net.parameters(), 0.5)
+        return 7.0
+
+    def step(batch):
+        assert (optimizer.step(closure=closure) if by_name else optimizer.step(closure)) == 7
+
+    fl.Loop(step).run([1], fl.log_grad_histograms(fl.every(1), memory, net))
+    assert [record.mean for _, record in memory.records] == [0.5]
