@@ -39,9 +39,9 @@ class _Hub(AbstractContextManager["_Hub"], marks.Suspendable):
         self.news: deque[str] = deque()
         """Warnings that wait for the training thread, where filters can make them errors."""
 
-    def outlet(self, sink: Sink, iteration: int) -> Outlet:
+    def outlet(self, sink: Sink) -> Outlet:
         if sink not in self._outlets:
-            self._outlets[sink] = Outlet(sink, self._find(blank(sink)), self.note, iteration)
+            self._outlets[sink] = Outlet(sink, self._find(blank(sink)), self.note)
         return self._outlets[sink]
 
     def _find(self, own: Saved) -> Saved | None:
@@ -144,10 +144,8 @@ def holding(
     """The scope of a line to these sinks, and the plan that it works in."""
 
     def opened(moment: Moment) -> AbstractContextManager[Line]:
-        hub, outermost = moment.resource(_hub()), moment
-        while outermost.parent is not None:
-            outermost = outermost.parent
-        outlets = [hub.outlet(sink, outermost.iteration) for sink in sinks if moment.rank == 0]
+        hub = moment.resource(_hub())
+        outlets = [hub.outlet(sink) for sink in sinks if moment.rank == 0]
         hub.tell()
         return nullcontext(Line(hub, outlets, nested=moment.parent is not None))
 

@@ -6,7 +6,7 @@ import math
 import os
 import secrets
 from collections.abc import Sequence
-from typing import Final
+from typing import BinaryIO, Final
 
 import attrs
 
@@ -45,25 +45,43 @@ class _LineWriter:
         self.client = path
         self._context = context
         self._run = context.notes.setdefault("run", secrets.token_hex(4))
+        self._start = f'{{"run": "{self._run}"'.encode()
+        self._count = int(context.notes.get("lines", 0))
         self._file = Appender(path)
         with open(path, "r+b") as file:
             if context.resumed:
-                size, ending = int(context.notes["size"]), bytes.fromhex(context.notes["ending"])
-                file.seek(size - len(ending))
-                if file.read(len(ending)) == ending:  # Another file's lines are not ours to cut.
-                    kept = [line for line in file if not self._comes_again(line)]
-                    file.seek(size)
-                    file.writelines(kept)
-                    file.truncate()
+                self._cut_back(file)
             file.seek(max(file.seek(0, os.SEEK_END) - _SIGNATURE, 0))
             self._ending = file.read()
         torn = self._ending and not self._ending.endswith(b"\n")
         self._append(b"\n" if torn else b"")
 
-    def _comes_again(self, line: bytes) -> bool:
+    def _cut_back(self, file: BinaryIO) -> None:
         """Past the saved position lie other runs' lines too, and ours if this sink was behind."""
-        if not line.startswith(f'{{"run": "{self._run}"'.encode()):
-            return not line.endswith(b"\n")  # Torn by a kill.
+        self._seek_saved_position(file)
+        position, later = file.tell(), file.readlines()
+        kept = [line for line in later if not self._comes_again(line)]
+        self._count += sum(line.startswith(self._start) for line in kept)
+        if len(kept) < len(later):
+            file.seek(position)
+            file.writelines(kept)
+            file.truncate()
+
+    def _seek_saved_position(self, file: BinaryIO) -> None:
+        notes = self._context.notes
+        ending = bytes.fromhex(notes["ending"])
+        file.seek(int(notes["size"]) - len(ending))
+        if file.read(len(ending)) == ending:
+            return
+        # Another run's resumption has moved our lines, or this is another file.
+        file.seek(0)
+        wanted, self._count = self._count, 0
+        while self._count < wanted and (line := file.readline()):
+            self._count += line.startswith(self._start)
+
+    def _comes_again(self, line: bytes) -> bool:
+        if not line.startswith(self._start):
+            return self._start.startswith(line)  # Torn by a kill.
         try:
             row = json.loads(line)
             written = self._context.written
@@ -78,12 +96,15 @@ class _LineWriter:
             for step, time, records in entries
             for record in records
         ]
-        self._append("".join(lines).encode())
+        self._append("".join(lines).encode(), len(lines))
 
-    def _append(self, data: bytes) -> None:
+    def _append(self, data: bytes, lines: int = 0) -> None:
         size = self._file.append(data)
+        self._count += lines
         self._ending = (self._ending + data[-_SIGNATURE:])[-_SIGNATURE:]
-        self._context.notes.update(size=str(size), ending=self._ending.hex())
+        self._context.notes.update(
+            size=str(size), ending=self._ending.hex(), lines=str(self._count)
+        )
 
     def close(self, outcome: Outcome, /) -> None:
         self._file.close()

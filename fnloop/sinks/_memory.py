@@ -17,7 +17,7 @@ class Memory:
     """Steps and records, oldest first."""
     outcomes: list[Outcome] = attrs.field(init=False, factory=list, repr=False)
     """How each run ended."""
-    _latest_run: list[str] = attrs.field(init=False, factory=list, repr=False)
+    _by_run: dict[str, list[tuple[int, Record]]] = attrs.field(init=False, factory=dict, repr=False)
 
     def curve(self, tag: str) -> list[tuple[int, float]]:
         """The steps and values of one scalar."""
@@ -39,15 +39,18 @@ class _Keeper:
         self.client = memory
         self._notes = context.notes
         run = self._notes.setdefault("run", secrets.token_hex(8))
-        if memory._latest_run == [run]:  # Or the later records are another run's.
-            del memory.records[int(self._notes["size"]) :]
-        memory._latest_run[:] = [run]
-        self._notes["size"] = str(len(memory.records))
+        self._own = memory._by_run.setdefault(run, [])
+        saved = int(self._notes.get("size", 0))
+        if again := set(map(id, self._own[saved:])):
+            memory.records[:] = [item for item in memory.records if id(item) not in again]
+            del self._own[saved:]
+        self._notes["size"] = str(len(self._own))
 
     def write(self, entries: Sequence[Entry], /) -> None:
-        kept = self.client.records
-        kept += [(entry.step, record) for entry in entries for record in entry.records]
-        self._notes["size"] = str(len(kept))
+        items = [(entry.step, record) for entry in entries for record in entry.records]
+        self.client.records.extend(items)
+        self._own += items
+        self._notes["size"] = str(len(self._own))
 
     def close(self, outcome: Outcome, /) -> None:
         self.client.outcomes.append(outcome)

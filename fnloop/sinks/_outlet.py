@@ -34,9 +34,7 @@ def blank(sink: Sink) -> Saved:
 
 
 class Outlet:
-    def __init__(
-        self, sink: Sink, saved: Saved | None, warn: Callable[[str], None], iteration: int
-    ) -> None:
+    def __init__(self, sink: Sink, saved: Saved | None, warn: Callable[[str], None]) -> None:
         self._blank = blank(sink)
         start = saved or self._blank
         self._latest = dict(start["latest"])
@@ -46,7 +44,7 @@ class Outlet:
         self._step: int | None = None
         self._began_at: float | None = None
         written = {tag: step for tag, (step, _, _) in self._latest.items()}
-        context = Context(dict(start["notes"]), saved is not None, written, warn, iteration)
+        context = Context(dict(start["notes"]), saved is not None, written, warn)
         with kept_random_state():  # Clients draw names from the global generators.
             self.writer = sink.open(context)
         if not all(callable(getattr(self.writer, name, None)) for name in ("write", "close")):

@@ -34,8 +34,6 @@ class Context:
     """On resumption, each tag's last step when the state was saved. Later ones come again."""
     warn: Callable[[str], None]
     """Gives a warning, once for each message. Any thread may call it."""
-    iteration: int = 0
-    """That of the outermost run, as the sink opens."""
 
 
 class Writer(Protocol[C_co]):

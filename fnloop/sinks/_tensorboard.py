@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Final
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Final
 
 import attrs
 
@@ -65,9 +66,10 @@ class _EventWriter:
         self._top: int = int(context.notes.get("top", -1))
         self._tail = [bytes.fromhex(event) for event in context.notes.get("tail", "").split()]
         """The events at the highest step. A restart marker hides them, so they are kept."""
+        self._watching: ExitStack | None = None
         if sink.writer:
-            context.notes["shared"] = "yes"
-        if "shared" in context.notes or sink._options.values or "://" in sink.directory:
+            self._watch(sink.writer)
+        if "theirs" in context.notes or sink._options.values or "://" in sink.directory:
             self._summary_writer()
         else:
             # Readers go by name. This one sorts by time, and before a SummaryWriter's.
@@ -80,24 +82,45 @@ class _EventWriter:
 
     @property
     def client(self) -> SummaryWriter:
-        self._context.notes["shared"] = "yes"
-        return self._summary_writer()
+        client = self._summary_writer()
+        if self._watching is None:
+            self._watch(client)
+        return client
+
+    def _watch(self, client: SummaryWriter) -> None:
+        """Note the highest step of the user's own points, which a restart marker must spare."""
+        notes, file = self._context.notes, _file_writer(client)
+        notes.setdefault("theirs", "-1")
+        add = file.add_summary
+
+        def add_summary(
+            summary: object, global_step: int | None = None, walltime: float | None = None
+        ) -> None:
+            add(summary, global_step, walltime)
+            notes["theirs"] = str(max(int(notes["theirs"]), int(global_step or 0)))
+
+        file.add_summary = add_summary
+        self._watching = ExitStack()
+        self._watching.callback(setattr, file, "add_summary", add)
 
     def _summary_writer(self) -> SummaryWriter:
         """Once there is one, all goes through it: TensorBoard may follow only the newest file."""
         if self._client is None:
             from torch.utils.tensorboard import SummaryWriter
 
+            # Readers go by name, and two of its names from one second may sort either way.
+            notes = self._context.notes
+            time.sleep(min(max(int(notes.get("second", 0)) + 1 - time.time(), 0), 1))
             self._client = self._sink._options.call(SummaryWriter, self._sink.directory)
+            notes["second"] = str(int(time.time()))
         return self._client
 
     def _rewind(self) -> None:
         last = max(self._context.written.values(), default=-1)
         if last > self._top:  # The state was saved while this sink was behind.
             self._top, self._tail = last + 1, []
-        if "shared" in self._context.notes and self._context.iteration >= self._top:
-            # The user's own points are not known here, and may be at any step up to the save.
-            self._top, self._tail = self._context.iteration + 1, []
+        if theirs := self._context.notes.get("theirs"):  # Their events cannot be written again.
+            self._top, self._tail = max(int(theirs), last) + 1, []
         # The page ignores a folder's first marker, so one that hides nothing goes before.
         steps = (_BEYOND_ANY_STEP, max(self._top, 0))
         self._emit([*(events.restart(time.time(), step) for step in steps), *self._tail])
@@ -151,14 +174,19 @@ class _EventWriter:
             return
         from tensorboard.compat.proto.event_pb2 import Event
 
-        client = self._summary_writer()
-        file = getattr(client, "_get_file_writer")().event_writer  # noqa: B009 - unannotated
+        file = _file_writer(self._summary_writer()).event_writer
         for event in encoded:
             file.add_event(Event.FromString(event))
         file.flush()
 
     def close(self, outcome: Outcome, /) -> None:
+        if self._watching is not None:
+            self._watching.close()
         if self._file is not None:
             self._file.close()
         if self._client is not None and self._sink.writer is None:
             self._client.close()
+
+
+def _file_writer(client: SummaryWriter) -> Any:
+    return getattr(client, "_get_file_writer")()  # noqa: B009 - unannotated

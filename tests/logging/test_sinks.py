@@ -6,6 +6,7 @@ import pickle
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -303,7 +304,7 @@ def test_points_written_through_the_client_survive_a_resumption(tmp_path, logs_t
     with pytest.raises(ZeroDivisionError):
         loop.run(range(8), saving, fl.on(STEP(fl.at(7)), lambda m: 1 / 0))
     loop.run(range(8), saving)
-    steps = {tag: [step for step, _ in points] for tag, points in curves(tmp_path / "tb").items()}
+    steps = steps_in(tmp_path / "tb")
     assert steps == {"mine": [*range(1, 9)]} | ({"output": [2, 6]} if logs_too else {})
 
 
@@ -315,3 +316,75 @@ def test_carrying_a_run_on_spares_other_runs_records(tmp_path):
     loop.run([2], start=first, epochs=2)
     for records in (read_lines(lines), memory.records):
         assert [record.value for _, record in records] == [1, 7, 8, 2]
+
+
+def crash_at(iteration):
+    return fl.on(STEP(fl.at(iteration)), lambda moment: 1 / 0)
+
+
+def steps_in(folder):
+    return {tag: [step for step, _ in points] for tag, points in curves(folder).items()}
+
+
+def test_the_clients_points_survive_on_any_axis(tmp_path):
+    link = sinks.connect(board := sinks.TensorBoard(tmp_path / "tb"))
+    loop = fl.Loop(float).using(
+        link,
+        fl.on(STEP, lambda m: link.client(m).add_scalar("mine", 1, 32 * m.iteration)),
+        fl.log(STEP(fl.every(3)), board, OUTPUT, axis=lambda m: 32 * m.iteration),
+        fl.checkpoint(tmp_path / "saves", {}, resume=True, when=STEP(fl.at(5))),
+    )
+    with pytest.raises(ZeroDivisionError):
+        loop.run(range(8), crash_at(7))
+    loop.run(range(8))
+    assert steps_in(tmp_path / "tb") == {"mine": [*range(32, 257, 32)], "output": [96, 192]}
+
+
+def test_points_by_epoch_are_replaced_in_the_callers_writer(tmp_path):
+    def run(*plans):
+        with SummaryWriter(tmp_path / "tb") as writer:
+            board, each = sinks.TensorBoard(writer=writer), Events.EPOCH_COMPLETED
+            log = fl.log(each, board, probes.clock("epoch"), axis="epochs")
+            saving = fl.checkpoint(tmp_path / "saves", {}, resume=True, when=each(fl.at(2)))
+            fl.Loop(float).run(range(10), log, saving, *plans, epochs=6)
+
+    with pytest.raises(ZeroDivisionError):
+        run(crash_at(45))
+    time.sleep(1)  # The caller's two files would otherwise have no certain order.
+    run()
+    assert [*steps_in(tmp_path / "tb").values()] == [[1, 2, 3, 4, 5, 6]]
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_runs_that_crash_in_turn_each_replace_their_own_records(tmp_path, order):
+    lines, memory = sinks.JsonLines(tmp_path / "all.jsonl"), sinks.Memory()
+
+    def run(name, *plans):
+        log = fl.log(STEP, [lines, memory], probes.output(lambda out: {name: out}))
+        saving = fl.checkpoint(tmp_path / name, {}, resume=True, when=STEP(fl.at(2)))
+        fl.Loop(float).run(range(6), log, saving, *plans)
+
+    for name in "ab" + order:
+        with pytest.raises(ZeroDivisionError):
+            run(name, crash_at(5))
+    for name in order:
+        run(name)
+    for records in ([*read_lines(lines)], memory.records):
+        for name in "ab":
+            assert [step for step, record in records if record.tag == name] == [*range(1, 7)]
+
+
+def test_a_users_unfinished_line_is_kept(tmp_path):
+    loop = fl.Loop(float).using(fl.log(STEP, sinks.JsonLines(path := tmp_path / "log"), OUTPUT))
+    first = loop.run([1])
+    with path.open("a") as file:
+        file.write('{"mine": 1}')
+    loop.run([2], start=first, epochs=2)
+    assert path.read_text().splitlines()[1] == '{"mine": 1}'
+
+
+def test_quick_resumptions_keep_their_files_in_order(tmp_path):
+    board = sinks.TensorBoard(tmp_path, flush_secs=5)
+    loop = fl.Loop(float).using(fl.log(STEP, board, OUTPUT))
+    loop.run([3], start=loop.run([2], start=loop.run([1]), epochs=2), epochs=3)
+    assert len({path.name.split(".")[3] for path in tmp_path.iterdir()}) == 3
