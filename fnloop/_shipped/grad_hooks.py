@@ -73,8 +73,11 @@ def log_grad_histograms(
 
             @wraps(closure)
             def watched(*given: object, **named: object) -> object:
+                before = caught.copy()
                 loss = closure(*given, **named)
-                catch_all(optimizer)
+                # Some optimizers take only the loss from it, and call backward() themselves.
+                if any(before.get(tag) is not gradient for tag, gradient in caught.items()):
+                    catch_all(optimizer)
                 return loss
 
             if by_position:

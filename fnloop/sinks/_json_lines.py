@@ -13,7 +13,7 @@ import attrs
 from fnloop._shipped.records import Image, Parameter, Record, Scalar
 from fnloop.sinks._files import Appender, absolute, png
 from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
-from fnloop.sinks._trackers import path_parts
+from fnloop.sinks._trackers import digest, path_parts
 
 _SIGNATURE: Final = 100
 """The bytes before a saved position, by which the file is known again."""
@@ -77,7 +77,11 @@ class _LineWriter:
         file.seek(0)
         wanted, self._count = self._count, 0
         while self._count < wanted and (line := file.readline()):
-            self._count += line.startswith(self._start)
+            if line.startswith(self._start):
+                if not self._count and digest(line.decode(errors="replace")) != notes.get("first"):
+                    file.seek(0)  # All of ours here are from after the save.
+                    return
+                self._count += 1
 
     def _comes_again(self, line: bytes) -> bool:
         if not line.startswith(self._start):
@@ -96,6 +100,8 @@ class _LineWriter:
             for step, time, records in entries
             for record in records
         ]
+        if lines and not self._count:
+            self._context.notes["first"] = digest(lines[0])
         self._append("".join(lines).encode(), len(lines))
 
     def _append(self, data: bytes, lines: int = 0) -> None:

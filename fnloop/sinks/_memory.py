@@ -17,7 +17,9 @@ class Memory:
     """Steps and records, oldest first."""
     outcomes: list[Outcome] = attrs.field(init=False, factory=list, repr=False)
     """How each run ended."""
-    _by_run: dict[str, list[tuple[int, Record]]] = attrs.field(init=False, factory=dict, repr=False)
+    _by_run: dict[str, dict[int, tuple[int, Record]]] = attrs.field(
+        init=False, factory=dict, repr=False
+    )
 
     def curve(self, tag: str) -> list[tuple[int, float]]:
         """The steps and values of one scalar."""
@@ -39,18 +41,18 @@ class _Keeper:
         self.client = memory
         self._notes = context.notes
         run = self._notes.setdefault("run", secrets.token_hex(8))
-        self._own = memory._by_run.setdefault(run, [])
-        saved = int(self._notes.get("size", 0))
-        if again := set(map(id, self._own[saved:])):
+        self._own = memory._by_run.setdefault(run, {})
+        """This run's items, by their number in it."""
+        self._size = int(self._notes.get("size", 0))
+        if again := {id(self._own.pop(n)) for n in [*self._own] if n >= self._size}:
             memory.records[:] = [item for item in memory.records if id(item) not in again]
-            del self._own[saved:]
-        self._notes["size"] = str(len(self._own))
 
     def write(self, entries: Sequence[Entry], /) -> None:
         items = [(entry.step, record) for entry in entries for record in entry.records]
         self.client.records.extend(items)
-        self._own += items
-        self._notes["size"] = str(len(self._own))
+        self._own.update(enumerate(items, self._size))
+        self._size += len(items)
+        self._notes["size"] = str(self._size)
 
     def close(self, outcome: Outcome, /) -> None:
         self.client.outcomes.append(outcome)

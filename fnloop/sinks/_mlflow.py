@@ -6,7 +6,7 @@ import math
 import os
 import threading
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
 from typing import TYPE_CHECKING, Final
 
@@ -23,9 +23,11 @@ if TYPE_CHECKING:
 _EXAMPLE: Final = 'sinks.MLflow("sqlite:///mlflow.db", experiment="digits")'
 _STATUS: Final = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 _METRICS_IN_A_CALL: Final = 1000
-_SECONDS_FOR_A_FILE: Final = 4.0
+_SECONDS_FOR_A_FILE: Final = 2.0
 """After that its upload goes on beside the other records."""
 _MOST_LATE_FILES: Final = 3
+_SECONDS_FOR_LATE_FILES: Final = 20.0
+"""With the three waits above, this stays within what the end of a run allows a tracker."""
 
 
 @attrs.frozen(init=False)
@@ -86,6 +88,8 @@ class _RunWriter(Calls):
         data = self.client.get_run(self._id).data
         self._parameters = dict(data.params)
         self._late: dict[Future[None], str] = {}
+        self._stalled = False
+        self._files_sent = 0
         # MLflow cannot delete points, so those that it has from after the save are not sent again.
         stored = data.to_proto().metrics if self._id == earlier else ()
         self._stored = {metric.key: metric.step for metric in stored}
@@ -152,7 +156,7 @@ class _RunWriter(Calls):
         if self._late:
             self.client.get_run(self._id)  # If the tracker is down too, all records wait for it.
             self._settle_late_files()
-        if len(self._late) >= _MOST_LATE_FILES:
+        if len(self._late) >= _MOST_LATE_FILES and not self._one_more_settles():
             self._drop(record.tag, "no answer in time")
             return
         upload: Future[None] = Future()
@@ -172,6 +176,13 @@ class _RunWriter(Calls):
         else:
             self._late[upload] = record.tag
 
+    def _one_more_settles(self) -> bool:
+        """A slow store is waited for, but one that has stalled is not waited for again."""
+        seconds = 0 if self._stalled else _SECONDS_FOR_LATE_FILES
+        self._stalled = not wait(self._late, seconds, FIRST_COMPLETED).done
+        self._settle_late_files()
+        return not self._stalled
+
     def _settle_late_files(self) -> None:
         for upload in wait(self._late, 0).done:
             tag = self._late.pop(upload)
@@ -181,12 +192,14 @@ class _RunWriter(Calls):
     def _drop(self, tag: str, why: str) -> None:
         self.context.warn(
             f"MLflow drops files of {tag!r}, as its artifact store fails: {why:.200}. "
-            "Check the store's address and rights, or log them to another sink."
+            "Check the store's address, rights and speed, or log them to another sink."
         )
 
     def _upload_or_drop(self, entry: Entry, record: Record) -> None:
         try:
             self._upload(entry, record)
+            self._stalled = False
+            self._files_sent += 1
         except Exception:
             self.client.get_run(self._id)
             try:
@@ -210,9 +223,10 @@ class _RunWriter(Calls):
     def close(self, outcome: Outcome, /) -> None:
         if self._owned:
             self.client.set_terminated(self._id, _STATUS[outcome])
-        for upload in wait(self._late, _SECONDS_FOR_A_FILE).not_done:
-            self._drop(self._late[upload], "no answer in time")
-        self._settle_late_files()
+        while self._late and self._one_more_settles():
+            pass
+        for tag in self._late.values():
+            self._drop(tag, "no answer in time")
 
 
 def _key(tag: str) -> str:

@@ -93,6 +93,10 @@ class _RunWriter(Calls):
             self._reopen()
         self._uploader = take_over(self.client, context.warn)
 
+    @property
+    def _files_sent(self) -> int:
+        return self._uploader.files_sent if self._uploader else 0
+
     def _reopen(self) -> None:
         run = self.client
         run.start()

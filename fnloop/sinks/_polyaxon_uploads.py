@@ -39,6 +39,7 @@ class Uploader:
     def __init__(self, run: Run, warn: Callable[[str], None]) -> None:
         self.warn = warn
         self.closed = threading.Event()
+        self.files_sent = 0
         self._run = run
         self._folder = Path(run.get_artifacts_path() or "").absolute()
         self._sent: dict[Path, tuple[int, int]] = {}
@@ -70,9 +71,10 @@ class Uploader:
                 )
 
     def _update(self) -> list[Exception]:
-        """One file's error does not hold up the others."""
-        errors = []
-        for path in sorted({*self._files(), *self._sent}):
+        """The curves go first, and one file's error does not hold up the others."""
+        errors, curves = [], self._folder / "events"
+        paths = {*self._files(), *self._sent}
+        for path in sorted(paths, key=lambda path: (not path.is_relative_to(curves), path)):
             try:
                 self._update_file(path)
             except Exception as error:
@@ -100,7 +102,9 @@ class Uploader:
                 reply = self._run.upload_artifact(str(path), folder, show_progress=False)
                 if reply is not None:
                     reply.raise_for_status()
+                self.files_sent += path not in self._sent
                 self._sent[path] = version
             return
-        if self._sent.pop(path, None):
+        if path in self._sent:
             self._run.delete_artifact(name)
+            del self._sent[path]

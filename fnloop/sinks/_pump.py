@@ -105,10 +105,11 @@ class Pump:
             )
 
     def _progressed(self) -> bool:
-        before = self._records_stored
-        return self._progress.wait_for(
-            lambda: self._closed or self._records_stored > before, SECONDS_TO_RECOVER
-        )
+        def done() -> tuple[int, int]:  # One batch, or closing, may upload many files.
+            return self._records_stored, getattr(self._writer, "_files_sent", 0)
+
+        before = done()
+        return self._progress.wait_for(lambda: self._closed or done() > before, SECONDS_TO_RECOVER)
 
     def _serve(self) -> None:
         first, longest = SECONDS_BETWEEN_TRIES

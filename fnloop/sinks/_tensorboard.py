@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Final
 
 import attrs
 
 from fnloop._shipped.records import Histogram, Image, Parameter, Record, Scalar, Text
 from fnloop.sinks import _events as events
 from fnloop.sinks._files import Appender, absolute
+from fnloop.sinks._own_points import OwnPoints
 from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
 from fnloop.sinks._trackers import Options, alone, assign, listing, path_parts
 
@@ -66,7 +66,7 @@ class _EventWriter:
         self._top: int = int(context.notes.get("top", -1))
         self._tail = [bytes.fromhex(event) for event in context.notes.get("tail", "").split()]
         """The events at the highest step. A restart marker hides them, so they are kept."""
-        self._watching: ExitStack | None = None
+        self._watching: OwnPoints | None = None
         if sink.writer:
             self._watch(sink.writer)
         if "theirs" in context.notes or sink._options.values or "://" in sink.directory:
@@ -88,20 +88,8 @@ class _EventWriter:
         return client
 
     def _watch(self, client: SummaryWriter) -> None:
-        """Note the highest step of the user's own points, which a restart marker must spare."""
-        notes, file = self._context.notes, _file_writer(client)
-        notes.setdefault("theirs", "-1")
-        add = file.add_summary
-
-        def add_summary(
-            summary: object, global_step: int | None = None, walltime: float | None = None
-        ) -> None:
-            add(summary, global_step, walltime)
-            notes["theirs"] = str(max(int(notes["theirs"]), int(global_step or 0)))
-
-        file.add_summary = add_summary
-        self._watching = ExitStack()
-        self._watching.callback(setattr, file, "add_summary", add)
+        self._watching = OwnPoints.of(client)
+        self._watching.begin(self._context.notes)
 
     def _summary_writer(self) -> SummaryWriter:
         """Once there is one, all goes through it: TensorBoard may follow only the newest file."""
@@ -174,19 +162,16 @@ class _EventWriter:
             return
         from tensorboard.compat.proto.event_pb2 import Event
 
-        file = _file_writer(self._summary_writer()).event_writer
+        client = self._summary_writer()
+        file = getattr(client, "_get_file_writer")().event_writer  # noqa: B009 - unannotated
         for event in encoded:
             file.add_event(Event.FromString(event))
         file.flush()
 
     def close(self, outcome: Outcome, /) -> None:
         if self._watching is not None:
-            self._watching.close()
+            self._watching.end()
         if self._file is not None:
             self._file.close()
         if self._client is not None and self._sink.writer is None:
             self._client.close()
-
-
-def _file_writer(client: SummaryWriter) -> Any:
-    return getattr(client, "_get_file_writer")()  # noqa: B009 - unannotated

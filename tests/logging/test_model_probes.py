@@ -274,3 +274,20 @@ def test_hooked_gradients_are_taken_after_a_closures_clipping(by_name):
 
     fl.Loop(step).run([1], fl.log_grad_histograms(fl.every(1), memory, net))
     assert [record.mean for _, record in memory.records] == [0.5]
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_hooked_gradients_where_the_optimizer_calls_backward(set_to_none):
+    class LineSearch(torch.optim.Optimizer):
+        def step(self, closure):
+            closure().backward()
+
+    net, memory = nn.Linear(1, 1, bias=False), sinks.Memory()
+    optimizer = LineSearch(net.parameters(), {})
+
+    def step(x):
+        optimizer.zero_grad(set_to_none)
+        optimizer.step(lambda: net(torch.tensor([x])).sum())
+
+    fl.Loop(step).run([1.0, 2.0, 3.0], fl.log_grad_histograms(fl.every(1), memory, net))
+    assert [record.mean for _, record in memory.records] == [1, 2, 3]

@@ -388,3 +388,32 @@ def test_quick_resumptions_keep_their_files_in_order(tmp_path):
     loop = fl.Loop(float).using(fl.log(STEP, board, OUTPUT))
     loop.run([3], start=loop.run([2], start=loop.run([1]), epochs=2), epochs=3)
     assert len({path.name.split(".")[3] for path in tmp_path.iterdir()}) == 3
+
+
+@pytest.mark.parametrize("closing", [False, True])
+def test_the_callers_points_between_runs_survive(tmp_path, closing):
+    with SummaryWriter(tmp_path) as writer:
+        log = fl.log(STEP(fl.every(4)), sinks.TensorBoard(writer=writer), OUTPUT)
+        result = None
+        for epochs in (1, 2):
+            result = fl.Loop(float).run(range(5), log, epochs=epochs, start=result)
+            if closing:
+                writer.close()
+                time.sleep(1)  # Its files would otherwise have no certain order.
+            writer.add_scalar("mine", 1, result.iteration)
+    assert steps_in(tmp_path) == {"mine": [5, 10], "output": [4, 8]}
+
+
+def test_two_resumptions_into_an_empty_log_repeat_nothing(tmp_path):
+    def run(name, memory, *plans):
+        log = fl.log(STEP, [sinks.JsonLines(tmp_path / name / "log"), memory], OUTPUT)
+        saving = fl.checkpoint(tmp_path / "saves", {}, resume=True, when=STEP(fl.at(3)))
+        fl.Loop(float).run(range(8), log, saving, *plans)
+
+    memory = sinks.Memory()
+    for name, kept, crash in [("old", sinks.Memory(), 5), ("new", memory, 8)]:
+        with pytest.raises(ZeroDivisionError):
+            run(name, kept, crash_at(crash))
+    run("new", memory)
+    for records in (read_lines(sinks.JsonLines(tmp_path / "new" / "log")), memory.records):
+        assert [step for step, _ in records] == [4, 5, 6, 7, 8]

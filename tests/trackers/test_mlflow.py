@@ -1,6 +1,7 @@
 import math
 import re
 import sys
+import time
 from pathlib import Path
 
 import mlflow
@@ -164,3 +165,18 @@ def test_nor_does_one_that_the_client_retries_for_minutes(server):
     assert len([w for w in caught if w.category is fl.LoopWarning]) == 1
     run = the_run(sink)[1]
     assert (run.info.status, run.data.metrics) == ("FINISHED", {"loss": 3.0})
+
+
+def test_a_slow_artifact_store_loses_no_file(database):
+    def slow_down(moment):
+        def log_text(*text):
+            time.sleep(9)
+            upload(*text)
+
+        client = link.client(moment)
+        upload, client.log_text = client.log_text, log_text
+
+    link = sinks.connect(sink := sinks.MLflow(database, experiment="slow files"))
+    notes = [logging(sink, Text("note", "hello"), step=step) for step in range(1, 5)]
+    train(sink, link, fl.on(Events.STARTED, slow_down), *notes)
+    assert sorted(step for step, record in read(sink) if record.tag == "note") == [1, 2, 3, 4]

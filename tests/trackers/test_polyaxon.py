@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from polyaxon._schemas.client import ClientConfig
 from polyaxon.client import PolyaxonClient, ProjectClient, RunClient
 from polyaxon.schemas import V1Project
@@ -22,6 +23,7 @@ import fnloop as fl
 from fnloop import Events, probes, sinks, testing
 from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
 from fnloop.sinks import _polyaxon_uploads as uploads
+from fnloop.sinks import _pump as pump
 
 QUIET = dict.fromkeys(("track_code", "track_env", "track_logs", "collect_resources"), False)
 OUTCOMES = {"succeeded": "finished", "failed": "failed", "stopped": "interrupted"}
@@ -160,12 +162,34 @@ def test_the_users_files_are_sent_and_removed_as_the_run_goes(api, server, monke
         copy = f"**/{link.run_id(moment)}/outputs/model.pt"
         path.write_text("weights")
         wait_until(lambda: any(server.folder.glob(copy)))
+        server.stop()
         path.unlink()
+        server.start()
         wait_until(lambda: not any(server.folder.glob(copy)))
 
     monkeypatch.setattr(uploads, "SECONDS_BETWEEN_UPLOADS", 0.1)
     link = sinks.connect(sink := online(api, "files"))
-    train(sink, link, fl.on(Events.COMPLETED, write_and_remove))
+    with pytest.warns(fl.LoopWarning, match="failed to upload"):
+        train(sink, link, fl.on(Events.COMPLETED, write_and_remove))
+
+
+def test_the_end_waits_while_files_arrive_and_curves_go_first(api, monkeypatch):
+    def slow_down(moment):
+        def upload_artifact(file, folder, **options):
+            time.sleep(1)
+            folders.append(folder.partition("/")[0])
+            return upload(file, folder, **options)
+
+        run = link.client(moment)
+        upload, run.upload_artifact = run.upload_artifact, upload_artifact
+
+    monkeypatch.setattr(pump, "SECONDS_TO_RECOVER", 10)
+    monkeypatch.setattr(uploads, "SECONDS_BETWEEN_UPLOADS", 600)
+    link, folders = sinks.connect(sink := online(api, "many")), []
+    image = probes.image("seen", lambda moment: torch.zeros(2, 2))
+    images = fl.log(Events.ITERATION_COMPLETED, sink, image)
+    train(sink, link, fl.on(Events.STARTED, slow_down), images, steps=12)
+    assert folders == ["events"] * 2 + ["assets"] * 12
 
 
 def wait_until(condition):
