@@ -202,4 +202,4 @@ def main():
     quick = (ours, ours_with_train_step, by_hand, ignites)
     compare("The standard job", 41, quick, "1.2x")
     compare("  in fewer rounds, as it is slow", 3, [lightnings])
-    compare("The same with a larger net", 7, (*quick, lightnings), epochs=1, width=1280, depth=4)
+    compare("The same with a larger net", 7, (*quick, lightnings), epochs=1, width=1536, depth=4)
