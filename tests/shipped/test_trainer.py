@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from models import batches, curves, forward_of, linear
 from torch.optim import SGD
@@ -56,6 +58,13 @@ def test_it_prints_evaluates_and_logs_to_tb(capsys):
     assert accuracy[header.index("validation") :] == f"{result.metrics['validation/accuracy']:#.4g}"
     assert "smooth=" in err
     assert "loss=" not in err
+
+
+def test_on_a_terminal_training_and_each_evaluator_have_a_bar(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    build().run(batches(4, 4, 4))
+    labels = re.findall(r"\r(\w+)[^\r|]*%\|", capsys.readouterr().err)
+    assert set(labels) == {"train", "val", "validation"}
 
 
 def test_it_is_an_ordinary_loop_whose_evaluators_take_attachments(tmp_path):
