@@ -4,17 +4,23 @@ PIP := pip install --quiet --no-compile
 # The large environments take pip minutes, and uv seconds.
 UV := $(BIN)/uv pip install --quiet --system-certs
 WORKERS ?= 2
+GPU_TESTS = $(shell grep -rlE 'mark\.gpu|def test_.*\(cluster' tests --include='test_*.py')
 
 # Modules are compiled on their first import. Without the cache, every process would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long soak bench docs lint types format
+.PHONY: demo test test-gpu test-long soak bench docs lint types format
 
 demo: .venv/has-demo
 	$(BIN)/python -m fnloop.demo --out runs/demo
 
 test: lint types docs
 	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile
+
+# It installs nothing, so it uses the Python that has your torch: make test-gpu PYTHON=python3.12
+test-gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'This torch sees no GPU.'"
+	PYTHONPATH=$(CURDIR):$(PYTHONPATH) $(PYTHON) -m pytest -m gpu $(GPU_TESTS)
 
 test-long: .venv/has-dev
 	$(BIN)/pytest tests/laws --hypothesis-profile=long --timeout=0
@@ -59,3 +65,4 @@ format: .venv/has-dev
 	touch $@
 
 include trackers.mk
+include versions.mk

@@ -1,6 +1,7 @@
 """Train a small convolutional net on scikit-learn's handwritten digits."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -14,14 +15,15 @@ import fnloop as fl
 from fnloop import Events, every, probes, sinks
 
 
-def train(out: Path, epochs: int, seed: int) -> fl.Result:
+def train(out: Path, epochs: int, seed: int, device: torch.device | str = "cpu") -> fl.Result:
     torch.manual_seed(seed)
     train_set, val_set = digits()
     train_loader = fl.loader(train_set, batch_size=32, shuffle=True, seed=seed)
     val_loader = fl.loader(val_set, batch_size=128)
-    model = network()
+    model = network().to(device)
     if dist.is_initialized():
-        model = nn.parallel.DistributedDataParallel(model)
+        ids = None if torch.device(device).type == "cpu" else [device]
+        model = nn.parallel.DistributedDataParallel(model, device_ids=ids)
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma=0.75)
 
@@ -87,6 +89,19 @@ def digits() -> tuple[TensorDataset, TensorDataset]:
     )
 
 
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or else the accelerator. Under torchrun each rank takes its own GPU."""
+    launched = dist.is_torchelastic_launched()
+    if name is None and launched:
+        name = "cuda" if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]) else "cpu"
+    elif name is None:
+        found = torch.accelerator.is_available()
+        name = str(torch.accelerator.current_accelerator()) if found else "cpu"
+    if launched and name == "cuda":
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
+    return torch.empty(0, device=name).device
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m fnloop.demo", description=__doc__)
     parser.add_argument(
@@ -94,7 +109,12 @@ def main() -> None:
     )
     parser.add_argument("--epochs", type=int, default=10, help="default: %(default)s")
     parser.add_argument("--seed", type=int, default=0, help="default: %(default)s")
+    parser.add_argument("--device", help="such as cpu or cuda:1; default: the accelerator, if any")
     args = parser.parse_args()
+    try:
+        device = choose_device(args.device)
+    except (RuntimeError, AssertionError, ImportError) as error:
+        parser.error(f"--device must be one that torch can use here, such as cpu: {error}")
     if args.epochs < 1:
         parser.error("--epochs must be at least 1")
     try:
@@ -102,15 +122,18 @@ def main() -> None:
     except OSError as error:
         parser.error(f"--out must be a folder that can be written to: {error}")
 
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.deterministic = True  # A resumed run then ends with the same weights.
     if dist.is_torchelastic_launched():
-        dist.init_process_group("gloo")
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
-        result = train(args.out, args.epochs, args.seed)
+        result = train(args.out, args.epochs, args.seed, device)
     except KeyboardInterrupt:
         print("Interrupted. Run the same command again to carry on.", file=sys.stderr)
         raise SystemExit(130) from None
     if not dist.is_initialized() or dist.get_rank() == 0:
-        print(f"Validation accuracy: {result.metrics['val/accuracy']:.2%}")
+        print(f"Validation accuracy: {result.metrics['val/accuracy']:.2%}, on {device}")
         print(f"See the curves with: tensorboard --logdir {args.out}")
     if dist.is_initialized():
         dist.destroy_process_group()

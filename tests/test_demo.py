@@ -40,10 +40,11 @@ def test_it_has_help_and_refuses_bad_arguments(tmp_path):
     assert "--out DIR" in demo("--help").stdout
     (tmp_path / "file").touch()
     assert "must be a folder" in demo("--out", tmp_path / "file", status=2).stderr
+    assert "such as cpu" in demo("--out", tmp_path, "--device", "cuda:99", status=2).stderr
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_it_runs_when_installed_outside_the_checkout(tmp_path, source):
+def installed(tmp_path, source):
+    """The Python of a new environment that has fnloop, and no copy of its source."""
     project = tmp_path / "project"
     shutil.copytree(ROOT / "fnloop", project / "fnloop", ignore=shutil.ignore_patterns("*.pyc"))
     for name in ("pyproject.toml", "README.md"):
@@ -68,18 +69,24 @@ def test_it_runs_when_installed_outside_the_checkout(tmp_path, source):
 
     assert (packages / "fnloop" / "py.typed").exists()
     assert str(packages) in run(python, "-c", "print(__import__('fnloop'))", cwd=tmp_path).stdout
-    demo("--out", "out", "--epochs", 1, python=python, cwd=tmp_path)
+    return python
+
+
+def test_it_runs_when_installed_from_git(tmp_path):
+    demo("--out", "out", "--epochs", 1, python=installed(tmp_path, "git"), cwd=tmp_path)
     assert "val/accuracy" in curves(tmp_path / "out")
 
 
-def test_it_resumes_after_ctrl_c_and_says_when_it_is_finished(tmp_path):
-    arguments = ("--out", tmp_path, "--epochs", 6)
-    command = [sys.executable, "-u", "-m", "fnloop.demo", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as first:
+def test_from_a_wheel_it_resumes_after_ctrl_c_and_says_when_it_is_finished(tmp_path):
+    python = installed(tmp_path, "wheel")
+    arguments = ("--out", out := tmp_path / "out", "--epochs", 6)
+    command = [python, "-u", "-m", "fnloop.demo", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=tmp_path, env=CLEAN, **pipes) as first:
         first.stdout.readline()
         first.send_signal(signal.SIGINT)
         assert b"again to carry on" in first.communicate()[1]
     assert first.returncode == 130
-    assert "epoch  1" not in demo(*arguments).stdout
-    assert [step for step, _ in curves(tmp_path)["val/accuracy"]] == [45, 90, 135, 180, 225, 270]
-    assert "No step was taken" in demo(*arguments).stderr
+    assert "epoch  1" not in demo(*arguments, python=python, cwd=tmp_path).stdout
+    assert [step for step, _ in curves(out)["val/accuracy"]] == [45, 90, 135, 180, 225, 270]
+    assert "No step was taken" in demo(*arguments, python=python, cwd=tmp_path).stderr

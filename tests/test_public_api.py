@@ -87,7 +87,7 @@ def test_the_surface_is_as_recorded():
 
 def test_the_demos_flags_stay():
     flags = re.findall(r'"(--\w+)"', Path(fnloop.__file__).with_name("demo.py").read_text())
-    assert {"--out", "--epochs", "--seed"} <= set(flags)
+    assert {"--out", "--epochs", "--seed", "--device"} <= set(flags)
 
 
 def test_every_public_function_and_class_is_documented():

@@ -48,7 +48,7 @@ def test_conversions_happen_only_where_a_value_is_read_and_then_once():
     assert dict(result.metrics) == pytest.approx(dict(plain.metrics))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_the_host_does_not_wait_for_a_gpu_where_nothing_is_read():
     model, memory = linear().cuda(), sinks.Memory()
     step = fl.train_step(forward_of(model), model, torch.optim.SGD(model.parameters()), clip_norm=1)

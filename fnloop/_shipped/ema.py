@@ -13,6 +13,7 @@ from fnloop._language.events import Events, Trigger
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage
 from fnloop._language.primitives import on
+from fnloop._support import compat
 
 _EXAMPLE = "average = copy.deepcopy(model); fl.ema(model, average, decay=0.999)"
 
@@ -45,12 +46,16 @@ def ema(
     def update(moment: Moment) -> None:
         with torch.no_grad():
             _copy_buffers(model, average)
-            # Blended together by kind, as one call cannot mix sharded and plain tensors.
+            # One call blends each kind, as it cannot mix devices, or sharded and plain tensors.
             kinds: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
             for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
-                means, weights = kinds.setdefault((type(mean), mean.dtype), ([], []))
-                means.append(mean)
-                weights.append(weight.to(mean.device, mean.dtype))
+                if (mean.dtype, mean.device) == (weight.dtype, weight.device):
+                    kind = (type(mean), mean.dtype, mean.device)
+                    means, weights = kinds.setdefault(kind, ([], []))
+                    means.append(mean)
+                    weights.append(weight)
+                else:  # Unlike lerp_, add_ reads half precision without a widened copy.
+                    mean.add_(mean, alpha=decay - 1).add_(weight.to(mean.device), alpha=1 - decay)
             for means, weights in kinds.values():
                 blend(means, weights, None)
 
@@ -70,7 +75,9 @@ def _copy_buffers(model: nn.Module, average: nn.Module) -> None:
 
 
 def _buffers(model: nn.Module) -> list[tuple[nn.Module, str, torch.Tensor | None]]:
-    return [(module, *item) for module in model.modules() for item in module._buffers.items()]
+    return [
+        (module, *item) for module in model.modules() for item in compat.buffers_of(module).items()
+    ]
 
 
 def _updating(

@@ -6,8 +6,6 @@ from typing import TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parallel import DistributedDataParallel
 
 from fnloop import _arguments as arguments
@@ -20,7 +18,7 @@ from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
 from fnloop._shipped.cells import Cell
 from fnloop._shipped.updates import TrainStep
-from fnloop._support import ranks, sources, wrappers
+from fnloop._support import compat, ranks, sources, wrappers
 from fnloop._support.randomness import kept_random_state
 from fnloop._support.reach import reached
 from fnloop._support.stateful import is_stateful
@@ -141,7 +139,7 @@ def _warn_of_unlisted(used: Sequence[nn.Module], models: Sequence[nn.Module]) ->
     listed = {id(module) for model in models for module in model.modules()}
     layers = [module for model in used for module in model.modules()]
     if listed.isdisjoint(map(id, layers)) and any(
-        layer.training and isinstance(layer, _DropoutNd | _BatchNorm) for layer in layers
+        layer.training and compat.depends_on_mode(layer) for layer in layers
     ):
         arguments.warn(
             f"The evaluation's step uses a {type(used[0]).__name__} that is not among the models "

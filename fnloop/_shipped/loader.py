@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from itertools import count, pairwise
 from typing import Any, Generic, NamedTuple, Protocol, cast
 
@@ -238,7 +239,10 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
         end_of = self._batches.ends(start)
         self.state_after: Callable[[int], object]
         self.state_after = lambda batches: {"epoch": epoch, "position": end_of(batches)}
-        return self._tracked(super().__iter__(), self._batches.slices(start), state)
+        # Under another default device, torch could not draw the workers' seed from our generator.
+        with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
+            batches = super().__iter__()
+        return self._tracked(batches, self._batches.slices(start), state)
 
     def _tracked(
         self, batches: Iterator[B], slices: Iterator[range], state: dict[str, int]

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from fnloop import _arguments as arguments
 from fnloop._language.groups import Group
 from fnloop._shipped.forward import Supervised
-from fnloop._support import ranks, wrappers
+from fnloop._support import compat, ranks, wrappers
 from fnloop._support.nested import default_size, map_tensors
 from fnloop._support.outputs import WithLoss, joined, loss_of
 from fnloop._support.reach import reached
@@ -78,12 +78,25 @@ class TrainStep(Generic[B, O]):
         *earlier, last = [
             (batch, share, weighing) for batch, share in zip(group, shares, strict=True)
         ]
+        outputs: list[O] = []
+        copied: set[int] = set()
         with wrappers.without_gradient_sync(self._model) if self._parallel else nullcontext():
-            outputs = [self._backward(*each) for each in earlier]
+            for each in earlier:
+                # The next forward pass may reuse this memory, as it does with CUDA graphs.
+                outputs.append(map_tensors(Tensor.clone, self._backward(*each)))
+                if compat.uses_cuda_graphs():
+                    self._copy_new_gradients(copied)
         outputs.append(self._backward(*last))
         output = joined(outputs, shares)
         group.report(outputs, output)
         return output
+
+    def _copy_new_gradients(self, copied: set[int]) -> None:
+        """A parameter's first gradient is the graph's own output, which its next run overwrites."""
+        for parameter in self._model.parameters():
+            if parameter.grad is not None and id(parameter) not in copied:
+                copied.add(id(parameter))
+                parameter.grad = parameter.grad.clone()
 
     def _weighing(self, batch: Any, size: int | None = None) -> Callable[[], float] | None:
         """Gives this rank's weight in the joined batch, once the others' sizes have arrived."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fnloop._support import compat
 from fnloop._support.ranks import is_sharded
 from fnloop._support.stateful import parameters_of
 
@@ -22,7 +23,8 @@ class Unused:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is not None:
-                    self._at_the_update = (parameter, weakref.ref(gradient), gradient._version)
+                    version = compat.version_of(gradient)
+                    self._at_the_update = (parameter, weakref.ref(gradient), version)
                     return
 
     def copies(self) -> dict[int, Tensor | None]:
@@ -46,7 +48,9 @@ class Unused:
             return False
         parameter, used, version = self._at_the_update
         gradient = parameter.grad
-        return gradient is not None and gradient is used() and gradient._version == version
+        return (
+            gradient is not None and gradient is used() and compat.version_of(gradient) == version
+        )
 
 
 def restore(optimizer: Optimizer, saved: Mapping[int, Tensor | None]) -> None:
@@ -57,7 +61,7 @@ def restore(optimizer: Optimizer, saved: Mapping[int, Tensor | None]) -> None:
         elif own is not None and not is_sharded(parameter):
             parameter.grad = own.to(parameter.device)
         else:
-            parameter.grad = torch.zeros_like(parameter, dtype=parameter.grad_dtype)
+            parameter.grad = torch.zeros_like(parameter, dtype=compat.gradient_dtype(parameter))
             if own is not None:
                 _local(parameter.grad).copy_(own)
 

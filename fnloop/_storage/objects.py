@@ -10,8 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
-from fnloop._storage import plain, shards
+from fnloop._storage import devices, plain, shards
 from fnloop._storage.files import RESERVED, File
+from fnloop._support import compat
 from fnloop._support.ranks import is_sharded
 from fnloop._support.stateful import Stateful, parameters_of, require_stateful
 
@@ -32,8 +33,8 @@ def state_of(held: Stateful) -> object:
         return state
     wrappers = _wrappers(held)
     bare = OrderedDict((_bare(key, wrappers), value) for key, value in state.items())
-    versions = getattr(state, "_metadata", {})
-    vars(bare)["_metadata"] = {_bare(key, wrappers): value for key, value in versions.items()}
+    versions = (compat.module_versions(state) or {}).items()
+    compat.set_module_versions(bare, {_bare(key, wrappers): value for key, value in versions})
     return bare
 
 
@@ -52,10 +53,23 @@ def with_states(file: File, states: Mapping[str, tuple[object, plain.Note]]) -> 
     return File(file.path, contents, {**file.ours, "notes": notes})
 
 
-def load(file: File, objects: Mapping[str, Stateful], *, strict: bool = True) -> None:
-    """Load each object from its key. Shapes are checked for all before any is changed."""
+def load(
+    file: File,
+    objects: Mapping[str, Stateful],
+    own_moves: devices.Moves | None = None,
+    *,
+    strict: bool = True,
+) -> None:
+    """Load each object from its key. Shapes are checked for all before any is changed.
+
+    `own_moves` is for the states of this rank's own, where the others are rank 0's.
+    """
     sharded: dict[str, Tensor] = {}
-    states = {key: _decoded(file, key, held, sharded) for key, held in objects.items()}
+    saved = file.ours["ranks"][0].get("devices", {}) if file.ours else {}
+    moves = devices.Moves(saved, objects)
+    if own_moves is not None:
+        moves.known |= own_moves.known
+    states = {key: _decoded(file, key, held, sharded, moves) for key, held in objects.items()}
     for key, held in objects.items():
         if isinstance(held, nn.Module):
             states[key] = _fitted(f"{key!r} in {file.path}", held, states[key], strict)
@@ -78,7 +92,9 @@ def stand_in(tensor: Tensor, path: plain.Path) -> dict[str, object]:
     return {"shard": key, "path": path[1:], "shape": tuple(tensor.shape), "dtype": tensor.dtype}
 
 
-def _decoded(file: File, key: str, held: Stateful, sharded: dict[str, Tensor]) -> Any:
+def _decoded(
+    file: File, key: str, held: Stateful, sharded: dict[str, Tensor], moves: devices.Moves
+) -> Any:
     live: list[Any] = []
 
     def empty(entry: Mapping[str, Any]) -> Tensor:
@@ -87,13 +103,28 @@ def _decoded(file: File, key: str, held: Stateful, sharded: dict[str, Tensor]) -
         like = live[0]
         for step in entry["path"][: 2 if isinstance(held, Optimizer) else None]:
             like = like.get(step) if isinstance(like, dict) else None
-        if isinstance(like, Tensor) and like.shape == entry["shape"]:
-            tensor = torch.empty_like(like, dtype=entry["dtype"], requires_grad=False)
+        if not isinstance(like, Tensor) or like.shape != entry["shape"]:
+            tensor = torch.empty(entry["shape"], dtype=entry["dtype"], device="cpu")
+        elif isinstance(held, nn.Module) and like.dtype == entry["dtype"]:
+            tensor = like  # It is filled in place, so that the device holds no second copy.
         else:
-            tensor = torch.empty(entry["shape"], dtype=entry["dtype"])
+            tensor = torch.empty_like(like, dtype=entry["dtype"], requires_grad=False)
         return sharded.setdefault(entry["shard"], tensor)
 
-    return plain.decode(file.contents[key], file.note(key), shard=empty)
+    note = _with_weights_on_host(file.note(key)) if isinstance(held, nn.Module) else file.note(key)
+    return plain.decode(file.contents[key], note, shard=empty, device=moves.target)
+
+
+def _with_weights_on_host(note: plain.Note) -> plain.Note:
+    """A model copies its weights from the host one by one, so they need not be moved first."""
+    if note is None or note[0] != "same":
+        return note
+    items = {
+        key: each
+        for key, each in note[2].items()
+        if each and (each[0] != "device" or str(key).endswith(compat.EXTRA_STATE))
+    }
+    return "same", None, {**items}
 
 
 def _likenesses(held: Stateful) -> object:
@@ -112,13 +143,13 @@ def _wrappers(model: nn.Module) -> set[str]:
 
 
 def _bare(key: str, wrappers: set[str]) -> str:
-    if not wrappers and "_orig_mod" not in key:
+    if not wrappers and compat.COMPILED not in key:
         return key
     steps = key.split(".")
     return ".".join(
         step
         for depth, step in enumerate(steps, 1)
-        if step != "_orig_mod" and ".".join(steps[:depth]) not in wrappers
+        if step != compat.COMPILED and ".".join(steps[:depth]) not in wrappers
     )
 
 
@@ -150,10 +181,8 @@ def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDi
         for key, value in found.items()
         if key not in misfits
     )
-    versions = getattr(saved, "_metadata", {})
-    vars(fitted)["_metadata"] = {
-        path: versions.get(_bare(path, wrappers), {}) for path in getattr(live, "_metadata", ())
-    }
+    versions, paths = (compat.module_versions(each) or {} for each in (saved, live))
+    compat.set_module_versions(fitted, {p: versions.get(_bare(p, wrappers), {}) for p in paths})
     return fitted
 
 
@@ -162,7 +191,7 @@ def _shape_late_buffers(model: nn.Module, saved: Mapping[str, object], wrappers:
     device = next(model.parameters(), torch.empty(0)).device
     for path, module in model.named_modules():
         quantising = type(module).__module__.startswith("torch.ao.quantization")
-        for name, ours in [*module._buffers.items()]:
+        for name, ours in [*compat.buffers_of(module).items()]:
             theirs = saved.get(_bare(f"{path}.{name}".lstrip("."), wrappers))
             if not isinstance(theirs, Tensor):
                 continue
@@ -170,13 +199,11 @@ def _shape_late_buffers(model: nn.Module, saved: Mapping[str, object], wrappers:
                 setattr(module, name, theirs.to(device if ours is None else ours.device, copy=True))
 
 
-def _placed(value: object, like: Any) -> object:
+def _placed(value: Any, like: Any) -> object:
     """A whole tensor from the file, sharded if the live one is."""
-    if isinstance(value, Tensor) and is_sharded(like) and not is_sharded(value):
-        from torch.distributed.tensor import distribute_tensor
-
-        if value.shape == like.shape:
-            return distribute_tensor(value, like.device_mesh, like.placements, src_data_rank=None)
+    whole = isinstance(value, Tensor) and not is_sharded(value)
+    if whole and is_sharded(like) and value.shape == like.shape:
+        return compat.shard_like(value, like)
     return value
 
 

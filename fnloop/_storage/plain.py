@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from fnloop import _arguments as arguments
+from fnloop._support import compat
 from fnloop._support.nested import declared_fields, field_names
 from fnloop._support.ranks import is_sharded
 
@@ -49,7 +50,6 @@ _BUILDERS: Final[dict[str, Callable[[Any, Any], object]]] = {
     ),
     "pairs": lambda plain, kind: _MAPPINGS[kind](dict(plain)),
     "defaultdict": lambda plain, factory: defaultdict(_FACTORIES.get(factory), plain),
-    "device": lambda plain, kind: plain.to(kind) if _is_available(kind) else plain,
 }
 
 
@@ -70,15 +70,15 @@ def encode(value: Any, path: Path, keep: Keep = copied) -> tuple[Any, Note]:
         if is_sharded(value):
             return keep(value, path), ("sharded", None, {})
         if kind in (Tensor, torch.nn.Parameter):
-            return keep(value, path), None if value.is_cpu else ("device", value.device.type, {})
+            return keep(value, path), None if value.is_cpu else ("device", str(value.device), {})
     if kind in (list, tuple):
         plain, inner = _items(value, path, keep)
         return kind(plain), ("same", None, inner) if inner else None
     if kind in (dict, OrderedDict, Counter) and _are_atoms(value):
         plain, inner = _items(value.values(), path, keep, keys=value)
         mapping = kind(dict(zip(value, plain, strict=True)))
-        if kind is OrderedDict and hasattr(value, "_metadata"):  # The modules' versions.
-            vars(mapping)["_metadata"] = encode(value._metadata, path, keep)[0]
+        if kind is OrderedDict and (versions := compat.module_versions(value)) is not None:
+            compat.set_module_versions(mapping, encode(versions, path, keep)[0])
         return mapping, ("same", None, inner) if inner else None
     name, detail, simpler = _simplified(value, path)
     plain, note = encode(simpler, path, keep)
@@ -155,12 +155,14 @@ def decode(
     *,
     known: Iterable[type] = (),
     shard: Callable[[Any], object] = lambda key: key,
+    device: Callable[[str], torch.device | str] = lambda saved: "cpu",
 ) -> Any:
     """The value that was encoded.
 
     Args:
         known: Classes to prefer where several have one name, as local ones may.
         shard: Gives a sharded tensor from what stands for it.
+        device: Gives the device for a tensor, from the accelerator that it was saved from.
     """
     classes = {_address(kind): kind for kind in known}
 
@@ -170,6 +172,8 @@ def decode(
         name, detail, inner = note
         if name == "sharded":
             return shard(plain)
+        if name == "device":
+            return plain.to(device(detail))
         if name != "same":
             plain = rebuilt(plain, inner.get(None))
         elif isinstance(plain, dict):
@@ -244,8 +248,3 @@ def _class_at(module: str, name: str) -> type:
 
 def _is_record(kind: type) -> bool:
     return bool(dataclasses.is_dataclass(kind)) or attrs.has(kind)
-
-
-def _is_available(device_type: str) -> bool:
-    accelerator = torch.accelerator.current_accelerator()
-    return torch.accelerator.is_available() and getattr(accelerator, "type", None) == device_type

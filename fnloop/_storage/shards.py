@@ -2,7 +2,6 @@
 
 import pickle
 import shutil
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fnloop._storage.stores import sync_folder
-from fnloop._support import ranks
+from fnloop._support import compat, ranks
 
 SUFFIX: Final = ".shards-"
 
@@ -62,7 +61,6 @@ def load(file: Path, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
     """Fill the tensors, however they are sharded now."""
     from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.metadata import Metadata
-    from torch.distributed.checkpoint.state_dict_loader import load as fill
 
     folder = _folder(file, manifest)
     with (folder / ".metadata").open("rb") as index:
@@ -73,9 +71,7 @@ def load(file: Path, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
             return metadata
 
     # Each rank reads just what it needs, so none has to wait for another.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        fill(dict(tensors), storage_reader=Reader(folder), no_dist=True)
+    compat.load_shards_alone(dict(tensors), Reader(folder))
 
 
 def remove(folder: Path, prefix: str, *, but: Iterable[str] = ()) -> None:
@@ -116,16 +112,5 @@ class _IndexUnpickler(pickle.Unpickler):
 _INDEX_PARTS: Final = {
     "pathlib": {"PosixPath", "WindowsPath"},
     "pathlib._local": {"PosixPath", "WindowsPath"},
-    "torch": {"Size"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        "ChunkStorageMetadata",
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorProperties",
-        "TensorStorageMetadata",
-        "_MEM_FORMAT_ENCODING",
-    },
+    **compat.SHARD_INDEX_NAMES,
 }

@@ -1,8 +1,7 @@
 """Capturing and restoring every random generator that a run may draw from."""
 
 import random
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Final, Self, TypeAlias
 
@@ -41,11 +40,25 @@ class RandomState:
         np.random.set_state(_with_lists(self.numpy))  # noqa: NPY002 - as above
         torch.set_rng_state(self.cpu)
         for kind, states in self.accelerators.items():
-            module = getattr(torch, kind)
-            for index, state in enumerate(states[: module.device_count()]):
-                module.set_rng_state(state, index)
+            module: Any = getattr(torch, kind, None)
+            now = _states_of(module)
+            for index, state in enumerate(states[: module.device_count() if module else 0]):
+                # Setting even an equal state would make cuDNN seed its RNN dropout anew.
+                if index >= len(now) or not torch.equal(state, now[index]):
+                    module.set_rng_state(state, index)
         for generator, state in zip(generators, self.private, strict=False):
             _set_state(generator, state)
+
+    def moved(self, devices: Mapping[str, torch.device]) -> Self:
+        """This state, for a run whose models are on other devices of the same type."""
+        accelerators = {}
+        for kind, states in self.accelerators.items():
+            placed = dict(enumerate(states))
+            for index, state in enumerate(states):
+                if (now := devices.get(f"{kind}:{index}")) and now.type == kind:
+                    placed[now.index] = state
+            accelerators[kind] = [placed.get(n, states[0]) for n in range(max(placed) + 1)]
+        return attrs.evolve(self, accelerators=accelerators)
 
     def shares_draws(self, before: Self, truly: Self) -> bool:
         """Whether a global generator has moved since `before`, but not to where it `truly` went."""
@@ -64,7 +77,7 @@ def _with_lists(numpy: dict[str, Any]) -> dict[str, Any]:
     return numpy | {"state": {k: v.tolist() if type(v) is np.ndarray else v for k, v in inner}}
 
 
-NO_DRAWS: Final = RandomState((), {}, torch.empty(0, dtype=torch.uint8), {}, [])
+NO_DRAWS: Final = RandomState((), {}, torch.empty(0, dtype=torch.uint8, device="cpu"), {}, [])
 """Stands for the state before work that draws nothing."""
 
 
@@ -96,15 +109,17 @@ def _set_state(generator: PrivateGenerator, state: Any) -> None:
 
 
 def _accelerator_states() -> dict[str, list[Tensor]]:
-    # Asking an unused device for its state would start it up.
-    states = {
-        kind: module.get_rng_state_all()
-        for kind in ("cuda", "xpu")
-        if (module := getattr(torch, kind)).is_initialized()
-    }
-    if sys.platform == "darwin" and torch.backends.mps.is_available():
-        states["mps"] = [torch.mps.get_rng_state()]
-    return states
+    kinds = ("cuda", "xpu", "mps", torch.device("privateuseone").type)  # The last is a plug-in's.
+    return {kind: states for kind in kinds if (states := _states_of(getattr(torch, kind, None)))}
+
+
+def _states_of(module: Any) -> list[Tensor]:
+    """The random state of each device of a module such as `torch.cuda`, if it is in use."""
+    if not hasattr(module, "get_rng_state"):
+        return []
+    # Asking an unused device for its state would start it up. `torch.mps` cannot tell.
+    in_use = getattr(module, "is_initialized", module.is_available)()
+    return [module.get_rng_state(index) for index in range(module.device_count() if in_use else 0)]
 
 
 @contextmanager

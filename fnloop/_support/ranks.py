@@ -7,15 +7,14 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Literal, ParamSpec, TypeAlias, TypeVar, cast
+from datetime import timedelta
+from typing import Literal, ParamSpec, TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from fnloop._support import compat
 from fnloop._support.nested import map_tensors
-
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -63,14 +62,38 @@ def group(purpose: Literal["agreeing", "writing"] = "agreeing") -> dist.ProcessG
     """Made when first needed, which all ranks must do together."""
     held = _groups.get(purpose)
     if held is None or held[0] is not dist.group.WORLD:
-        held = _groups[purpose] = (dist.group.WORLD, dist.new_group(backend="gloo"))
+        held = _groups[purpose] = (dist.group.WORLD, _new_group(purpose))
     return held[1]
+
+
+def _new_group(purpose: str) -> dist.ProcessGroup:
+    # Writing shards waits for the slowest disk, which says nothing about a rank's health.
+    timeout = None if purpose == "writing" else _users_timeout()
+    try:
+        made: dist.ProcessGroup = dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:
+        raise RuntimeError(
+            "The ranks could not connect over gloo, which fnloop uses beside your own backend. Set "
+            "GLOO_SOCKET_IFNAME to a network interface that reaches all machines, as in "
+            "GLOO_SOCKET_IFNAME=eth0, and check that every rank runs this loop. "
+            f"torch says: {error}"
+        ) from error
+    return made
+
+
+def _users_timeout() -> timedelta | None:
+    """The timeout that was passed to `init_process_group`, or `None` for gloo's default."""
+    timeouts = compat.timeouts_of(cast("dist.ProcessGroup", dist.group.WORLD))
+    # NCCL's own default is shorter than gloo's, and the user did not ask for it.
+    unasked = dist.constants.default_pg_nccl_timeout if "nccl" in dist.get_backend() else None
+    return max((each for each in timeouts if each != unasked), default=None)
 
 
 def gather(value: T) -> list[T]:
     """Each rank's value, by rank. With several, its tensors arrive on the CPU."""
     if world()[1] == 1:
         return [value]
+    group()  # A failure to connect has its own message.
     with _hearing_of_failures():
         return gather_on(group(), map_tensors(_for_the_wire, value))
 
@@ -134,7 +157,7 @@ def give_up(error: BaseException) -> None:
     if "agreeing" in _groups:
         with suppress(RuntimeError, ValueError):  # The store may have gone with its rank.
             told = f"Rank {dist.get_rank()} raised {type(error).__name__}: {error}"
-            _store().compare_set(_failure_key(), "", told[:2000])
+            compat.store_of(group()).compare_set(_failure_key(), "", told[:2000])
     while _groups:
         with suppress(RuntimeError, ValueError, AssertionError):
             dist.destroy_process_group(_groups.popitem()[1][1])
@@ -148,17 +171,13 @@ def _hearing_of_failures() -> Iterator[None]:
     except RuntimeError as error:
         told = (
             "Another rank has died or stopped answering. Look in its output for the cause, then "
-            "start all ranks again."
+            "start all ranks again. If it was only slow, raise init_process_group's timeout."
         )
         with suppress(RuntimeError):
-            if _store().check([key]):
-                told = _store().get(key).decode()
+            if compat.store_of(group()).check([key]):
+                told = compat.store_of(group()).get(key).decode()
         # Without its traceback, which would keep the group, and so its connections, alive.
         raise RuntimeError(f"This rank cannot go on. {told}") from error.with_traceback(None)
-
-
-def _store() -> Store:
-    return group().get_group_store()
 
 
 def _failure_key() -> str:

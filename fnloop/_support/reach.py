@@ -13,6 +13,8 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from fnloop._support import compat
+
 T = TypeVar("T")
 
 Trainer: TypeAlias = Optimizer | LRScheduler | GradScaler
@@ -32,7 +34,7 @@ def trainers_in(*functions: object) -> list[Trainer]:
 def schedulers_within(objects: Iterable[object]) -> list[LRScheduler]:
     """The schedulers among the objects, and those that they chain."""
     outer = [each for each in objects if isinstance(each, LRScheduler)]
-    inner = [each for scheduler in outer for each in getattr(scheduler, "_schedulers", ())]
+    inner = [each for scheduler in outer for each in compat.chained_schedulers(scheduler)]
     return outer + schedulers_within(inner) if inner else outer
 
 

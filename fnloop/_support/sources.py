@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler
 
 from fnloop import _arguments as arguments
+from fnloop._support import compat
 from fnloop._support.randomness import PrivateGenerator
 from fnloop._support.stateful import Stateful, is_stateful
 
@@ -196,14 +197,14 @@ def has_workers(data: object) -> bool:
 
 
 def has_live_workers(data: object) -> bool:
-    return any(isinstance(p, DataLoader) and p._iterator is not None for p in pieces(data))
+    return any(isinstance(p, DataLoader) and compat.has_live_workers(p) for p in pieces(data))
 
 
 def drop_workers(data: object) -> None:
     """Have persistent workers, if there are any, started anew for the next pass."""
     for piece in pieces(data):
         if isinstance(piece, DataLoader) and piece.num_workers:
-            piece._iterator = None
+            compat.drop_workers(piece)
 
 
 def varies(data: object) -> bool:

@@ -11,6 +11,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
+from fnloop._support import compat
 
 T = TypeVar("T")
 
@@ -61,7 +62,7 @@ def kept_objects(objects: Iterable[Stateful]) -> Iterator[None]:
                 stack.callback(held.load_state_dict, copy.deepcopy(held.state_dict()))
                 if isinstance(held, GradScaler) and held.is_enabled():
                     # An error may leave it between unscaling and stepping.
-                    stack.callback(lambda scaler: scaler._per_optimizer_states.clear(), held)
+                    stack.callback(compat.forget_unscaling, held)
         for parameter in parameters.values():
             _keep_values(stack, parameter)
             if parameter.grad is not None:
@@ -72,7 +73,7 @@ def kept_objects(objects: Iterable[Stateful]) -> Iterator[None]:
 
 def _keep_module(stack: ExitStack, module: nn.Module) -> None:
     stack.callback(setattr, module, "training", module.training)
-    for name, buffer in module._buffers.items():  # Unlike named_buffers, it has those still None.
+    for name, buffer in compat.buffers_of(module).items():
         if buffer is not None:
             _keep_values(stack, buffer)
         stack.callback(setattr, module, name, buffer)  # A forward pass may replace it.

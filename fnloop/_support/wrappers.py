@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fnloop import _arguments as arguments
+from fnloop._support import compat
 
 
 def replicated(models: Iterable[nn.Module]) -> list[DistributedDataParallel]:
@@ -67,7 +69,7 @@ def fix_buckets(wrapper: DistributedDataParallel) -> None:
     order of the sums, so a resumed run's first update would differ in its last bits.
     """
     if (
-        wrapper._has_rebuilt_buckets
+        compat.has_rebuilt_buckets(wrapper)
         or wrapper.find_unused_parameters
         or not torch.is_grad_enabled()
     ):
@@ -85,6 +87,8 @@ def fix_buckets(wrapper: DistributedDataParallel) -> None:
         for parameter in parameters:
             stack.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
-        vars(wrapper)["_run_ddp_forward"] = lambda: sum(each.sum() for each in parameters)
-        stack.callback(vars(wrapper).pop, "_run_ddp_forward")
-        wrapper.forward().backward()  # type: ignore[no-untyped-call]  # torch has no types
+        device = parameters[0].device
+        total = compat.forward_in_place_of_module(
+            wrapper, lambda: reduce(torch.add, (each.sum().to(device) for each in parameters))
+        )
+        torch.autograd.backward(total)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from fnloop import _arguments as arguments
 from fnloop._language.moments import Moment
 from fnloop._shipped.records import Notice, Probe, Record, Scalar
+from fnloop._support import compat
 from fnloop._support.ranks import is_sharded
 from fnloop._support.scalars import Number, Pending, fetch, widened
 from fnloop.probes._binning import checked_bins, histograms
@@ -138,7 +139,7 @@ def _norms(named: Named) -> dict[str, Tensor]:
         groups[tensor.device, tensor.dtype][tag] = tensor
     for (_, own), group in groups.items():
         kind = torch.promote_types(own, torch.float32)
-        norms.update(zip(group, torch._foreach_norm([*group.values()], 2, kind), strict=True))
+        norms.update(zip(group, compat.norms([*group.values()], kind), strict=True))
     return norms
 
 

@@ -9,12 +9,12 @@ from torch.nn.parameter import is_lazy
 
 from fnloop import _arguments as arguments
 from fnloop._language.moments import Moment
+from fnloop._support import compat
 from fnloop._support.ranks import is_sharded
 
 Select: TypeAlias = str | Iterable[str] | Callable[[str, nn.Parameter], bool]
 """Prefixes of parameters' dotted names, or a predicate of name and parameter."""
 
-_WRAPPED: Final = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 _EXAMPLE: Final = 'select="encoder." or select=lambda name, parameter: parameter.ndim > 1'
 
 
@@ -59,7 +59,7 @@ def _walk(module: nn.Module, stem: str) -> Iterator[tuple[str, nn.Parameter]]:
     # A user's own submodule may be called `module` too, so the parent's type decides.
     parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
     for name, child in module.named_children():
-        yield from _walk(child, stem if parallel or name in _WRAPPED else f"{stem}{name}.")
+        yield from _walk(child, stem if parallel or name in compat.WRAPPED else f"{stem}{name}.")
 
 
 def is_idle(moment: Moment, named: Sequence[tuple[str, Tensor]]) -> bool:

@@ -22,7 +22,6 @@ import fnloop as fl
 from fnloop import Events
 
 FIXTURES = pathlib.Path(__file__).parent / "formats"
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def saved(folder, state, *plans):
@@ -218,18 +217,6 @@ def test_tied_weights_are_saved_once_and_wide_optimizer_state_stays_wide(tmp_pat
     assert weights["0.weight"].data_ptr() == weights["1.weight"].data_ptr()
     fl.load_checkpoint(path, second)
     assert_identical(state_of(*second.values()), state_of(*first.values()))
-
-
-@cuda
-def test_a_gpu_run_resumes_bit_for_bit(tmp_path):
-    def train(folder, *plans):
-        job = Job()
-        job.model.cuda()
-        saving = fl.checkpoint(folder, job.state, resume=True)
-        return job.outcome(job.loop.run(job.data, saving, *plans, epochs=2))
-
-    train(tmp_path / "a", fl.on(Events.ITERATION_COMPLETED(fl.at(8)), lambda m: fl.Suspend()))
-    assert_identical(train(tmp_path / "a"), train(tmp_path / "b"))
 
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("*/")), ids=lambda path: path.name)

@@ -1,5 +1,6 @@
 """Nothing is lost: to a crash, a full disk, a damaged file, a second run or a changed setting."""
 
+import contextlib
 import copy
 import enum
 import os
@@ -515,3 +516,14 @@ def test_a_changed_setting_stays_a_change_until_a_save_has_it(tmp_path, schedule
         changed.run(tmp_path, 2, fl.on(EACH, lambda m: 1 / 0), changes="apply")
     changed.run(tmp_path, 2, changes="apply")
     assert changed.optimizer.param_groups[0]["lr"] == pytest.approx(0.001 / 16**schedule)
+
+
+@pytest.mark.parametrize(("layers", "on_cuda"), [(2, True), (1, True), (2, False)])
+@pytest.mark.filterwarnings("ignore:dropout option")
+def test_only_dropout_inside_cudnn_gets_a_warning(tmp_path, layers, on_cuda):
+    rnn = torch.nn.GRU(2, 2, layers, dropout=0.5)
+    rnn.parameters = lambda: iter([type("Weight", (), {"is_cuda": on_cuda, "device": "cpu"})])
+    saving = fl.checkpoint(tmp_path, {"rnn": rnn}, resume=True)
+    warning = pytest.warns(fl.LoopWarning, match="cuDNN keeps the dropout state of the GRU")
+    with warning if layers > 1 and on_cuda else contextlib.nullcontext():
+        assert fl.Loop(str).run([0], saving).iteration == 1

@@ -89,7 +89,8 @@ def wrapped(model, kind):
         return model
     device = "cuda" if dist.get_backend() == "nccl" else "cpu"
     if kind == "ddp":
-        return torch.nn.parallel.DistributedDataParallel(model.to(device))
+        ids = [rank()] if device == "cuda" else None
+        return torch.nn.parallel.DistributedDataParallel(model.to(device), device_ids=ids)
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 

@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+import sys
 from collections.abc import MutableMapping
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -25,8 +26,6 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import fnloop as fl
 from fnloop import Events
-
-cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def weights_after(data, **options):
@@ -187,7 +186,7 @@ def test_clipping_comes_after_unscaling(gradient, applied):
     assert (-weight.item(), weight.grad.item()) == pytest.approx((applied, applied), rel=1e-5)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=cuda)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_mixed_precision_trains_on_the_models_device(device, dtype):
     model = linear()
@@ -336,3 +335,30 @@ def test_a_group_of_size_zero_changes_nothing_under_a_scaler():
     assert_identical(
         weights_after(data, scaler=GradScaler("cpu"), **options), linear().state_dict()
     )
+
+
+class Replayed(torch.autograd.Function):
+    """Like a CUDA graph, it gives the same memory on each call, and overwrites it in the next."""
+
+    @staticmethod
+    def forward(context, weight, x, memory):
+        context.x, context.memory = x, memory
+        memory[1].fill_(torch.nan)
+        return torch.from_numpy(memory[0].copy_(weight * x).numpy())
+
+    @staticmethod
+    def backward(context, gradient):
+        return torch.from_numpy(context.memory[1].copy_(gradient * context.x).numpy()), None, None
+
+
+def test_a_group_survives_a_forward_pass_that_reuses_its_memory(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch._inductor.cudagraph_trees", None)
+    model, memory = nn.ParameterList([torch.ones(1)]), (torch.empty(1), torch.empty(1))
+
+    def forward(x):
+        prediction = Replayed.apply(model[0], x, memory)
+        return {"loss": prediction.sum(), "prediction": prediction}
+
+    step = fl.train_step(forward, model, SGD(model.parameters(), lr=1))
+    output = step(fl.Group([torch.tensor([2.0]), torch.tensor([6.0])]))
+    assert (output["prediction"].tolist(), model[0].item()) == ([2, 6], 1 - 4)

@@ -164,6 +164,7 @@ class Custody:
         preflight.require_savable(keeper, run.snapshot(), run.job.data)
         if not keeper.ranking:
             preflight.require_complete(keeper, run.job, run.roster.parts())
+            preflight.warn_of_cudnn_dropout(keeper)
             preflight.settle_gradient_sums(keeper, run.job)
             self._watch.arm(keeper.signals, run.interrupt)
 

@@ -17,7 +17,7 @@ from fnloop._language.clock import Limits
 from fnloop._language.plan import AnyPlan
 from fnloop._storage import files, gradients, settings, shelves
 from fnloop._storage.remote import local_file
-from fnloop._support import ranks
+from fnloop._support import compat, ranks
 
 Start: TypeAlias = Result | str | os.PathLike[str] | None
 
@@ -44,7 +44,7 @@ class Post:
             self.unused_gradients = {
                 key: gradients.Unused(each)
                 for key, each in self._optimizers.items()
-                if not keeper.ranking and hasattr(each, "_optimizer_step_post_hooks")
+                if not keeper.ranking and compat.takes_step_hooks(each)
             }
             for each in self.unused_gradients.values():
                 stack.callback(each.close)

@@ -69,6 +69,20 @@ def require_complete(keeper: Keeper, job: Job, parts: Sequence[AnyPlan]) -> None
                 )
 
 
+def warn_of_cudnn_dropout(keeper: Keeper) -> None:
+    models = [each for each in keeper.objects.values() if isinstance(each, nn.Module)]
+    for layer in (module for model in models for module in model.modules()):
+        drops = isinstance(layer, nn.RNNBase) and layer.dropout and layer.num_layers > 1
+        on_cudnn = drops and torch.backends.cudnn.enabled and next(layer.parameters()).is_cuda
+        if on_cudnn and layer.training and ranks.world()[0] == 0:
+            arguments.warn(
+                f"This run may not resume bit for bit: cuDNN keeps the dropout state of the "
+                f"{type(layer).__name__} where it cannot be saved. For exactness, put nn.Dropout "
+                "between single layers, or set torch.backends.cudnn.enabled = False."
+            )
+            return
+
+
 def require_listed(keeper: Keeper, used: Iterable[object]) -> None:
     listed: list[object] = [*keeper.objects.values(), *keeper.unsaved]
     # An object of the user's own may save others as part of its state, as a wrapper does.

@@ -21,7 +21,7 @@ from fnloop._language.events import (
     Trigger,
 )
 from fnloop._language.moments import Moment
-from fnloop._storage import plain
+from fnloop._storage import devices, plain
 from fnloop._support.randomness import RandomState
 from fnloop._support.scalars import Number, Whole, fetch
 
@@ -61,22 +61,25 @@ def encoded(snapshot: Snapshot) -> tuple[Any, plain.Note]:
             if isinstance(value, Whole) and _is_savable(name, value.value)
         },
         "history": {
-            name: torch.tensor([(float(v), *when) for v, *when in entries], dtype=torch.float64)
+            name: torch.tensor(
+                [(float(v), *when) for v, *when in entries], dtype=torch.float64, device="cpu"
+            )
             for name, entries in snapshot.history.items()
         },
     }
     return plain.encode(record, ("run",))
 
 
-def decoded(data: Any, note: plain.Note, known: Iterable[type]) -> Snapshot:
-    record = plain.decode(data, note, known=known)
+def decoded(data: Any, note: plain.Note, known: Iterable[type], moves: devices.Moves) -> Snapshot:
+    record = plain.decode(data, note, known=known, device=moves.target)
+    random = _random_from(record["random"])
     place = record["data"]
     return Snapshot(
         identity=record["identity"],
         clock=Clock(**record["clock"]),
         phase=Phase[record["phase"]],
         stopping=record["stopping"],
-        random=_random_from(record["random"]),
+        random=random and random.moved(moves.known),
         position=Position(
             number=place["pass"],
             first_iteration=place["first_iteration"],

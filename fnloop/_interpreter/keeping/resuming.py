@@ -15,7 +15,7 @@ from fnloop._interpreter.keeping.specs import Changes, Lasting
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.snapshot import Snapshot, Status
 from fnloop._language.plan import AnyPlan, Fold
-from fnloop._storage import gradients, objects, plain, settings
+from fnloop._storage import devices, gradients, objects, plain, settings
 from fnloop._storage.files import File
 from fnloop._support import ranks, sources
 from fnloop._support.reach import schedulers_within
@@ -35,7 +35,8 @@ def resume(
     own = saved_ranks[rank if rank < len(saved_ranks) else 0]
     folds = [part for part in parts if isinstance(part, Fold)]
     known = {kind for fold in folds for kind in plain.classes_in(fold.initial)}
-    snapshot = record.decoded(own["run"], own["note"], known)
+    moves = devices.Moves(own.get("devices", {}), held)
+    snapshot = record.decoded(own["run"], own["note"], known, moves)
     regrouped = len(saved_ranks) != world_size
 
     _require_same_classes(file, held)
@@ -60,7 +61,7 @@ def resume(
     _make_lasting_changes(parts, snapshot)
     if not regrouped:
         file = objects.with_states(file, own["objects"])
-    objects.load(file, {key: each for key, each in held.items() if key in file.contents})
+    objects.load(file, {key: each for key, each in held.items() if key in file.contents}, moves)
     if changes == "apply":
         for key, found in in_settings.items():
             if isinstance(optimizer := held[key], Optimizer):

@@ -14,7 +14,7 @@ from fnloop._interpreter.keeping import record
 from fnloop._interpreter.keeping.posts import Post
 from fnloop._interpreter.keeping.specs import Keeper
 from fnloop._interpreter.snapshot import Snapshot
-from fnloop._storage import files, objects, plain, shards
+from fnloop._storage import devices, files, objects, plain, shards
 from fnloop._storage.shelves import name_for
 from fnloop._storage.staging import Scribe
 from fnloop._storage.stores import Folder
@@ -35,6 +35,7 @@ def staged_write(
     own = {
         "run": run,
         "note": note,
+        "devices": devices.of(keeper.objects),
         "buffers": _own_buffers(keeper),
         "objects": _own_states(keeper),
         "gradients": {key: each.copies() for key, each in post.unused_gradients.items()},
@@ -112,7 +113,8 @@ def _own_states(keeper: Keeper) -> dict[str, tuple[object, plain.Note]]:
         sharded.extend(path[:1] * ranks.is_sharded(tensor))
         return tensor
 
-    digests = {key: digest(plain.encode(state, (key,), look)) for key, state in states.items()}
+    # The notes are left out, as they name each rank's device.
+    digests = {key: digest(plain.encode(state, (key,), look)[0]) for key, state in states.items()}
     main = ranks.gather(digests)[0]
     differing = [key for key in states if digests[key] != main[key] and key not in sharded]
     return {key: plain.encode(states[key], (key,)) for key in differing}

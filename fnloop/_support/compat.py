@@ -1,0 +1,160 @@
+"""All uses of torch's private names, and of features that differ between its versions.
+
+`tests/test_compat.py` fails when one of these names goes away.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, Final
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+if TYPE_CHECKING:
+    from torch._C._distributed_c10d import Store
+    from torch.distributed.checkpoint.storage import StorageReader
+
+COMPILED: Final = "_orig_mod"
+"""The attribute under which `torch.compile` holds a module."""
+WRAPPED: Final = frozenset({COMPILED, "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+"""The attributes under which torch's wrappers hold a module."""
+EXTRA_STATE: Final = "_extra_state"
+"""The last part of a state dict's key for `get_extra_state()`."""
+SHARD_INDEX_NAMES: Final = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
+"""The names of torch's, by module, that the pickled index of a distributed checkpoint holds."""
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count that rises with each in-place change."""
+    return tensor._version
+
+
+def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+    """Each tensor's Euclidean norm, computed by one kernel."""
+    return torch._foreach_norm(tensors, 2, dtype)
+
+
+def gradient_dtype(parameter: Tensor) -> torch.dtype | None:
+    """Before torch 2.10, a gradient always has its parameter's dtype."""
+    return getattr(parameter, "grad_dtype", parameter.dtype)
+
+
+def uses_cuda_graphs() -> bool:
+    """Whether `torch.compile` may have recorded CUDA graphs, which reuse their outputs' memory."""
+    return "torch._inductor.cudagraph_trees" in sys.modules
+
+
+def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own buffers. Unlike `named_buffers`, this includes those that are `None`."""
+    return module._buffers
+
+
+def depends_on_mode(module: nn.Module) -> bool:
+    """Whether it is dropout or batch norm."""
+    return isinstance(module, _DropoutNd | _BatchNorm)
+
+
+def module_versions(state: object) -> Mapping[str, Any] | None:
+    """What a module's state dict notes about each submodule, for `load_state_dict`."""
+    return getattr(state, "_metadata", None)
+
+
+def set_module_versions(state: Mapping[str, Any], versions: Mapping[str, Any]) -> None:
+    vars(state)["_metadata"] = versions
+
+
+def takes_step_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper that never called `Optimizer.__init__` does not."""
+    return hasattr(optimizer, "_optimizer_step_post_hooks")
+
+
+def chained_schedulers(scheduler: LRScheduler) -> Sequence[LRScheduler]:
+    return getattr(scheduler, "_schedulers", ())
+
+
+def forget_unscaling(scaler: GradScaler) -> None:
+    """Return a scaler that stopped between `unscale_` and `step` to its state before them."""
+    scaler._per_optimizer_states.clear()
+
+
+def has_live_workers(loader: DataLoader[Any]) -> bool:
+    return loader._iterator is not None
+
+
+def drop_workers(loader: DataLoader[Any]) -> None:
+    loader._iterator = None
+
+
+def has_rebuilt_buckets(wrapper: DistributedDataParallel) -> bool:
+    return wrapper._has_rebuilt_buckets
+
+
+def forward_in_place_of_module(
+    wrapper: DistributedDataParallel, fn: Callable[[], Tensor]
+) -> Tensor:
+    """Run DDP's forward pass around `fn()`, without calling the wrapped module."""
+    vars(wrapper)["_run_ddp_forward"] = lambda placeholder: fn()
+    try:
+        # With `device_ids`, DDP fails on a call that has no inputs to move.
+        output: Tensor = wrapper.forward(None)  # type: ignore[no-untyped-call]  # torch has no types
+        return output
+    finally:
+        del vars(wrapper)["_run_ddp_forward"]
+
+
+def store_of(group: dist.ProcessGroup) -> Store:
+    """`ProcessGroup.get_group_store` exists only from torch 2.9."""
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def timeouts_of(group: dist.ProcessGroup) -> list[timedelta]:
+    """The timeout of each of the group's backends. Some third-party backends do not tell theirs."""
+    options = (getattr(group._get_backend(d), "options", None) for d in group._device_types)
+    return [each._timeout for each in options if each is not None]
+
+
+def shard_like(whole: Tensor, like: Any) -> Tensor:
+    """This rank's shard of a tensor that all ranks have. In torch 2.6, rank 0 sends it."""
+    from torch.distributed.tensor import distribute_tensor
+
+    if "src_data_rank" in inspect.signature(distribute_tensor).parameters:
+        return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
+    return distribute_tensor(whole, like.device_mesh, like.placements)
+
+
+def load_shards_alone(tensors: dict[str, Tensor], reader: StorageReader) -> None:
+    """Fill the tensors from a distributed checkpoint, without a collective."""
+    from torch.distributed.checkpoint import state_dict_loader as loading
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled|`load_state_dict` is depr")
+        # In torch 2.6, only the function that `load` replaces takes `no_dist`.
+        recent = "no_dist" in inspect.signature(loading.load).parameters
+        load = loading.load if recent else loading.load_state_dict
+        load(tensors, storage_reader=reader, no_dist=True)

@@ -1,0 +1,104 @@
+"""Each private name of torch's that fnloop uses still does what fnloop needs of it."""
+
+import datetime
+import importlib
+import importlib.util
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import SGD, lr_scheduler
+from torch.utils.data import DataLoader
+
+from fnloop._support import compat
+
+
+def test_tensors():
+    tensor = torch.full([4], 2.0, dtype=torch.bfloat16)
+    before = compat.version_of(tensor)
+    assert compat.version_of(tensor.add_(1)) == before + 1
+    (norm,) = compat.norms([tensor], torch.float32)
+    assert (norm.item(), norm.dtype) == (6, torch.float32)
+    assert compat.gradient_dtype(nn.Parameter(tensor)) is torch.bfloat16
+
+
+def test_the_module_of_cuda_graphs_exists():
+    assert importlib.util.find_spec("torch._inductor.cudagraph_trees")
+
+
+class WithExtraState(nn.Module):
+    def get_extra_state(self):
+        return 1
+
+
+def test_modules():
+    norm = nn.BatchNorm1d(1, track_running_stats=False)
+    assert compat.buffers_of(norm)["running_mean"] is None
+    layers = (norm, nn.Dropout2d(), nn.ReLU())
+    assert [*map(compat.depends_on_mode, layers)] == [True, True, False]
+    assert compat.module_versions(norm.state_dict()) == {"": {"version": 2}}
+    assert [*WithExtraState().state_dict()] == [compat.EXTRA_STATE]
+
+
+def test_wrappers():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+
+    wrappers = (torch.compile(nn.ReLU(), backend="eager"), checkpoint_wrapper(nn.ReLU()))
+    names = [name for wrapper in wrappers for name, _ in wrapper.named_children()]
+    assert (names[0], {*names, FSDP_WRAPPED_MODULE}) == (compat.COMPILED, compat.WRAPPED)
+
+
+def test_optimizers_schedulers_and_scalers():
+    optimizer = SGD([weight := nn.Parameter(torch.ones(1))])
+    assert compat.takes_step_hooks(optimizer)
+    assert not compat.takes_step_hooks(SimpleNamespace())
+    inner = [lr_scheduler.ConstantLR(optimizer), lr_scheduler.ConstantLR(optimizer)]
+    for outer in (
+        lr_scheduler.ChainedScheduler(inner),
+        lr_scheduler.SequentialLR(optimizer, inner, [1]),
+    ):
+        assert [*compat.chained_schedulers(outer)] == inner
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(weight.sum()).backward()
+    scaler.unscale_(optimizer)
+    compat.forget_unscaling(scaler)
+    scaler.unscale_(optimizer)  # This would raise for a second time in a row.
+
+
+def test_persistent_workers():
+    loader = DataLoader(range(2), num_workers=1, persistent_workers=True)
+    assert not compat.has_live_workers(loader)
+    first = iter(loader)
+    assert compat.has_live_workers(loader)
+    compat.drop_workers(loader)
+    assert iter(loader) is not first
+
+
+def test_the_names_in_a_shard_index_exist():
+    for module, names in compat.SHARD_INDEX_NAMES.items():
+        assert names <= set(vars(importlib.import_module(module)))
+
+
+@pytest.fixture
+def one_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", datetime.timedelta(seconds=7), 1, 0)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_process_groups(one_rank):
+    assert set(compat.timeouts_of(one_rank)) == {datetime.timedelta(seconds=7)}
+    compat.store_of(one_rank).set("key", "value")
+    assert compat.store_of(one_rank).get("key") == b"value"
+
+
+def test_ddp(one_rank):
+    wrapper = nn.parallel.DistributedDataParallel(nn.Linear(1, 1, bias=False))
+    compat.forward_in_place_of_module(wrapper, wrapper.module.weight.sum).backward()
+    assert (wrapper.module.weight.grad.item(), compat.has_rebuilt_buckets(wrapper)) == (1, False)
+    assert wrapper(torch.ones(2, 1)).shape == (2, 1)
+    assert compat.has_rebuilt_buckets(wrapper)

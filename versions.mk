@@ -1,0 +1,32 @@
+# The tests on the oldest and the newest torch that fnloop supports, from conda-forge's CPU builds.
+python-for-2.6 := 3.12
+python-for-2.14 := 3.13
+torch-for-2.6 := 2.6.0=cpu_generic*
+torch-for-2.14 := 2.14.1=cpu_*
+# These tests read the source or the docs' types, and would say the same on every torch.
+OTHER_TORCH := --ignore=tests/test_typing.py
+QUICK := tests/release tests/test_compat.py tests/test_demo.py tests/ranks/test_resuming.py \
+	tests/checkpoints/test_format.py tests/shipped/test_steps.py
+
+.PHONY: test-versions test-oldest-torch
+.PRECIOUS: .venv-torch-%/has-torch .venv-torch-%/has-dev
+
+test-versions: test test-torch-2.6 test-torch-2.14
+
+test-torch-%: .venv-torch-%/has-dev
+	.venv-torch-$*/bin/pytest --numprocesses=$(WORKERS) --dist=loadfile $(OTHER_TORCH)
+
+test-oldest-torch: .venv-torch-2.6/has-dev
+	.venv-torch-2.6/bin/pytest $(QUICK)
+
+.venv-torch-%/has-torch:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-torch-$* --channel conda-forge \
+		python=$(python-for-$*) 'pytorch=$(torch-for-$*)' pip
+	touch $@
+
+# Without torch's pin, the torch that is there satisfies all that asks for one.
+.venv-torch-%/has-dev: .venv-torch-%/has-torch pyproject.toml constraints.txt | .venv/has-uv
+	grep -v '^torch==' constraints.txt > .venv-torch-$*/constraints.txt
+	$(UV) --python .venv-torch-$*/bin/python --constraint .venv-torch-$*/constraints.txt \
+		--editable ".[dev]"
+	touch $@
