@@ -1,0 +1,93 @@
+"""Writes the fixtures of a release, with that release's code.
+
+Unpack the release in some folder, and run this in the repository's root:
+
+    PYTHONPATH=<that folder>:tests python -P -m release.write <the release's name>
+
+`-P` keeps the working tree's fnloop off the path. The tests find the new file in `fixtures/` by
+themselves. Never write an earlier release's fixtures with later code.
+
+A release's fixtures are folders in one archive, as random states and curves repeat a lot. Each has
+an `expected.json`, with what the release itself made of the other files.
+"""
+
+import contextlib
+import io
+import json
+import pickle
+import sys
+import tarfile
+import tempfile
+import warnings
+from pathlib import Path
+
+from ranks.cluster import Cluster
+from release import jobs, values
+from release.stored import FIXTURES
+
+import fnloop as fl
+
+
+def alone(function, *arguments):
+    return [function(*arguments)]
+
+
+def begin(folder, name, on_each_rank):
+    """Leave a suspended run in the folder. The result is what its resumption must give."""
+    with tempfile.TemporaryDirectory() as other:
+        wholes = on_each_rank(jobs.run, name, Path(other))
+    for whole, first in zip(wholes, on_each_rank(jobs.run, name, folder, True), strict=True):
+        *so_far, ending = first["journal"]
+        assert ending[0] == "SUSPENDED"
+        assert whole["journal"][: len(so_far)] == so_far
+        del whole["journal"][: len(so_far)]
+    if name == "failed":  # Its sinks then hold records from after the checkpoint.
+        with contextlib.suppress(ZeroDivisionError):
+            jobs.run(name, folder, fail=True)
+    return wholes
+
+
+def pickles(folder):
+    for name, value in (values.comparable() | values.usable()).items():
+        (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
+    return {
+        "uses": {name: values.use(name, value) for name, value in values.usable().items()},
+        "places": {name: getattr(sink, "place", ()) for name, sink in values.all_sinks().items()},
+        "printed": {name: repr(each) for name, each in values.filters_and_triggers().items()},
+    }
+
+
+def fold(folder, held):
+    return [*values.keep_values(folder, held, epochs=1)]
+
+
+def fill(root):
+    def write(name, make, *arguments):
+        (root / name).mkdir()
+        expected = make(root / name, *arguments)
+        (root / name / "expected.json").write_text(json.dumps(expected))
+
+    write("pickles", pickles)
+    write("fold", fold, values.in_a_fold())
+    write("core", fold, values.in_the_core())
+    for name in jobs.ALONE:
+        write(name, begin, name, alone)
+    with contextlib.closing(Cluster(2, seconds=300)) as two:
+        for name in jobs.ON_TWO_RANKS:
+            write(name, begin, name, two)
+
+
+def main(release):
+    warnings.simplefilter("error", fl.LoopWarning)
+    print(f"Writing with the fnloop in {Path(fl.__file__).parent}")
+    with tempfile.TemporaryDirectory() as root:
+        fill(Path(root))
+        with tarfile.open(FIXTURES / f"{release}.tar.xz", "x:xz") as archive:
+            for path in sorted(path for path in Path(root).rglob("*") if path.is_file()):
+                member = tarfile.TarInfo(path.relative_to(root).as_posix())
+                member.size = path.stat().st_size
+                archive.addfile(member, io.BytesIO(path.read_bytes()))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
