@@ -1,12 +1,12 @@
 from . import probes, sinks
 from ._arguments import LoopWarning
-from ._checkpoints.clearml import ClearMLStore
-from ._checkpoints.plans import checkpoint, keep_best
-from ._checkpoints.reading import best_checkpoint, latest_checkpoint, load_checkpoint
-from ._checkpoints.since import since
+from ._checkpoint.plans import checkpoint, keep_best
+from ._checkpoint.reading import best_checkpoint, latest_checkpoint, load_checkpoint
+from ._checkpoint.since import since
+from ._checkpoint.stores.folder import Store
+from ._data.loader import loader
+from ._data.wrappers import epochwise, grouped
 from ._interpreter.handles import Handle
-from ._interpreter.loop import Loop
-from ._interpreter.preview import Forecast, Preview, preview
 from ._interpreter.result import Point, Result
 from ._interpreter.snapshot import Status
 from ._language.clock import Clock, Limits, Tick
@@ -37,29 +37,29 @@ from ._language.schedules import (
     per_epoch,
     where,
 )
+from ._logging.log import log
+from ._loop import Loop
 from ._presets import Trainer, trainer
-from ._shipped.averages import mean, smoothed
-from ._shipped.batches import epochwise, grouped
-from ._shipped.collect import collect
-from ._shipped.derived import derived
-from ._shipped.ema import ema
-from ._shipped.evaluation import eval_mode, evaluate
-from ._shipped.forward import Supervised, on_device, supervised
-from ._shipped.grad_hooks import log_grad_histograms
-from ._shipped.loader import loader
-from ._shipped.log import log
-from ._shipped.lr_finder import find_lr, lr_finder
-from ._shipped.metric_objects import metric
-from ._shipped.profile import Profile, profile
-from ._shipped.progress import progress
-from ._shipped.scheduling import schedule, schedule_value
-from ._shipped.stopping import early_stop, require_finite, time_limit
-from ._shipped.sweep import Sweep
-from ._shipped.throughput import throughput
-from ._shipped.torch_profile import torch_profile
-from ._shipped.updates import train_step
-from ._storage.stores import Store
-from ._support.stateful import Stateful
+from ._preview import Forecast, Preview, preview
+from ._torch.stateful import Stateful
+from ._training.averages import mean, smoothed
+from ._training.collect import collect
+from ._training.derived import derived
+from ._training.ema import ema
+from ._training.evaluation import eval_mode, evaluate
+from ._training.forward import Supervised, on_device, supervised
+from ._training.lr_finder import find_lr, lr_finder
+from ._training.metric_objects import metric
+from ._training.profile import Profile, profile
+from ._training.progress import progress
+from ._training.scheduling import schedule, schedule_value
+from ._training.stopping import early_stop, require_finite, time_limit
+from ._training.sweep import Sweep
+from ._training.throughput import throughput
+from ._training.torch_profile import torch_profile
+from ._training.train_step import train_step
+from .probes._grad_hooks import log_grad_histograms
+from .sinks._clearml_store import ClearMLStore
 
 __all__ = [
     "AfterStep",

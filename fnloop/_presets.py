@@ -13,17 +13,17 @@ from torch.optim import Optimizer
 from fnloop import _arguments as arguments
 from fnloop import _marks as marks
 from fnloop import probes, sinks
-from fnloop._interpreter.loop import Loop
 from fnloop._language.events import Events
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
-from fnloop._shipped.evaluation import evaluate
-from fnloop._shipped.log import log
-from fnloop._shipped.progress import progress
-from fnloop._shipped.updates import TrainStep
-from fnloop._support.reach import trainers_in
+from fnloop._logging.log import log
+from fnloop._loop import Loop
 from fnloop._tables import Table
+from fnloop._torch.find_state import trainers_in
+from fnloop._training.evaluation import evaluate
+from fnloop._training.progress import progress
+from fnloop._training.train_step import TrainStep
 
 B = TypeVar("B")
 O = TypeVar("O")

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader
 
-from fnloop._support import compat
+from fnloop._torch import compat
 
 
 def test_tensors():

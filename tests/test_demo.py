@@ -9,7 +9,6 @@ import sys
 import venv
 from pathlib import Path
 
-import pytest
 from models import curves
 
 ROOT = Path(__file__).parents[1]

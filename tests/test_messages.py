@@ -21,8 +21,8 @@ from torch.optim.swa_utils import AveragedModel
 
 import fnloop as fl
 from fnloop import at, demo, probes, sinks
-from fnloop._storage import stores
-from fnloop.sinks import _pump
+from fnloop._checkpoint.stores import folder as stores
+from fnloop._logging import writer_thread
 
 
 def refused(kind, remedy):
@@ -157,7 +157,7 @@ def test_a_sink_that_opens_no_writer():
 
 
 def test_a_sink_that_is_slow_to_close(monkeypatch):
-    monkeypatch.setattr(_pump, "SECONDS_TO_RECOVER", 0.01)
+    monkeypatch.setattr(writer_thread, "SECONDS_TO_RECOVER", 0.01)
     sink = SlowToClose()
     with warned("slow to close, and does so in the background. If its run stays open, end it"):
         run(1, sinks.connect(sink))

@@ -18,7 +18,7 @@ from fnloop._language.plan import Stage
 
 
 @attrs.define(eq=False)
-class Slot:
+class BoundHandler:
     """One function on one event."""
 
     call: Callable[[Moment], object]
@@ -33,7 +33,7 @@ class Slot:
     """Takes this slot's handler off all its events."""
 
 
-Stages: TypeAlias = tuple[tuple[Slot, ...], ...]
+Stages: TypeAlias = tuple[tuple[BoundHandler, ...], ...]
 
 
 class Tally(NamedTuple):
@@ -78,17 +78,17 @@ class Channel:
         """The slots without a filter."""
         self.gate_due = NEVER
         """Below this count, `steady` is all that fires."""
-        self._slots: dict[Slot, None] = {}
+        self._slots: dict[BoundHandler, None] = {}
         self._gates: list[_Gate] = []
         self._reads = Reads.COUNT
         self._stale = False
 
-    def add(self, slot: Slot) -> None:
+    def add(self, slot: BoundHandler) -> None:
         self._slots[slot] = None
         self._stale = True
         self.wake()
 
-    def remove(self, slot: Slot) -> None:
+    def remove(self, slot: BoundHandler) -> None:
         self._slots.pop(slot, None)
         self._stale = True
         self.wake()
@@ -133,7 +133,7 @@ class Channel:
 
     def _rebuild(self, count: int) -> None:
         self._stale = False
-        by_filter: dict[Filter, list[Slot]] = {}
+        by_filter: dict[Filter, list[BoundHandler]] = {}
         for slot in self._slots:
             by_filter.setdefault(slot.only, []).append(slot)
         self.steady = _staged(by_filter.pop(always, ()))
@@ -165,6 +165,6 @@ class Channel:
         return Tick(count, now, previous, count - self.epoch_base)
 
 
-def _staged(slots: Iterable[Slot]) -> Stages:
+def _staged(slots: Iterable[BoundHandler]) -> Stages:
     ordered = sorted(slots, key=attrgetter("order"))
     return tuple(tuple(stage) for _, stage in groupby(ordered, lambda slot: slot.order[0]))

@@ -7,14 +7,14 @@ from functools import partial
 from typing import Final, cast
 
 from fnloop import _arguments as arguments
-from fnloop._interpreter.channel import Channel, Slot, Stages
+from fnloop._checkpoint.specs import CheckpointSpec, Save
+from fnloop._interpreter.bus import EventBus
+from fnloop._interpreter.channel import BoundHandler, Channel, Stages
+from fnloop._interpreter.clock import RunClock
 from fnloop._interpreter.errors import Guarded, note, note_second
 from fnloop._interpreter.folding import CHANGED
-from fnloop._interpreter.keeping.specs import Keeper, Save
-from fnloop._interpreter.observing import Observing
-from fnloop._interpreter.odometer import Odometer
-from fnloop._interpreter.roster import Roster
-from fnloop._interpreter.switchboard import Switchboard
+from fnloop._interpreter.plans import ActivePlans
+from fnloop._interpreter.timing import Observing
 from fnloop._language.commands import Command, Detach, Emit, EndEpoch, Publish, Stop, Suspend
 from fnloop._language.events import Events, Trigger
 from fnloop._language.moments import BeforeStep, Failure, Moment
@@ -26,7 +26,7 @@ _COMMANDS: Final = typing.get_args(Command)
 
 
 class Dispatcher:
-    def __init__(self, odometer: Odometer, switchboard: Switchboard, roster: Roster) -> None:
+    def __init__(self, odometer: RunClock, switchboard: EventBus, roster: ActivePlans) -> None:
         self._odometer = odometer
         self._board = odometer.board
         self._switchboard = switchboard
@@ -37,7 +37,7 @@ class Dispatcher:
         self.observing = Observing(odometer, roster.observers)
         self.ending: Stop | Suspend | None = None
         self.epoch_ending = False
-        self.saves: dict[Keeper, float] = {}
+        self.saves: dict[CheckpointSpec, float] = {}
 
     def announce(self, event: Trigger[Moment]) -> None:
         """Fire a built-in event other than an iteration's."""
@@ -141,7 +141,7 @@ class Dispatcher:
         finally:
             self._switchboard.depth = 0
 
-    def _obey(self, slot: Slot, reply: object, moment: Moment) -> Moment:
+    def _obey(self, slot: BoundHandler, reply: object, moment: Moment) -> Moment:
         for command in reply if isinstance(reply, tuple) else (reply,):
             self._carry_out(slot.detach, command)
         return self._renewed(moment)
@@ -175,5 +175,5 @@ class Dispatcher:
         ledger = self._board.ledger
         return moment if moment._ledger is ledger else moment._showing(ledger)
 
-    def _culprit(self, slot: Slot, moment: Moment) -> str:
+    def _culprit(self, slot: BoundHandler, moment: Moment) -> str:
         return f"the handler {slot.label}, on {moment.event!r}, at {self._odometer.place()}"

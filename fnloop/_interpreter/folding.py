@@ -3,11 +3,11 @@
 import copy
 from typing import Final, Never, cast
 
-from fnloop._interpreter.board import Board
-from fnloop._interpreter.switchboard import Switchboard
-from fnloop._language.ledger import Folded
+from fnloop._interpreter.bus import EventBus
+from fnloop._interpreter.state import RunState
 from fnloop._language.moments import BeforeStep, Moment
 from fnloop._language.plan import Fold
+from fnloop._language.state_view import Folded
 
 CHANGED: Final = object()
 """The reply that has the moment renewed for the handlers that follow."""
@@ -17,8 +17,8 @@ class Folding:
     def __init__(
         self,
         spec: Fold[object, Never, Never],
-        board: Board,
-        switchboard: Switchboard,
+        board: RunState,
+        switchboard: EventBus,
         saved: Folded | None,
     ) -> None:
         self._spec = spec
@@ -56,5 +56,5 @@ class Folding:
         self._board.put(self._spec, (state, running))
 
 
-def fold_states(board: Board) -> dict[str, Folded]:
+def fold_states(board: RunState) -> dict[str, Folded]:
     return {k.name: cast("Folded", v) for k, v in board.live.items() if isinstance(k, Fold)}

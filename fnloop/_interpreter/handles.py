@@ -11,9 +11,9 @@ from typing import Self
 
 import attrs
 
-from fnloop._interpreter.checks.metrics import refuse_misspelt
-from fnloop._interpreter.job import Job, reads_samples, uncounted
-from fnloop._interpreter.roster import Roster
+from fnloop._checks.metrics import refuse_misspelt
+from fnloop._interpreter.config import RunConfig, reads_samples, uncounted
+from fnloop._interpreter.plans import ActivePlans
 from fnloop._language.names import Claim, Claims
 from fnloop._language.plan import Alone, AnyPlan, active
 
@@ -61,7 +61,7 @@ class Attachments:
         self._claims = Claims()
         self._claims.add(own_plan)
         self._open: dict[int, tuple[AnyPlan, list[tuple[Claim, AnyPlan]]]] = {}
-        self._roster: Roster | None = None
+        self._roster: ActivePlans | None = None
         self._reference = weakref.ref(self)
         hash(self._reference)  # A dead reference has a hash only if it had one while alive.
 
@@ -98,7 +98,7 @@ class Attachments:
         if close_now is not None:
             close_now.close()  # Outside the lock: a scope may wait for a thread that attaches.
 
-    def serve(self, roster: Roster, job: Job) -> Callable[[], None]:
+    def serve(self, roster: ActivePlans, job: RunConfig) -> Callable[[], None]:
         """Keep one run's roster up to date, until the result is called."""
         with self._lock:
             if self._roster is not None:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any, cast
 
-from fnloop._language.ledger import Ledger, flattened
 from fnloop._language.moments import Readings
 from fnloop._language.plan import Fold
-from fnloop._support.scalars import Leaf, Numbers, Whole, leaves
+from fnloop._language.state_view import StateView, flattened
+from fnloop._torch.scalars import Leaf, Numbers, Whole, leaves
 
 
 class Reader:
@@ -16,16 +16,16 @@ class Reader:
     __slots__ = ("_all", "_all_of", "_running", "_running_of")
 
     def __init__(self) -> None:
-        self._running_of: Ledger | None = None
-        self._all_of: Ledger | None = None
+        self._running_of: StateView | None = None
+        self._all_of: StateView | None = None
 
-    def running(self, ledger: Ledger) -> Mapping[str, float]:
+    def running(self, ledger: StateView) -> Mapping[str, float]:
         """Kept apart from `readings`, as a log may ask on every iteration."""
         if ledger is not self._running_of:
             self._running_of, self._running = ledger, _running(ledger)
         return self._running[0]
 
-    def readings(self, ledger: Ledger) -> Readings:
+    def readings(self, ledger: StateView) -> Readings:
         if ledger is not self._all_of:
             self.running(ledger)
             self._all_of, self._all = ledger, _readings(ledger, self._running[1])
@@ -40,7 +40,7 @@ def running_in(ledger: dict[object, object]) -> dict[str, Leaf]:
     return _running(ledger)[1]
 
 
-def _running(ledger: Ledger) -> tuple[Mapping[str, float], dict[str, Leaf]]:
+def _running(ledger: StateView) -> tuple[Mapping[str, float], dict[str, Leaf]]:
     """The running numbers, and all running values."""
     values: dict[str, Any] = {}
     states: dict[object, Any] = flattened(ledger)
@@ -56,7 +56,7 @@ def _running(ledger: Ledger) -> tuple[Mapping[str, float], dict[str, Leaf]]:
     return Numbers(values, on_the_host=True) if plain else _numbers(values), values
 
 
-def _readings(ledger: Ledger, running: dict[str, Leaf]) -> Readings:
+def _readings(ledger: StateView, running: dict[str, Leaf]) -> Readings:
     final = {key: value for key, value in flattened(ledger).items() if isinstance(key, str)}
     latest = cast("dict[str, Leaf]", final) | running
     whole = {name: leaf.value for name, leaf in latest.items() if isinstance(leaf, Whole)}

@@ -10,12 +10,12 @@ from fnloop import _arguments as arguments
 from fnloop._arguments import Mode
 from fnloop._interpreter.readings import readings_of
 from fnloop._interpreter.snapshot import Snapshot, Status
-from fnloop._language import ledger as ledgers
+from fnloop._language import state_view as ledgers
 from fnloop._language.clock import Clock
 from fnloop._language.moments import Readings
 from fnloop._language.plan import Fold, Resource
 from fnloop._language.ranking import is_better
-from fnloop._support.scalars import fetch
+from fnloop._torch.scalars import fetch
 
 T = TypeVar("T")
 

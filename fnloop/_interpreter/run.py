@@ -5,45 +5,46 @@ from contextlib import ExitStack
 import torch
 
 from fnloop import _arguments as arguments
-from fnloop._interpreter.board import Board
-from fnloop._interpreter.checks import metrics, triggers
+from fnloop._checkpoint.manager import Access, CheckpointManager
+from fnloop._checks import metrics, triggers
+from fnloop._data import sources
+from fnloop._data.cursor import DataCursor
+from fnloop._data.sharing import share
+from fnloop._distributed.coordinator import Decision, RankCoordinator
+from fnloop._interpreter.bus import EventBus
+from fnloop._interpreter.clock import RunClock
+from fnloop._interpreter.config import RunConfig, limit_reached
 from fnloop._interpreter.dispatch import Dispatcher
-from fnloop._interpreter.feed import Feed
 from fnloop._interpreter.handles import Attachments
-from fnloop._interpreter.job import Job, limit_reached
-from fnloop._interpreter.keeping.custody import Access, Custody
-from fnloop._interpreter.odometer import Odometer
+from fnloop._interpreter.plans import ActivePlans
 from fnloop._interpreter.readings import Reader
 from fnloop._interpreter.result import Result
-from fnloop._interpreter.roster import Roster
 from fnloop._interpreter.scopes import Scopes
-from fnloop._interpreter.sharing import share
 from fnloop._interpreter.snapshot import Ending, Phase, Snapshot, Status
+from fnloop._interpreter.state import RunState
 from fnloop._interpreter.stepping import Stepper
-from fnloop._interpreter.switchboard import Switchboard
-from fnloop._interpreter.team import Team, Verdict
 from fnloop._language.commands import Stop
 from fnloop._language.events import Events
-from fnloop._language.moments import Setting
-from fnloop._support import ranks, sources
-from fnloop._support.randomness import RandomState
+from fnloop._language.moments import RunInfo
+from fnloop._torch import ranks
+from fnloop._torch.randomness import RandomState
 
 
 class Run:
-    def __init__(self, job: Job, custody: Custody) -> None:
+    def __init__(self, job: RunConfig, custody: CheckpointManager) -> None:
         start = job.start
         self._job = job
         self._custody = custody
         self._phase = start.phase
         self._scopes = Scopes(job.parent, start.scopes)
-        self._board = Board(start.finals, start.history)
-        self._odometer = Odometer(_setting(job, self._scopes), self._board, job.timer, start.clock)
-        self._switchboard = Switchboard(self._odometer, start.tallies)
-        self._roster = Roster(self._odometer, self._switchboard, self._scopes, start)
+        self._board = RunState(start.finals, start.history)
+        self._odometer = RunClock(_setting(job, self._scopes), self._board, job.timer, start.clock)
+        self._switchboard = EventBus(self._odometer, start.tallies)
+        self._roster = ActivePlans(self._odometer, self._switchboard, self._scopes, start)
         self._dispatcher = Dispatcher(self._odometer, self._switchboard, self._roster)
         self._dispatcher.ending = None if start.stopping is None else Stop(start.stopping)
-        self._feed = Feed(job.data, job.epoch_length, self._odometer, start.position)
-        self._team = Team(job, self._odometer, self._switchboard)
+        self._feed = DataCursor(job.data, job.epoch_length, self._odometer, start.position)
+        self._team = RankCoordinator(job, self._odometer, self._switchboard)
         self._stepper = Stepper(
             job, self._odometer, self._switchboard, self._dispatcher, self._feed, self._team
         )
@@ -102,7 +103,7 @@ class Run:
         custody, saves = self._custody, self._dispatcher.saves
         end, signal, due = self._end(), custody.signal, custody.due(saves)
         if self._team.size > 1:
-            own = Verdict(end, self._phase, signal, due)
+            own = Decision(end, self._phase, signal, due)
             end, self._phase, signal, due = self._team.agree(own, busy=bool(self._roster.inbox))
         if end and end.status is Status.STOPPED:
             self._dispatcher.ending = Stop(end.reason)
@@ -174,9 +175,9 @@ class Run:
         )
 
 
-def _setting(job: Job, scopes: Scopes) -> Setting:
+def _setting(job: RunConfig, scopes: Scopes) -> RunInfo:
     (rank, world_size), reader = ranks.world(), Reader()
-    return Setting(
+    return RunInfo(
         limits=job.limits,
         rank=rank,
         world_size=world_size,

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import attrs
 
-from fnloop._interpreter.board import Entry
+from fnloop._data.cursor import Position
 from fnloop._interpreter.channel import Tally
-from fnloop._interpreter.feed import Position
+from fnloop._interpreter.state import Entry
 from fnloop._language.clock import Clock
 from fnloop._language.events import Trigger
-from fnloop._language.ledger import Folded
 from fnloop._language.moments import Moment
-from fnloop._support.randomness import RandomState
+from fnloop._language.state_view import Folded
+from fnloop._torch.randomness import RandomState
 
 
 class Status(enum.Enum):

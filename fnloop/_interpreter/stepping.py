@@ -4,29 +4,29 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import islice
 
+from fnloop._checkpoint.signals import Watch
+from fnloop._data import sources
+from fnloop._data.cursor import DataCursor
+from fnloop._distributed.coordinator import RankCoordinator
+from fnloop._interpreter.bus import EventBus
+from fnloop._interpreter.clock import RunClock
+from fnloop._interpreter.config import RunConfig, limit_reached
 from fnloop._interpreter.dispatch import Dispatcher
 from fnloop._interpreter.errors import note
-from fnloop._interpreter.feed import Feed
-from fnloop._interpreter.job import Job, limit_reached
-from fnloop._interpreter.odometer import Odometer
 from fnloop._interpreter.snapshot import Phase
-from fnloop._interpreter.switchboard import Switchboard
-from fnloop._interpreter.team import Team
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, BeforeStep
-from fnloop._support import sources
-from fnloop._support.signals import Watch
 
 
 class Stepper:
     def __init__(
         self,
-        job: Job,
-        odometer: Odometer,
-        switchboard: Switchboard,
+        job: RunConfig,
+        odometer: RunClock,
+        switchboard: EventBus,
         dispatcher: Dispatcher,
-        feed: Feed,
-        team: Team,
+        feed: DataCursor,
+        team: RankCoordinator,
     ) -> None:
         self._job = job
         self._odometer = odometer

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Never, Self, Support
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._language import ledger as ledgers
+from fnloop._language import state_view as ledgers
 from fnloop._language.clock import Clock, Limits
 from fnloop._language.groups import Group
-from fnloop._language.ledger import Ledger
+from fnloop._language.state_view import StateView
 
 if TYPE_CHECKING:
     from fnloop._language.events import Trigger
@@ -31,7 +31,7 @@ class Readings(NamedTuple):
 
 
 @attrs.frozen(eq=False)
-class Setting:
+class RunInfo:
     """What stays the same for a whole run."""
 
     limits: Limits
@@ -41,8 +41,8 @@ class Setting:
     step: object
     data: object
     size_of: Callable[[object], int]
-    read: Callable[[Ledger], Readings]
-    read_running: Callable[[Ledger], Mapping[str, float]]
+    read: Callable[[StateView], Readings]
+    read_running: Callable[[StateView], Mapping[str, float]]
     gather: Callable[[Any], list[Any]]
     scopes: object
     """The run's open scopes, through which an inner run shares the keyed ones."""
@@ -51,7 +51,7 @@ class Setting:
 class Frame(NamedTuple):
     """What stays the same for an epoch, kept apart so that a moment is cheap to build."""
 
-    setting: Setting
+    setting: RunInfo
     epoch: int
     epoch_base: int
     epoch_length: int | None
@@ -69,7 +69,7 @@ class Moment:
         iteration: int,
         seconds: float,
         samples: int | None,
-        ledger: Ledger,
+        ledger: StateView,
         detail: tuple[object, ...],
     ) -> None:
         self._event = event
@@ -80,7 +80,7 @@ class Moment:
         self._ledger = ledger
         self._detail: tuple[Any, ...] = detail
 
-    def _showing(self, ledger: Ledger) -> Self:
+    def _showing(self, ledger: StateView) -> Self:
         return type(self)(
             self._event,
             self._frame,

@@ -1,6 +1,6 @@
 """Probes say what `fl.log` measures. Every probe works with every sink."""
 
-from fnloop._shipped.records import (
+from fnloop._logging.records import (
     Histogram,
     Image,
     Notice,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fnloop import _arguments as arguments
-from fnloop._shipped.records import Histogram, Record, Scalar
+from fnloop._logging.records import Histogram, Record, Scalar
 from fnloop.probes._selection import computable, entire
 
 _MOST_BINS: Final = 512

@@ -12,7 +12,7 @@ import torch
 
 from fnloop import _arguments as arguments
 from fnloop._language.moments import Moment
-from fnloop._shipped.records import Parameter, Probe
+from fnloop._logging.records import Parameter, Probe
 from fnloop.probes._values import members
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fnloop import _arguments as arguments
 from fnloop._language.moments import Moment
-from fnloop._shipped.records import Image, Notice, Record, Text
+from fnloop._logging.records import Image, Notice, Record, Text
 from fnloop.probes._binning import checked_bins, histograms
 from fnloop.probes._selection import entire
 from fnloop.probes._values import OutputProbe

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from fnloop import _arguments as arguments
 from fnloop._language.moments import Moment
-from fnloop._shipped.records import Notice, Probe, Record, Scalar
-from fnloop._support import compat
-from fnloop._support.ranks import is_sharded
-from fnloop._support.scalars import Number, Pending, fetch, widened
+from fnloop._logging.records import Notice, Probe, Record, Scalar
+from fnloop._torch import compat
+from fnloop._torch.ranks import is_sharded
+from fnloop._torch.scalars import Number, Pending, fetch, widened
 from fnloop.probes._binning import checked_bins, histograms
 from fnloop.probes._selection import Select, Selection, computable, entire, is_idle
 

@@ -8,7 +8,7 @@ import attrs
 
 from fnloop import _arguments as arguments
 from fnloop._language.moments import Moment
-from fnloop._shipped.records import Notice, Probe, Record, scalar_from
+from fnloop._logging.records import Notice, Probe, Record, scalar_from
 from fnloop.probes._values import records_of
 
 

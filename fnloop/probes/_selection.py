@@ -9,8 +9,8 @@ from torch.nn.parameter import is_lazy
 
 from fnloop import _arguments as arguments
 from fnloop._language.moments import Moment
-from fnloop._support import compat
-from fnloop._support.ranks import is_sharded
+from fnloop._torch import compat
+from fnloop._torch.ranks import is_sharded
 
 Select: TypeAlias = str | Iterable[str] | Callable[[str, nn.Parameter], bool]
 """Prefixes of parameters' dotted names, or a predicate of name and parameter."""

@@ -11,9 +11,9 @@ from fnloop._language.clock import Clock
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.names import is_under
 from fnloop._language.plan import Fold
-from fnloop._shipped.records import Notice, Probe, Record, Scalar, Text, scalar_from
-from fnloop._support.nested import field_names
-from fnloop._support.scalars import Whole, fetch, leaves
+from fnloop._logging.records import Notice, Probe, Record, Scalar, Text, scalar_from
+from fnloop._torch.nested import field_names
+from fnloop._torch.scalars import Whole, fetch, leaves
 
 O = TypeVar("O")
 S = TypeVar("S")

@@ -1,11 +1,10 @@
 from ._clearml import ClearML
-from ._connection import Connection, connect
 from ._console import Console
 from ._json_lines import JsonLines
 from ._memory import Memory
 from ._mlflow import MLflow
 from ._polyaxon import Polyaxon
-from ._protocol import Context, Entry, Outcome, Sink, Writer
+from ._protocol import Connection, Context, Entry, Outcome, Sink, Writer, connect
 from ._tensorboard import TensorBoard
 from ._visdom import Visdom
 from ._wandb import WandB

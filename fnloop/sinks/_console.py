@@ -7,8 +7,8 @@ from typing import TextIO
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._shipped.records import Histogram, Image, Parameter, Record, Scalar, Text
-from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
+from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop._logging.sink import Context, Entry, Outcome, Writer
 
 
 @attrs.frozen

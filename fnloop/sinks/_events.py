@@ -8,7 +8,7 @@ import re
 import struct
 from collections.abc import Iterable
 
-from fnloop._shipped.records import Histogram, Image
+from fnloop._logging.records import Histogram, Image
 from fnloop.sinks._files import png
 
 pack_float = struct.Struct("<f").pack

@@ -10,9 +10,9 @@ from typing import BinaryIO, Final
 
 import attrs
 
-from fnloop._shipped.records import Image, Parameter, Record, Scalar
+from fnloop._logging.records import Image, Parameter, Record, Scalar
+from fnloop._logging.sink import Context, Entry, Outcome, Writer
 from fnloop.sinks._files import Appender, absolute, png
-from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
 from fnloop.sinks._trackers import digest, path_parts
 
 _SIGNATURE: Final = 100

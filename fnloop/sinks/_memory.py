@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import attrs
 
-from fnloop._shipped.records import Record, Scalar
-from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
+from fnloop._logging.records import Record, Scalar
+from fnloop._logging.sink import Context, Entry, Outcome, Writer
 
 
 @attrs.frozen(eq=False)

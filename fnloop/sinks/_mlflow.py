@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Final
 
 import attrs
 
-from fnloop._shipped.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop._logging.sink import Context, Entry, Outcome, Writer
 from fnloop.sinks import _trackers as trackers
-from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
 from fnloop.sinks._trackers import Call, Calls, Options
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Final
 
 import attrs
 
-from fnloop._shipped.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop._logging.sink import Context, Entry, Outcome, Writer
 from fnloop.sinks import _events as events
 from fnloop.sinks._files import Appender, absolute
 from fnloop.sinks._own_points import OwnPoints
-from fnloop.sinks._protocol import Context, Entry, Outcome, Writer
 from fnloop.sinks._trackers import Options, alone, assign, listing, path_parts
 
 if TYPE_CHECKING:

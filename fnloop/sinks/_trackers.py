@@ -16,8 +16,8 @@ from typing import Final, TypeAlias, TypeVar
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._shipped.records import Parameter, Record
-from fnloop.sinks._protocol import Context, Entry
+from fnloop._logging.records import Parameter, Record
+from fnloop._logging.sink import Context, Entry
 
 T = TypeVar("T")
 

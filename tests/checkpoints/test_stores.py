@@ -12,7 +12,7 @@ from models import assert_identical, batches, forward_of, linear, scripted
 
 import fnloop as fl
 from fnloop import Events, at
-from fnloop._storage import remote
+from fnloop._checkpoint.stores import remote
 
 MEMORY = fsspec.filesystem("memory")
 KEPT = ["best-max-score=3-iteration-00000004.pt", "iteration-00000004.pt", "iteration-00000006.pt"]

@@ -6,7 +6,7 @@ import pytest
 
 import fnloop as fl
 from fnloop import Events, probes, sinks
-from fnloop.sinks import _pump
+from fnloop._logging import writer_thread
 
 STEP = Events.ITERATION_COMPLETED
 REMEDY = "Check that the tracker answers and accepts them, or log less often."
@@ -79,7 +79,7 @@ def test_records_arrive_without_being_asked_for():
 
 
 def test_a_full_queue_drops_and_counts(monkeypatch):
-    monkeypatch.setattr(_pump, "CAPACITY", 10)
+    monkeypatch.setattr(writer_thread, "CAPACITY", 10)
     release = threading.Event()
     tracker = Tracker(lambda entries: release.wait())
     log = fl.log(STEP, tracker, probes.output(lambda out: out))
@@ -93,7 +93,7 @@ def test_a_tracker_that_never_returns_is_given_up_and_the_run_still_ended(monkey
     def check(entries):
         raise ConnectionError("gone")
 
-    monkeypatch.setattr(_pump, "SECONDS_TO_RECOVER", 0.01)
+    monkeypatch.setattr(writer_thread, "SECONDS_TO_RECOVER", 0.01)
     tracker = Tracker(check)
     with pytest.warns(fl.LoopWarning) as caught:
         run(tracker, flush=True)
@@ -102,8 +102,8 @@ def test_a_tracker_that_never_returns_is_given_up_and_the_run_still_ended(monkey
 
 
 def test_a_tracker_that_hangs_holds_up_neither_a_flush_nor_the_end(monkeypatch):
-    monkeypatch.setattr(_pump, "SECONDS_TO_RECOVER", 0.01)
-    monkeypatch.setattr(_pump, "SECONDS_TO_FLUSH", 0.01)
+    monkeypatch.setattr(writer_thread, "SECONDS_TO_RECOVER", 0.01)
+    monkeypatch.setattr(writer_thread, "SECONDS_TO_FLUSH", 0.01)
     release = threading.Event()
     with pytest.warns(fl.LoopWarning, match="dropped 8 of 8"):
         run(Tracker(lambda entries: release.wait()), flush=True)

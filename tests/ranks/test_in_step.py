@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 
 import fnloop as fl
 from fnloop import Events, at, every, probes, sinks
-from fnloop._support import ranks
+from fnloop._torch import ranks
 from fnloop.testing import FakeTimer
 
 EACH = Events.ITERATION_COMPLETED

@@ -21,7 +21,7 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import fnloop as fl
 from fnloop import Events, at
-from fnloop._storage.stores import Folder
+from fnloop._checkpoint.stores.folder import Folder
 
 EACH = Events.ITERATION_COMPLETED
 

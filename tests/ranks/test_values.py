@@ -20,7 +20,7 @@ from torchmetrics.classification import (
 
 import fnloop as fl
 from fnloop import Events, probes, sinks
-from fnloop._support import ranks
+from fnloop._torch import ranks
 
 
 def pair(out):

@@ -21,9 +21,9 @@ from trackers.common import HALVES, at_step, curve, logging, pixels, python, tra
 
 import fnloop as fl
 from fnloop import Events, probes, sinks, testing
+from fnloop._logging import writer_thread as pump
 from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
 from fnloop.sinks import _polyaxon_uploads as uploads
-from fnloop.sinks import _pump as pump
 
 QUIET = dict.fromkeys(("track_code", "track_env", "track_logs", "collect_resources"), False)
 OUTCOMES = {"succeeded": "finished", "failed": "failed", "stopped": "interrupted"}

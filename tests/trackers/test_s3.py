@@ -15,12 +15,12 @@ from trackers.services import Server
 from trackers.stored import BEST, job, latest, suspend_at, weights_in
 
 import fnloop as fl
-from fnloop._storage import remote
+from fnloop._checkpoint.stores import remote
 
 HOLDER = """
 import sys
 import fnloop as fl
-from fnloop._storage import remote
+from fnloop._checkpoint.stores import remote
 from trackers.common import at_step
 from trackers.stored import job
 

@@ -1,0 +1,1 @@
+"""Saving and resuming. Start at `plans.py`, then read `manager.py`."""

@@ -1,0 +1,116 @@
+"""Sharded tensors, in a `torch.distributed.checkpoint` folder beside the file that names it."""
+
+import pickle
+import shutil
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Final, TypedDict, cast
+
+import torch
+from torch import Tensor
+
+from fnloop._checkpoint.stores.folder import sync_folder
+from fnloop._torch import compat, ranks
+
+SUFFIX: Final = ".shards-"
+
+
+class Manifest(TypedDict):
+    folder: str
+    checksums: dict[str, int]
+
+
+def begin_saving(tensors: dict[str, Tensor], folder: Path) -> Callable[[], Manifest]:
+    """Copy this rank's shards. The result writes them, and waits until every rank has."""
+    from torch.distributed.checkpoint.filesystem import FileSystemWriter
+    from torch.distributed.checkpoint.state_dict_saver import save
+
+    group = ranks.group("writing")
+    copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
+    rank = torch.distributed.get_rank()
+
+    def finish() -> Manifest:
+        try:
+            writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
+            save(copies, storage_writer=writer, process_group=group)
+        except Exception:
+            raise
+        except BaseException as error:  # torch's CheckpointException is not an Exception.
+            raise OSError(
+                f"The shards could not be written to {folder}. Check that every rank can write "
+                f"there, and that it has room. torch says: {error}"
+            ) from error
+        sync_folder(folder)
+        mine = [*folder.glob(f"__{rank}_*"), *([folder / ".metadata"] if rank == 0 else [])]
+        sums = ranks.gather_on(group, {path.name: _checksum(path) for path in mine})
+        return {"folder": folder.name, "checksums": {k: v for s in sums for k, v in s.items()}}
+
+    return finish
+
+
+def first_damaged(file: Path, manifest: Manifest) -> Path | None:
+    for name, expected in manifest["checksums"].items():
+        path = _folder(file, manifest) / Path(name).name
+        if not path.is_file() or _checksum(path) != expected:
+            return path
+    return None
+
+
+def load(file: Path, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
+    """Fill the tensors, however they are sharded now."""
+    from torch.distributed.checkpoint.filesystem import FileSystemReader
+    from torch.distributed.checkpoint.metadata import Metadata
+
+    folder = _folder(file, manifest)
+    with (folder / ".metadata").open("rb") as index:
+        metadata = cast("Metadata", _IndexUnpickler(index).load())
+
+    class Reader(FileSystemReader):
+        def read_metadata(self, *arguments: object, **keywords: object) -> Metadata:
+            return metadata
+
+    # Each rank reads just what it needs, so none has to wait for another.
+    compat.load_shards_alone(dict(tensors), Reader(folder))
+
+
+def remove(folder: Path, prefix: str, *, but: Iterable[str] = ()) -> None:
+    """Delete the folders of shards whose names begin so, unless they begin with one of `but`."""
+    spared = tuple(but)
+    for path in folder.iterdir():
+        stem, _, token = path.name.rpartition(SUFFIX)
+        ours = stem.endswith(".pt") and len(token) == 8 and path.name.startswith(prefix)
+        if ours and not path.name.startswith(spared):
+            shutil.rmtree(path)
+
+
+def _folder(file: Path, manifest: Manifest) -> Path:
+    return file.parent / Path(manifest["folder"]).name
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """torch unpickles its index without limits. This admits only what an index consists of."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        if name in _INDEX_PARTS.get(module, ()):
+            return super().find_class(module, name)
+        raise ValueError(
+            f"The shards' index names {module}.{name}, which is unsafe. Use another checkpoint."
+        )
+
+
+_INDEX_PARTS: Final = {
+    "pathlib": {"PosixPath", "WindowsPath"},
+    "pathlib._local": {"PosixPath", "WindowsPath"},
+    **compat.SHARD_INDEX_NAMES,
+}

@@ -1,0 +1,150 @@
+"""A snapshot as the checkpoint format has it. Changing this changes the format."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import attrs
+import torch
+
+from fnloop import _arguments as arguments
+from fnloop._checkpoint import devices
+from fnloop._checkpoint.format import codec
+from fnloop._data.cursor import Bookmark, Position
+from fnloop._interpreter.channel import Tally
+from fnloop._interpreter.snapshot import Phase, Snapshot
+from fnloop._interpreter.state import Entry
+from fnloop._language.clock import Clock
+from fnloop._language.events import (
+    BuiltIn,
+    Event,
+    Events,
+    Improvement,
+    Publication,
+    Trigger,
+)
+from fnloop._language.moments import Moment
+from fnloop._torch.randomness import RandomState
+from fnloop._torch.scalars import Number, Whole, fetch
+
+
+def encoded(snapshot: Snapshot) -> tuple[Any, codec.Note]:
+    position = snapshot.position
+    fetch([*snapshot.finals.values(), *(e.value for h in snapshot.history.values() for e in h)])
+    finals = snapshot.finals.items()
+    record = {
+        "identity": snapshot.identity,
+        "clock": snapshot.clock._asdict(),
+        "phase": snapshot.phase.name,
+        "stopping": snapshot.stopping and str(snapshot.stopping),
+        "random": _random(snapshot.random),
+        "data": {
+            "pass": position.number,
+            "first_iteration": position.first_iteration,
+            "random": _random(position.random),
+            "made_with": _random(position.made_with),
+            "first_batch": position.first_batch,
+            "finished": position.finished,
+            "ended": position.ended,
+            "one_shot": position.one_shot is not None,
+            "bookmark": position.bookmark and position.bookmark._asdict(),
+        },
+        "events": [
+            (_spelling(event), tally.occurrences, tally.epoch_base, tally.previous._asdict())
+            for event, tally in snapshot.tallies.items()
+        ],
+        "folds": dict(snapshot.folds),
+        "scopes": dict(snapshot.scopes),
+        "detached": sorted(snapshot.detached),
+        "metrics": {name: float(value) for name, value in finals if isinstance(value, Number)},
+        "results": {
+            name: value.value
+            for name, value in finals
+            if isinstance(value, Whole) and _is_savable(name, value.value)
+        },
+        "history": {
+            name: torch.tensor(
+                [(float(v), *when) for v, *when in entries], dtype=torch.float64, device="cpu"
+            )
+            for name, entries in snapshot.history.items()
+        },
+    }
+    return codec.encode(record, ("run",))
+
+
+def decoded(data: Any, note: codec.Note, known: Iterable[type], moves: devices.Moves) -> Snapshot:
+    record = codec.decode(data, note, known=known, device=moves.target)
+    random = _random_from(record["random"])
+    place = record["data"]
+    return Snapshot(
+        identity=record["identity"],
+        clock=Clock(**record["clock"]),
+        phase=Phase[record["phase"]],
+        stopping=record["stopping"],
+        random=random and random.moved(moves.known),
+        position=Position(
+            number=place["pass"],
+            first_iteration=place["first_iteration"],
+            random=_random_from(place["random"]),
+            made_with=_random_from(place["made_with"]),
+            first_batch=place["first_batch"],
+            finished=place["finished"],
+            ended=place["ended"],
+            one_shot=object() if place["one_shot"] else None,
+            bookmark=place["bookmark"] and Bookmark(**place["bookmark"]),
+        ),
+        tallies={
+            _event(*spelling): Tally(occurrences, base, Clock(**previous))
+            for spelling, occurrences, base, previous in record["events"]
+        },
+        folds=record["folds"],
+        scopes=record["scopes"],
+        detached=frozenset(record["detached"]),
+        finals=record["metrics"] | {name: Whole(v) for name, v in record["results"].items()},
+        history={
+            name: tuple(Entry(value, int(i), int(epoch)) for value, i, epoch in points.tolist())
+            for name, points in record["history"].items()
+        },
+    )
+
+
+def _is_savable(name: str, result: object) -> bool:
+    """A result is no state: the run goes on the same without it."""
+    try:
+        codec.encode(result, (name,), lambda tensor, path: None)
+    except codec.UnsavableError:
+        arguments.warn(
+            f"The result {name!r} is a {type(result).__name__}, which checkpoints leave out. "
+            "For a resumed run to have it, publish plain data."
+        )
+        return False
+    return True
+
+
+def _random(state: RandomState | None) -> dict[str, object] | None:
+    return None if state is None else attrs.asdict(state, recurse=False)
+
+
+def _random_from(fields: dict[str, Any] | None) -> RandomState | None:
+    return None if fields is None else RandomState(**fields)
+
+
+def _spelling(event: Trigger[Moment]) -> tuple[str | None, ...]:
+    match event:
+        case BuiltIn(name):
+            return "built-in", name
+        case Event(name):
+            return "own", name
+        case Publication(metric):
+            return "published", metric
+        case Improvement(metric, mode):
+            return "improved", metric, mode
+    raise AssertionError(event)
+
+
+def _event(kind: str, *details: Any) -> Trigger[Moment]:
+    if kind == "built-in":
+        built_in: Trigger[Moment] = vars(Events)[details[0]]
+        return built_in
+    if kind == "own":
+        return Event(*details)
+    return Publication(*details) if kind == "published" else Improvement(*details)

@@ -1,0 +1,242 @@
+"""The user's objects: their state under plain keys, and loading it back."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from fnloop import _arguments as arguments
+from fnloop._checkpoint import devices
+from fnloop._checkpoint.format import codec, shards
+from fnloop._checkpoint.format.files import RESERVED, File
+from fnloop._torch import compat
+from fnloop._torch.ranks import is_sharded
+from fnloop._torch.stateful import Stateful, parameters_of, require_stateful
+
+
+def named(state: Mapping[str, object], example: str) -> dict[str, Stateful]:
+    arguments.instance(state, Mapping, "The state", "a dict of named objects", example)
+    for key, value in state.items():
+        require_stateful(value, f"state[{arguments.text(key, 'A key of the state', example)!r}]")
+    if RESERVED in state:
+        raise ValueError(f"The key {RESERVED!r} is reserved. Give that object another.")
+    return cast("dict[str, Stateful]", dict(state))
+
+
+def state_of(held: Stateful) -> object:
+    """Its `state_dict`, without the prefixes of DDP and `torch.compile`."""
+    state = held.state_dict()
+    if not isinstance(held, nn.Module) or not isinstance(state, dict):
+        return state
+    wrappers = _wrappers(held)
+    bare = OrderedDict((_bare(key, wrappers), value) for key, value in state.items())
+    versions = (compat.module_versions(state) or {}).items()
+    compat.set_module_versions(bare, {_bare(key, wrappers): value for key, value in versions})
+    return bare
+
+
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """Those that are not sharded, under their keys in the file."""
+    wrappers = _wrappers(model)
+    return {
+        _bare(key, wrappers): each for key, each in model.named_buffers() if not is_sharded(each)
+    }
+
+
+def with_states(file: File, states: Mapping[str, tuple[object, codec.Note]]) -> File:
+    """The file, with one rank's own states in place of rank 0's."""
+    contents = {**file.contents, **{key: state for key, (state, _) in states.items()}}
+    notes = {**file.ours["notes"], **{key: note for key, (_, note) in states.items()}}
+    return File(file.path, contents, {**file.ours, "notes": notes})
+
+
+def load(
+    file: File,
+    objects: Mapping[str, Stateful],
+    own_moves: devices.Moves | None = None,
+    *,
+    strict: bool = True,
+) -> None:
+    """Load each object from its key. Shapes are checked for all before any is changed.
+
+    `own_moves` is for the states of this rank's own, where the others are rank 0's.
+    """
+    sharded: dict[str, Tensor] = {}
+    saved = file.ours["ranks"][0].get("devices", {}) if file.ours else {}
+    moves = devices.Moves(saved, objects)
+    if own_moves is not None:
+        moves.known |= own_moves.known
+    states = {key: _decoded(file, key, held, sharded, moves) for key, held in objects.items()}
+    for key, held in objects.items():
+        if isinstance(held, nn.Module):
+            states[key] = _fitted(f"{key!r} in {file.path}", held, states[key], strict)
+        elif isinstance(held, Optimizer):
+            _require_same_groups(f"{key!r} in {file.path}", held, states[key])
+    if sharded:
+        shards.load(file.path, file.ours["shards"], sharded)
+    for key, held in objects.items():
+        if isinstance(held, nn.Module) and not strict:
+            held.load_state_dict(states[key], strict=False)
+        elif isinstance(held, Optimizer):
+            _load_optimizer(held, states[key])
+        else:
+            held.load_state_dict(states[key])
+
+
+def stand_in(tensor: Tensor, path: codec.Path) -> dict[str, object]:
+    """What the file holds in place of a sharded tensor."""
+    key = ".".join(map(str, path))
+    return {"shard": key, "path": path[1:], "shape": tuple(tensor.shape), "dtype": tensor.dtype}
+
+
+def _decoded(
+    file: File, key: str, held: Stateful, sharded: dict[str, Tensor], moves: devices.Moves
+) -> Any:
+    live: list[Any] = []
+
+    def empty(entry: Mapping[str, Any]) -> Tensor:
+        """A tensor to fill, sharded as the live one is."""
+        live[:] = live or [_likenesses(held)]
+        like = live[0]
+        for step in entry["path"][: 2 if isinstance(held, Optimizer) else None]:
+            like = like.get(step) if isinstance(like, dict) else None
+        if not isinstance(like, Tensor) or like.shape != entry["shape"]:
+            tensor = torch.empty(entry["shape"], dtype=entry["dtype"], device="cpu")
+        elif isinstance(held, nn.Module) and like.dtype == entry["dtype"]:
+            tensor = like  # It is filled in place, so that the device holds no second copy.
+        else:
+            tensor = torch.empty_like(like, dtype=entry["dtype"], requires_grad=False)
+        return sharded.setdefault(entry["shard"], tensor)
+
+    note = _with_weights_on_host(file.note(key)) if isinstance(held, nn.Module) else file.note(key)
+    return codec.decode(file.contents[key], note, shard=empty, device=moves.target)
+
+
+def _with_weights_on_host(note: codec.Note) -> codec.Note:
+    """A model copies its weights from the host one by one, so they need not be moved first."""
+    if note is None or note[0] != "same":
+        return note
+    items = {
+        key: each
+        for key, each in note[2].items()
+        if each and (each[0] != "device" or str(key).endswith(compat.EXTRA_STATE))
+    }
+    return "same", None, {**items}
+
+
+def _likenesses(held: Stateful) -> object:
+    if isinstance(held, Optimizer):
+        return {"state": dict(enumerate(parameters_of(held)))}
+    return state_of(held)
+
+
+def _wrappers(model: nn.Module) -> set[str]:
+    """The paths of the submodules that a wrapper has put one level down."""
+    return {
+        f"{path}.module".lstrip(".")
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, DistributedDataParallel | nn.DataParallel)
+    }
+
+
+def _bare(key: str, wrappers: set[str]) -> str:
+    if not wrappers and compat.COMPILED not in key:
+        return key
+    steps = key.split(".")
+    return ".".join(
+        step
+        for depth, step in enumerate(steps, 1)
+        if step != compat.COMPILED and ".".join(steps[:depth]) not in wrappers
+    )
+
+
+def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDict[str, object]:
+    """A saved state dict, under the keys of this model in its wrappers."""
+    arguments.instance(saved, Mapping, where, "a state dict", "model.state_dict()")
+    found = {_bare(str(key), set()): value for key, value in saved.items()}
+    _shape_late_buffers(model, found, wrappers := _wrappers(model))
+    live = model.state_dict()
+    keys = {_bare(key, wrappers): key for key in live}
+    if keys.keys().isdisjoint(found):  # Another library may have saved the DDP wrapper.
+        found = {key.removeprefix("module."): value for key, value in found.items()}
+    misfits = {key: "is not in the model" for key in found if key not in keys}
+    misfits |= {key: "is not in the file" for key in keys if key not in found}
+    for key in keys.keys() & found.keys():
+        ours, theirs = live[keys[key]], found[key]
+        comparable = isinstance(ours, Tensor) and not nn.parameter.is_lazy(ours)
+        if comparable and isinstance(theirs, Tensor) and ours.shape != theirs.shape:
+            misfits[key] = f"was {tuple(theirs.shape)} and is now {tuple(ours.shape)}"
+    if misfits and (strict or misfits.keys() >= found.keys()):
+        listed = "; ".join(f"{key} {how}" for key, how in [*misfits.items()][:4])
+        raise ValueError(
+            f"The shapes of {where} differ from the model's, in {len(misfits)} places: {listed}. "
+            "Build the model as before. Or start a run in a new folder from the weights that fit: "
+            'fl.load_checkpoint(path, {"model": model}, strict=False).'
+        )
+    fitted = OrderedDict(
+        (keys[key], _placed(value, live[keys[key]]))
+        for key, value in found.items()
+        if key not in misfits
+    )
+    versions, paths = (compat.module_versions(each) or {} for each in (saved, live))
+    compat.set_module_versions(fitted, {p: versions.get(_bare(p, wrappers), {}) for p in paths})
+    return fitted
+
+
+def _shape_late_buffers(model: nn.Module, saved: Mapping[str, object], wrappers: set[str]) -> None:
+    """Those that get their shape from the first batch, as quantisation's do."""
+    device = next(model.parameters(), torch.empty(0)).device
+    for path, module in model.named_modules():
+        quantising = type(module).__module__.startswith("torch.ao.quantization")
+        for name, ours in [*compat.buffers_of(module).items()]:
+            theirs = saved.get(_bare(f"{path}.{name}".lstrip("."), wrappers))
+            if not isinstance(theirs, Tensor):
+                continue
+            if ours is None or (ours.shape != theirs.shape and (quantising or not ours.numel())):
+                setattr(module, name, theirs.to(device if ours is None else ours.device, copy=True))
+
+
+def _placed(value: Any, like: Any) -> object:
+    """A whole tensor from the file, sharded if the live one is."""
+    whole = isinstance(value, Tensor) and not is_sharded(value)
+    if whole and is_sharded(like) and value.shape == like.shape:
+        return compat.shard_like(value, like)
+    return value
+
+
+def _require_same_groups(where: str, optimizer: Optimizer, saved: Any) -> None:
+    if not isinstance(saved, Mapping) or "param_groups" not in saved:
+        raise ValueError(
+            f"{where} is not an optimizer's state. "
+            "Give the optimizer the key that it was saved under."
+        )
+    groups = (saved["param_groups"], optimizer.param_groups)
+    before, now = ([len(group["params"]) for group in each] for each in groups)
+    if before != now:
+        raise ValueError(
+            f"The parameter groups of {where} had {before} parameters, and now have {now}. Build "
+            "the optimizer as before; for a group that is added during the run, use fl.since."
+        )
+
+
+def _load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    indices = (index for group in saved["param_groups"] for index in group["params"])
+    states = {
+        parameter: saved["state"][index]
+        for index, parameter in zip(indices, parameters_of(optimizer), strict=True)
+        if index in saved["state"]
+    }
+    for parameter, state in states.items():
+        if isinstance(state, dict):
+            state.update({key: _placed(value, parameter) for key, value in state.items()})
+    optimizer.load_state_dict(saved)
+    # torch casts all state to each parameter's dtype, which would round wider state.
+    for parameter, state in states.items():
+        for key, value in state.items() if isinstance(state, dict) else ():
+            cast = optimizer.state[parameter].get(key)
+            if isinstance(value, Tensor) and isinstance(cast, Tensor) and cast.dtype != value.dtype:
+                optimizer.state[parameter][key] = value.to(cast.device)

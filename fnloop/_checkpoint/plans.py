@@ -1,0 +1,110 @@
+"""The plans that keep the latest checkpoints, and the best."""
+
+import signal
+from collections.abc import Callable, Iterable, Mapping
+from typing import cast, get_args
+
+from fnloop import _arguments as arguments
+from fnloop import _marks as marks
+from fnloop._arguments import Mode
+from fnloop._checkpoint import objects
+from fnloop._checkpoint.specs import Changes, CheckpointSpec, Ranking, Save
+from fnloop._checkpoint.stores.remote import Place, store_at
+from fnloop._language.events import Events, Trigger, published, require_trigger
+from fnloop._language.moments import Moment, Published
+from fnloop._language.plan import Plan, Stage, plan
+from fnloop._language.primitives import on
+
+
+def checkpoint(
+    to: Place,
+    state: Mapping[str, object],
+    *,
+    resume: bool,
+    when: Trigger[Moment] = Events.EPOCH_COMPLETED,
+    keep: int = 2,
+    signals: Iterable[int] = (),
+    changes: Changes = "refuse",
+    unsaved: Iterable[object] = (),
+) -> Plan[object, object]:
+    """Save the objects and all that the run knows, so that it can resume bit for bit.
+
+    It also saves at the end, on `Suspend` and on a signal, but never after an error.
+
+    Args:
+        to: A folder, an fsspec URL or a `Store`.
+        state: The model, optimizer, scheduler and so on, each under its key in the file.
+        resume: Whether to carry on from the newest file. `False` refuses an occupied folder.
+        when: When to save. The file is taken at the next boundary.
+        keep: How many files to keep.
+        signals: Those that save and exit, besides SIGTERM and Ctrl-C.
+        changes: What to do if the optimizer's settings, the keys or the data's length differ from
+            the saved run's. Both "ignore" and "apply" go on: with the saved settings, or the new.
+        unsaved: Optimizers, schedulers, scalers and averages that are left out on purpose.
+    """
+    example = 'fl.checkpoint("runs/a", {"model": model, "optimizer": optimizer}, resume=True)'
+    arguments.instance(resume, bool, "resume", "True or False", example)
+    require_trigger(when, "when")
+    if Events.FAILED in when.events:
+        raise ValueError(
+            "No checkpoint follows an error, as it could hold half a step. Drop Events.FAILED, and "
+            "save more often: when=Events.ITERATION_COMPLETED(every(seconds=600))."
+        )
+    if changes not in get_args(Changes):
+        raise ValueError(f'changes must be "refuse", "ignore" or "apply", got {changes!r}.')
+    arguments.instance(unsaved, Iterable, "unsaved", "a list", "unsaved=[scheduler]")
+    keeper = CheckpointSpec(
+        store_at(to),
+        objects.named(state, example),
+        arguments.whole(keep, "keep", "keep=2"),
+        resume=resume,
+        signals=(signal.SIGTERM, signal.SIGINT, *_signals(signals)),
+        changes=changes,
+        unsaved=tuple(unsaved),
+    )
+    return _asking(keeper, when, lambda moment: Save(keeper))
+
+
+def keep_best(
+    to: Place, state: Mapping[str, object], metric: str, *, mode: Mode, keep: int = 1
+) -> Plan[object, object]:
+    """Keep the files with the best final values of a metric. NaN never counts.
+
+    Args:
+        to: A folder, an fsspec URL or a `Store`. It may be the one that `checkpoint` uses.
+        state: The objects, each under its key in the file.
+        metric: Its name and value go into the file's name.
+        mode: Whether "min" or "max" is best. Of equal values, the earlier is better.
+        keep: How many files to keep.
+    """
+    example = 'fl.keep_best("runs/a", {"model": model}, "val/accuracy", mode="max", keep=2)'
+    when = published(arguments.text(metric, "The metric's name", example))
+    keeper = CheckpointSpec(
+        store_at(to),
+        objects.named(state, example),
+        arguments.whole(keep, "keep", example),
+        Ranking(metric, arguments.direction(mode)),
+    )
+    return _asking(keeper, when, lambda moment: Save(keeper, cast("Published", moment).value))
+
+
+def _asking(
+    keeper: CheckpointSpec, when: Trigger[Moment], ask: Callable[[Moment], Save]
+) -> Plan[object, object]:
+    # `Save` is a command that users cannot name, so it is no part of a handler's type.
+    handler = cast("Callable[[Moment], None]", ask)
+    label = "keep_best" if keeper.ranking else "checkpoint"
+    return plan(keeper, on(when, marks.labelled(label, handler), stage=Stage.REPORT))
+
+
+def _signals(signals: Iterable[int]) -> list[int]:
+    arguments.instance(signals, Iterable, "signals", "a list", "signals=[signal.SIGUSR1]")
+    numbers = [*signals]
+    unusable = {getattr(signal, name, None) for name in ("SIGKILL", "SIGSTOP", "SIGCHLD")}
+    for number in numbers:
+        if number not in set(signal.Signals) or number in unusable:
+            raise ValueError(
+                f"{number!r} is not a signal that a run can wait for. "
+                "For example: signals=[signal.SIGUSR1]"
+            )
+    return numbers

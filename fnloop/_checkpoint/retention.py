@@ -1,0 +1,129 @@
+"""The names of checkpoint files, and which of them to keep."""
+
+import math
+import re
+from typing import Final, NamedTuple
+from urllib.parse import quote
+
+from fnloop import _arguments as arguments
+from fnloop._arguments import Mode
+from fnloop._checkpoint.format import files, shards
+from fnloop._checkpoint.stores.folder import Folder, Store
+
+LATEST: Final = "iteration-"
+_NAME: Final = re.compile(
+    r"(?P<prefix>best-(?P<mode>min|max)-[\w%.~-]+=)?"
+    r"(?(prefix)(?P<score>-?inf|-?\d+(?:\.\d+)?(?:e[+-]\d+)?)-)iteration-(?P<iteration>\d{8,})\.pt"
+)
+
+
+class Entry(NamedTuple):
+    """Entries sort from the one that is wanted most."""
+
+    badness: float
+    iteration: int
+    name: str
+    prefix: str
+
+
+def prefix_for(metric: str, mode: Mode) -> str:
+    return f"best-{mode}-{quote(metric.replace('/', '_'), safe='')[:150]}="
+
+
+def name_for(prefix: str, iteration: int, score: float) -> str:
+    # Nine digits tell any two float32 values apart.
+    start = "" if prefix == LATEST else f"{prefix}{score:.9g}-"
+    return f"{start}iteration-{iteration:08}.pt"
+
+
+def entry_of(name: str) -> Entry | None:
+    """`None` for a file that is not one of ours."""
+    found = _NAME.fullmatch(name)
+    if found is None:
+        return None
+    iteration = int(found["iteration"])
+    if found["prefix"] is None:
+        return Entry(-iteration, iteration, name, LATEST)
+    score = float(found["score"])
+    return Entry(score if found["mode"] == "min" else -score, iteration, name, found["prefix"])
+
+
+def entries(store: Store) -> list[Entry]:
+    return sorted(filter(None, map(entry_of, store.names())))
+
+
+def first_sound(
+    store: Store, candidates: list[Entry], damaged: list[Entry] | None = None
+) -> tuple[Entry, files.File]:
+    """The first of the candidates that loads. If none does, that is an error."""
+    problems = []
+    for entry in candidates:
+        try:
+            file = files.read(store.fetch(entry.name))
+            if not file.ours:
+                raise ValueError(
+                    f"{file.path} was not written by fnloop. Move it out of the folder."
+                )
+        except ValueError as error:
+            if damaged is not None and isinstance(error, files.DamagedError):
+                damaged.append(entry)
+            problems.append(str(error))
+            continue
+        if problems:
+            arguments.warn(f"{' '.join(problems)} Going on from {entry.name} instead.")
+        return entry, file
+    raise ValueError(
+        f"None of the checkpoints in {store} can be loaded. {' '.join(problems)} Restore one from "
+        "a backup, or move them away to begin anew."
+    )
+
+
+class Retention:
+    """One plan's files in a store that it has reserved."""
+
+    def __init__(self, store: Store, prefix: str, keep: int) -> None:
+        self.store = store
+        self.prefix = prefix
+        self._keep = keep
+        self.entries = [entry for entry in entries(store) if entry.prefix == prefix]
+        self._damaged: list[Entry] = []
+        if isinstance(store, Folder):
+            shards.remove(store.path, prefix, but=[entry.name for entry in self.entries])
+
+    def newest_sound(self) -> tuple[str, files.File]:
+        entry, file = first_sound(self.store, self.entries, self._damaged)
+        self.entries = self.entries[self.entries.index(entry) :]
+        return entry.name, file
+
+    def owner(self) -> str | None:
+        """The identity of the run that wrote the first sound file. Those before it lose rank."""
+        while self.entries:
+            try:
+                file = files.read(self.store.fetch(self.entries[0].name))
+                return files.identity_in(file.ours) or "not fnloop"
+            except files.DamagedError as error:
+                self._damaged.append(self.entries.pop(0))
+                arguments.warn(f"{error} Otherwise the next file takes its place.")
+        return None
+
+    def would_keep(self, score: float) -> bool:
+        if math.isnan(score):
+            return False
+        entry = entry_of(name_for(self.prefix, 10**18, score))
+        return entry is not None and sum(each < entry for each in self.entries) < self._keep
+
+    def add(self, name: str) -> list[str]:
+        """Count a new file in, and return those that it replaces once it is written."""
+        new = entry_of(name)
+        assert new is not None
+        ranked = sorted({*self.entries, new})
+        self.entries, surplus = ranked[: self._keep], ranked[self._keep :]
+        # A damaged file may yet be repaired by hand, so it stays until a later one exists.
+        surplus += [entry for entry in self._damaged if entry.iteration <= new.iteration]
+        self._damaged = [entry for entry in self._damaged if entry not in surplus]
+        return [entry.name for entry in surplus if entry != new]
+
+    def remove(self, name: str) -> None:
+        self.store.remove(name)
+        if isinstance(self.store, Folder):
+            shards.remove(self.store.path, name)

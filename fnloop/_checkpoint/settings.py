@@ -1,0 +1,83 @@
+"""Noticing that an optimizer is set up otherwise than when its checkpoint's run began."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from itertools import zip_longest
+from typing import Any, Final, NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fnloop._checkpoint.format import codec
+
+Settings: TypeAlias = list[dict[str, Any]]
+"""Each parameter group, without its parameters."""
+
+_NOT_SETTINGS: Final = {"params", "param_names", "foreach", "fused", "capturable"}
+_left_by_a_run: WeakKeyDictionary[Optimizer, Settings] = WeakKeyDictionary()
+
+
+class Change(NamedTuple):
+    group: int
+    key: str
+    before: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} of group {self.group} was {self.before!r} and is now {self.now!r}"
+
+
+def of(groups: Iterable[Mapping[str, Any]]) -> Settings:
+    return [
+        {key: _plain(value) for key, value in group.items() if key not in _NOT_SETTINGS}
+        for group in groups
+    ]
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, tuple | list):
+        return tuple(map(_plain, value))
+    simple = codec.encode(value, ("An optimizer's setting",))[0]
+    return simple.tolist() if isinstance(simple, Tensor) else simple
+
+
+def remember(optimizer: Optimizer, at_the_start: Settings) -> None:
+    """Note what a run has changed, as a scheduler's work is no change of the user's."""
+    remembered, none = _left_by_a_run.get(optimizer, []), dict[str, Any]()
+    groups = zip_longest(of(optimizer.param_groups), at_the_start, remembered, fillvalue=none)
+    _left_by_a_run[optimizer] = [
+        earlier | {key: value for key, value in now.items() if before.get(key) != value}
+        for now, before, earlier in groups
+    ]
+
+
+def changes(optimizer: Optimizer, at_first: Settings, at_the_save: Settings) -> list[Change]:
+    innocent = (at_first, at_the_save, _left_by_a_run.get(optimizer, []))
+    return [
+        Change(index, key, before[key], copy.deepcopy(optimizer.param_groups[index][key]))
+        for index, (now, before) in enumerate(
+            zip(of(optimizer.param_groups), at_first, strict=False)
+        )
+        for key, value in now.items()
+        if key in before
+        and not any(index < len(s) and (key, value) in s[index].items() for s in innocent)
+    ]
+
+
+def apply(found: list[Change], optimizer: Optimizer, schedulers: Iterable[object]) -> None:
+    """Make the changes to an optimizer that has just been loaded. A schedule keeps its place."""
+    rebased = {change.group: change for change in found if change.key == "initial_lr"}
+    for index, key, _, value in found:
+        if not (key == "lr" and index in rebased):
+            _set(optimizer.param_groups[index], key, value)
+    for index, _, before, now in rebased.values():
+        group = optimizer.param_groups[index]
+        _set(group, "lr", float(group["lr"]) * now / before if before else now)
+        for scheduler in schedulers:
+            if getattr(scheduler, "optimizer", None) is optimizer:
+                getattr(scheduler, "base_lrs", {})[index] = now
+
+
+def _set(group: dict[str, Any], key: str, value: Any) -> None:
+    group[key] = group[key].fill_(value) if isinstance(group[key], Tensor) else value

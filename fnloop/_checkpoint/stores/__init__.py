@@ -1,0 +1,1 @@
+"""Where checkpoint files are kept. Nothing here knows about runs."""

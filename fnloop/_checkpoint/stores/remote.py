@@ -1,0 +1,238 @@
+"""The store at an fsspec URL, and choosing a store for what a user passed."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import random
+import re
+import socket
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, ClassVar, Final, TypeAlias
+
+from fnloop import _arguments as arguments
+from fnloop._checkpoint.stores.folder import PARTIAL, Folder, Store, in_use
+
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+Place: TypeAlias = str | os.PathLike[str] | Store
+"""A folder, an fsspec URL or a `Store`."""
+
+HEARTBEAT_SECONDS = 5.0
+_ATOMIC_UPLOADS: Final = {"s3", "s3a", "gs", "gcs", "az", "abfs"}
+
+
+def store_at(to: Place) -> Store:
+    if isinstance(to, Store) and not isinstance(to, type):
+        return to
+    path = os.fspath(to) if isinstance(to, os.PathLike) else to
+    arguments.text(path, "The place for checkpoints", '"runs/a", "s3://bucket/a" or a Store')
+    if "://" in str(path) and not str(path).startswith("file://"):
+        return Remote(str(path))
+    return Folder(Path(str(path).removeprefix("file://")).expanduser().absolute())
+
+
+def local_file(path: str | os.PathLike[str]) -> Path:
+    """The checkpoint file at a path or URL."""
+    if isinstance(path, str) and "://" in path:
+        folder, _, name = path.rpartition("/")
+        return store_at(folder).fetch(name)
+    local = Path(path).expanduser()
+    if not local.is_file():
+        raise (IsADirectoryError if local.is_dir() else FileNotFoundError)(
+            f"{path} is not a file. Choose one with fl.latest_checkpoint(folder) or "
+            "fl.best_checkpoint(folder)."
+        )
+    return local
+
+
+@functools.cache
+def downloads() -> tempfile.TemporaryDirectory[str]:
+    """Holds fetched copies until the process ends."""
+    return tempfile.TemporaryDirectory(prefix="fnloop-")
+
+
+class Remote:
+    def __init__(self, url: str) -> None:
+        from fsspec.core import url_to_fs
+
+        self._files: AbstractFileSystem
+        seeded = random.getstate()
+        self._files, root = url_to_fs(url)
+        random.setstate(seeded)  # Importing a driver may draw from it, as s3fs does through rich.
+        self._root = root.rstrip("/")
+        self._atomic = url.partition("://")[0] in _ATOMIC_UPLOADS
+        self._shown = re.sub(r"(?<=://)[^/@:]*:[^/]*@", "", url).partition("?")[0].rstrip("/")
+        self._leases: list[_Lease] = []
+
+    def __str__(self) -> str:
+        return self._shown  # Without any password or token in the URL.
+
+    @contextmanager
+    def reserve(self, prefix: str, /) -> Iterator[None]:
+        lease = _Lease(self._files, f"{self._root}/.{prefix}lock")
+        with ExitStack() as stack:
+            try:
+                if not self._atomic:
+                    self._files.makedirs(self._root, exist_ok=True)
+                if lease.is_held():
+                    raise in_use(self)
+                stack.enter_context(lease.kept())
+            except Exception as error:
+                if not isinstance(error, RuntimeError):
+                    error.add_note(
+                        f"fnloop: {self} cannot hold checkpoints. Check the address and the "
+                        "credentials, and that the bucket exists."
+                    )
+                raise
+            self._leases.append(lease)
+            stack.callback(self._leases.remove, lease)
+            for name in self.names():
+                if name.startswith(f".{prefix}") and name.endswith(PARTIAL):
+                    self.remove(name)
+            yield
+
+    def _require_leases(self) -> None:
+        if any(lease.is_lost() for lease in self._leases):
+            raise RuntimeError(
+                f"Another run has taken over {self}: both began at once, or this one was out of "
+                "reach for a while. Let that one go on, or give each a folder of its own."
+            )
+
+    def names(self) -> list[str]:
+        self._files.invalidate_cache(self._root)
+        try:
+            return [path.rpartition("/")[2] for path in self._files.ls(self._root, detail=False)]
+        except FileNotFoundError:
+            return []
+
+    def save(
+        self, name: str, write: Callable[[BinaryIO], None], metadata: Mapping[str, object], /
+    ) -> None:
+        target = f"{self._root}/{name}"
+        # Through a local file, so that a failure cannot end an upload as if it were whole.
+        with tempfile.TemporaryDirectory(prefix="fnloop-") as folder:
+            local = Path(folder, "checkpoint.pt")
+            with local.open("wb") as file:
+                write(file)
+            self._require_leases()
+            if self._atomic:
+                self._files.put_file(str(local), target)
+            else:
+                partial = f"{self._root}/.{name}{PARTIAL}"
+                self._files.put_file(str(local), partial)
+                self._rename(partial, target)
+
+    def _rename(self, old: str, new: str) -> None:
+        from fsspec import AbstractFileSystem
+
+        if type(self._files).mv is AbstractFileSystem.mv:
+            # That one does the same, but would take a folder such as "lr[0.1]" for a pattern.
+            self._files.cp_file(old, new)
+            self._files.rm_file(old)
+        else:
+            self._files.mv(old, new)
+
+    def fetch(self, name: str, /) -> Path:
+        # A folder for each copy, so that a later download cannot change one that is in use.
+        local = Path(tempfile.mkdtemp(dir=downloads().name), name)
+        self._files.invalidate_cache(self._root)
+        with suppress(FileNotFoundError):
+            self._files.get_file(f"{self._root}/{name}", str(local))
+            if local.is_file():  # For a folder, fsspec makes one.
+                return local
+        raise FileNotFoundError(
+            f"{self}/{name} is not a file. Choose one with fl.latest_checkpoint(folder) or "
+            "fl.best_checkpoint(folder)."
+        )
+
+    def remove(self, name: str, /) -> None:
+        self._require_leases()
+        with suppress(FileNotFoundError):
+            self._files.rm_file(f"{self._root}/{name}")
+
+
+class _Lease:
+    """There are no locks here, so a live run keeps changing a file."""
+
+    _live: ClassVar[set[str]] = set()
+    """The runs of this process, which need no watching."""
+
+    def __init__(self, files: AbstractFileSystem, path: str) -> None:
+        self._files = files
+        self._path = path
+        self._run = uuid.uuid4().hex
+
+    def is_held(self) -> bool:
+        first = self._read()
+        if first is None:
+            return False
+        if first.get("run") in self._live:
+            return True
+        pid = first.get("pid")
+        if first.get("host") == socket.gethostname() and isinstance(pid, int) and _is_gone(pid):
+            return False
+        for _ in range(12):
+            time.sleep(HEARTBEAT_SECONDS / 4)
+            if (latest := self._read()) != first:
+                return latest is not None
+        return False
+
+    def is_lost(self) -> bool:
+        return (self._read() or {}).get("run", self._run) != self._run
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        done = threading.Event()
+
+        def beat() -> None:
+            while not done.wait(HEARTBEAT_SECONDS):
+                with suppress(Exception):  # An outage shows in the next write.
+                    if not self.is_lost():
+                        self._renew()
+
+        self._renew()
+        heart = threading.Thread(target=beat, name="fnloop-lease", daemon=True)
+        heart.start()
+        self._live.add(self._run)
+        try:
+            yield
+        finally:
+            self._live.discard(self._run)
+            done.set()
+            heart.join()
+            with suppress(Exception):  # A lease that stays behind only costs the next run a wait.
+                if not self.is_lost():
+                    self._files.rm_file(self._path)
+
+    def _renew(self) -> None:
+        holder = {"host": socket.gethostname(), "pid": os.getpid(), "run": self._run}
+        self._files.pipe_file(self._path, json.dumps({**holder, "beat": uuid.uuid4().hex}).encode())
+
+    def _read(self) -> dict[str, object] | None:
+        self._files.invalidate_cache(self._path.rpartition("/")[0])
+        try:
+            holder = json.loads(self._files.cat_file(self._path))
+        except FileNotFoundError:
+            return None
+        except ValueError:  # Caught half written.
+            return {}
+        return holder if isinstance(holder, dict) else {}
+
+
+def _is_gone(pid: int) -> bool:
+    if os.name != "posix":  # Elsewhere signal 0 is not harmless.
+        return False
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False

@@ -1,1 +1,0 @@
-"""The public face of checkpointing, which alone is built on more than public names."""

@@ -1,0 +1,92 @@
+"""Names of metrics that are misspelt, or never published."""
+
+import difflib
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Final
+
+from fnloop import _arguments as arguments
+from fnloop._interpreter.readings import running_in
+from fnloop._interpreter.state import RunState
+from fnloop._language.events import Improvement, Publication
+from fnloop._language.names import is_under
+from fnloop._language.plan import AnyPlan, Handler, triggers_of
+
+_SIMILAR: Final = 0.7
+
+
+def before_the_run(parts: Sequence[AnyPlan]) -> None:
+    refuse_misspelt(parts, list)
+    declared = _declared(parts)
+    for part in parts:
+        for name in part.reads if isinstance(part, Handler) else ():
+            is_stem = any(is_under(known, name) for known in declared)
+            if not is_stem and (near := _near_miss(name, declared)):
+                arguments.warn(_misspelt(part, name, near, declared))
+
+
+def refuse_misspelt(parts: Sequence[AnyPlan], others: Callable[[], Iterable[AnyPlan]]) -> None:
+    """Refuse a needed metric whose name is close to, but not, a declared one."""
+    needs = [(part, name) for part in parts for name in needed_by(part)]
+    declared = _declared([*parts, *others()]) if needs else {}
+    for part, name in needs:
+        # What it makes of the metric may well have a like name.
+        if near := _near_miss(name, declared, but=part.publishes):
+            raise ValueError(_misspelt(part, name, near, declared))
+
+
+def at_the_end(parts: Sequence[AnyPlan], board: RunState) -> None:
+    known = f"These were: {[*board.history]}."
+    for part in parts:
+        for name in needed_by(part):
+            if name not in board.history:
+                whole = " as a number" if name in board.live else ""
+                raise ValueError(
+                    f"{part!r} needs the metric {name!r}, which was never published{whole}. "
+                    f"{known} Correct the name, or have what publishes it fire before the end."
+                )
+        for name in part.reads if isinstance(part, Handler) else ():
+            seen = [*board.finals(), *running_in(board.live)]
+            missing = not any(is_under(metric, name) for metric in seen)
+            if missing and not _near_miss(name, _declared(parts)):
+                arguments.warn(
+                    f"{part!r} shows the metric {name!r}, never published. {known} "
+                    "Correct the name, or add what publishes it."
+                )
+
+
+def needed_by(part: AnyPlan) -> list[str]:
+    events = [event for when in triggers_of(part) for event in when.events]
+    return [e.metric for e in events if isinstance(e, Publication | Improvement) and e.metric]
+
+
+def _declared(parts: Iterable[AnyPlan]) -> dict[str, None]:
+    return dict.fromkeys(name for part in parts for name in part.publishes)
+
+
+def _near_miss(name: str, declared: Collection[str], but: Collection[str] = ()) -> str | None:
+    if name in declared or any(is_under(name, known) for known in declared):
+        return None
+    # Only as much of the name as was declared is compared: a dict's keys come after that.
+    likeness = {
+        known: max(
+            difflib.SequenceMatcher(None, form.casefold(), known.casefold()).ratio()
+            for form in (name, "/".join(name.split("/")[: known.count("/") + 1]))
+        )
+        for known in declared
+        if known not in but
+    }
+    # A prefix may be forgotten, or be taken over from a tag that the trainer logs.
+    near = [
+        known
+        for known in likeness
+        if likeness[known] >= _SIMILAR or known.endswith(f"/{name}") or name == f"train/{known}"
+    ]
+    return max(near, key=likeness.__getitem__, default=None)
+
+
+def _misspelt(part: AnyPlan, name: str, near: str, declared: Iterable[str]) -> str:
+    return (
+        f"{part!r} names the metric {name!r}, which nothing declares. Did you mean {near!r}? "
+        f"The declared ones are {[*declared]}. If a handler of yours publishes it, say so with "
+        f"fl.on(..., publishes={name!r})."
+    )

@@ -1,0 +1,135 @@
+"""Finding a place in data that has no state of its own, by reading up to it again."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from itertools import count, islice, repeat
+from typing import Final, cast
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from fnloop import _arguments as arguments
+from fnloop._data import sources
+from fnloop._terminal import is_live
+from fnloop._torch import ranks
+from fnloop._torch.digests import digest
+from fnloop._torch.randomness import NO_DRAWS, RandomState, seed_globals
+
+_TRIAL_BATCHES: Final = 4
+_UNLIKELY_SEED: Final = 0x5EED_F00D
+
+
+def why_inexact(data: object) -> str | None:
+    """Why a run on this data may not resume bit for bit, with the remedy."""
+    holder = sources.stateful(data)
+    if isinstance(holder, sources.Seekable):
+        if sources.has_workers(data) and sources.generators_of(getattr(holder, "dataset", None)):
+            return (
+                "the data set has a random generator of its own, of which each worker has a copy. "
+                "Draw from the global generators, which fl.loader seeds for each sample."
+            )
+        return None
+    remedy = "Use fl.loader, which is exact with any workers; or num_workers=0."
+    if getattr(holder, "num_workers", 0):
+        return f"the loader's state lacks its workers' random state, if they draw any. {remedy}"
+    for piece in sources.pieces(data):
+        if getattr(piece, "persistent_workers", False):
+            return f"persistent workers keep a random state that cannot be saved. {remedy}"
+        if getattr(piece, "num_workers", 0) and not getattr(piece, "in_order", True):
+            return f"with in_order=False the batches come in no fixed order. {remedy}"
+    repeatable = isinstance(sources.root(data), count | repeat)
+    if holder is None and sources.is_one_shot(data) and not repeatable:
+        return (
+            "the data can be read only once, so the batches already seen are skipped in a new "
+            "stream, which may differ. Pass an iterable that can be read again, or give it "
+            "state_dict() and load_state_dict()."
+        )
+    return None
+
+
+def replayed(
+    data: Iterable[object],
+    rewind: Callable[[], None],
+    at_start: RandomState,
+    seen: int,
+    first_batch: int | None,
+    strict: bool,
+) -> Iterator[object]:
+    """Begin a pass as it was begun before, and skip the batches that were seen."""
+    at_the_save, carries_draws = RandomState.capture(), False
+    batches, first, after_the_first = _skipping(data, at_start, seen, strict)
+    if _may_carry_draws(data) and RandomState.capture().shares_draws(after_the_first, at_the_save):
+        # The draws in the replay were not the run's. That matters if others change what follows.
+        following = _digests_of_the_next(batches, data, at_the_save)
+        rewind()
+        batches = _skipping(data, at_start, seen, strict, other_draws=True)[0]
+        carries_draws = _digests_of_the_next(batches, data, at_the_save) != following
+        rewind()
+        batches, first, _ = _skipping(data, at_start, seen, strict)
+    if strict and seen and first_batch not in (None, first):
+        arguments.warn(
+            "This run does not resume bit for bit: the data began this pass with another batch "
+            "than before, so samples may be repeated or missed. If it shuffles in place or counts "
+            "its passes, give it state_dict() and load_state_dict(), or use fl.loader."
+        )
+    elif carries_draws:
+        arguments.warn(
+            "This run may not resume bit for bit: the data keeps global random draws for later "
+            "batches, as a shuffle buffer or a prefetching sampler does, and the step drew from "
+            "the same generator. Give the data a generator of its own, as an attribute, or a "
+            "state_dict()."
+        )
+    return batches
+
+
+def batch_digest(batch: object, data: object) -> int:
+    grouped = sources.batches_per_item(data) > 1 and isinstance(batch, Iterable)
+    return digest([*cast("Iterable[object]", batch)] if grouped else batch)
+
+
+def _skipping(
+    data: Iterable[object],
+    at_start: RandomState,
+    seen: int,
+    strict: bool,
+    *,
+    other_draws: bool = False,
+) -> tuple[Iterator[object], int | None, RandomState]:
+    """The rest of the pass, a digest of its first batch, and the random state after that."""
+    at_start.restore(sources.generators_of(data))
+    batches = iter(data)
+    found, first, after_the_first = 0, None, NO_DRAWS
+    for found, batch in enumerate(_shown(islice(batches, seen), seen), 1):
+        if found == 1:
+            first, after_the_first = batch_digest(batch, data), RandomState.capture()
+            if other_draws:
+                seed_globals(_UNLIKELY_SEED)
+    if found < seen and strict:
+        raise ValueError(
+            f"The run to carry on had taken {seen} batches from its data, but this data has only "
+            f"{found}. Pass the same data, or begin anew: without start=, or in a new folder."
+        )
+    return batches, first, after_the_first
+
+
+def _shown(batches: Iterator[object], total: int) -> Iterable[object]:
+    from tqdm.auto import tqdm
+
+    if not total or ranks.world()[0]:
+        return batches
+    live = is_live(sys.stderr)
+    title = "Finding the place in the data"
+    return tqdm(batches, title, total, leave=not live, mininterval=0.1 if live else 30)
+
+
+def _may_carry_draws(data: object) -> bool:
+    """Whether it can be read again, and a batch may depend on what was drawn for earlier ones."""
+    inner = sources.root(data)
+    if isinstance(inner, DataLoader) and not isinstance(inner.dataset, IterableDataset):
+        # torch's own draw a pass's whole order at its start.
+        return not all(map(sources.is_torchs, sources.samplers_of(inner)))
+    return not sources.is_one_shot(data)
+
+
+def _digests_of_the_next(batches: Iterator[object], data: object, state: RandomState) -> list[int]:
+    state.restore()
+    return [batch_digest(batch, data) for batch in islice(batches, _TRIAL_BATCHES)]

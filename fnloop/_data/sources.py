@@ -1,0 +1,212 @@
+"""What can be learnt about the user's data without reading any."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sized
+from types import FunctionType, ModuleType, NoneType
+from typing import cast
+
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler
+
+from fnloop import _arguments as arguments
+from fnloop._torch import compat
+from fnloop._torch.randomness import PrivateGenerator
+from fnloop._torch.stateful import Stateful, is_stateful
+
+FIXED = (list, tuple, range)
+"""Data that runs no code of the user's as it is read."""
+_INNER = ("source", "sampler", "batch_sampler", "dataset", "datasets")
+_TORCH_PIECES = (DataLoader, Dataset, Sampler)
+_LARGEST_CONTAINER = 32
+_OPAQUE = (type, ModuleType, FunctionType, Tensor, str, int, float, NoneType)
+
+
+class Wrapper:
+    """Data of ours that reads other data."""
+
+    source: object
+    batches_per_item = 1
+    varies_by_epoch = False
+    drained = False
+    """Whether its latest pass has seen the end of the source, while items may be left to yield."""
+
+
+class Seekable:
+    """Data of ours that can begin a pass at any place, on any number of ranks."""
+
+    state_after: Callable[[int], object]
+    """Gives the state after so many batches of the pass that was begun last."""
+
+    latest_sizes: list[int]
+    """Each rank's number of samples, in the batch that was given last."""
+
+    def layout(self) -> tuple[int, int, bool] | None:
+        """What decides `latest_sizes`; or `None`, if those may not be the sizes of the batches."""
+        raise NotImplementedError
+
+    def settings(self) -> dict[str, object]:
+        """What must stay the same for a run to resume exactly."""
+        raise NotImplementedError
+
+
+class Relay:
+    """A data set of ours that passes a new epoch on to the one inside, unless a run does that."""
+
+    _epoch: int | None = None
+
+
+def root(data: object) -> object:
+    """The data inside any wrappers whose source is fixed."""
+    while isinstance(data, Wrapper) and not data.varies_by_epoch:
+        data = data.source
+    return data
+
+
+def require_iterable(data: object, example: str) -> None:
+    indexable = hasattr(data, "__getitem__") and isinstance(data, Sized)
+    if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or indexable):
+        hint = "Call it, or pass what it reads. " if callable(data) else ""
+        raise TypeError(
+            f"The data must be an iterable of batches, got {arguments.shown(data)}. "
+            f"{hint}For example: {example}"
+        )
+
+
+def no_batches() -> ValueError:
+    return ValueError(
+        "The data has no batches. Check that the data set is not empty, that a generator has not "
+        "been used up, and that drop_last=True does not drop the only batch. "
+        "For example: DataLoader(dataset, batch_size=32, drop_last=False)"
+    )
+
+
+def length_of(data: object) -> int | None:
+    try:
+        return len(data) if isinstance(data, Sized) else None
+    except (TypeError, NotImplementedError):  # A DataLoader over a stream is Sized in name only.
+        return None
+
+
+def is_one_shot(data: object) -> bool:
+    """Whether a second pass would be empty. Iterators with a length usually rewind themselves."""
+    return isinstance(root(data), Iterator) and length_of(data) is None
+
+
+def pieces(data: object) -> Iterator[object]:
+    """The data, then the loaders, samplers and data sets inside it, each once."""
+    if type(data) in FIXED:
+        yield data
+        return
+    seen: dict[int, object] = {}
+    waiting = [data]
+    while waiting:
+        piece = waiting.pop()
+        if piece is None or id(piece) in seen:
+            continue
+        seen[id(piece)] = piece
+        yield piece
+        for name in _INNER:
+            inner = getattr(piece, name, None)
+            waiting.extend(inner if name == "datasets" and isinstance(inner, list) else [inner])
+        waiting += [each for each in _attributes(piece) if isinstance(each, _TORCH_PIECES)]
+
+
+def _attributes(holder: object) -> list[object]:
+    """Its attributes, with the items of those that are small containers."""
+    found = []
+    for value in getattr(holder, "__dict__", {}).values():
+        if not isinstance(value, list | tuple | dict):
+            found.append(value)
+        elif len(value) <= _LARGEST_CONTAINER:
+            found += value.values() if isinstance(value, dict) else value
+    return found
+
+
+def tell_epoch(piece: object, epoch: int) -> None:
+    if isinstance(piece, Relay):
+        piece._epoch = epoch
+    elif callable(setter := getattr(piece, "set_epoch", None)):
+        setter(epoch)
+
+
+def takes_epochs(piece: object) -> bool:
+    return isinstance(piece, Relay) or hasattr(piece, "set_epoch")
+
+
+def hears_epochs(data: object) -> bool:
+    """Whether `set_epoch` runs code that may draw random numbers."""
+    return any(hasattr(p, "set_epoch") and not isinstance(p, Seekable) for p in pieces(data))
+
+
+def generators_of(data: object) -> list[PrivateGenerator]:
+    """The random generators that the data's pieces hold, down to a list of transforms."""
+    seen: dict[int, object] = {}
+    level = [*pieces(data)]
+    for _ in range(3):
+        held = (each for holder in level for each in _attributes(holder))
+        fresh = {id(e): e for e in held if id(e) not in seen and not isinstance(e, _OPAQUE)}
+        seen |= fresh
+        level = [*fresh.values()]
+    found = [each for each in seen.values() if isinstance(each, PrivateGenerator)]
+    return [each for each in found if not isinstance(each, random.SystemRandom)]
+
+
+def batches_per_item(data: object) -> int:
+    return math.prod(p.batches_per_item for p in pieces(data) if isinstance(p, Wrapper))
+
+
+def stateful(data: object) -> Stateful | None:
+    """The data inside our wrappers, if it has a state of its own."""
+    while isinstance(data, Wrapper):
+        data = data.source
+    return cast("Stateful", data) if is_stateful(data) and not _forgets_its_order(data) else None
+
+
+def _forgets_its_order(data: object) -> bool:
+    """torchdata's loader skips ahead in a sampler without a state, but in a new order."""
+    if not isinstance(data, DataLoader) or isinstance(data, Seekable):
+        return False
+    if isinstance(data.dataset, IterableDataset) or is_stateful(data.dataset):
+        return False
+    samplers = samplers_of(data)
+    lazy = type(data.batch_sampler) is BatchSampler  # Skipped in only at the next fetch.
+    return (lazy or not all(map(is_torchs, samplers))) and not any(map(is_stateful, samplers))
+
+
+def samplers_of(loader: DataLoader[object]) -> list[object]:
+    outer = [each for each in (loader.sampler, loader.batch_sampler) if each is not None]
+    return [*outer, *(each.sampler for each in outer if isinstance(each, BatchSampler))]
+
+
+def is_torchs(value: object) -> bool:
+    return type(value).__module__.startswith(("torch.", "torchdata."))
+
+
+def is_drained(data: object) -> bool:
+    return any(isinstance(piece, Wrapper) and piece.drained for piece in pieces(data))
+
+
+def is_stream(data: object) -> bool:
+    """Whether any length that it has is only a claim."""
+    return any(isinstance(piece, IterableDataset | Iterator) for piece in pieces(data))
+
+
+def has_workers(data: object) -> bool:
+    return any(getattr(piece, "num_workers", 0) for piece in pieces(data))
+
+
+def has_live_workers(data: object) -> bool:
+    return any(isinstance(p, DataLoader) and compat.has_live_workers(p) for p in pieces(data))
+
+
+def drop_workers(data: object) -> None:
+    """Have persistent workers, if there are any, started anew for the next pass."""
+    for piece in pieces(data):
+        if isinstance(piece, DataLoader) and piece.num_workers:
+            compat.drop_workers(piece)
+
+
+def varies(data: object) -> bool:
+    """Whether the data is made anew for each epoch, so that its length says nothing of the next."""
+    return any(getattr(piece, "varies_by_epoch", False) for piece in pieces(data))

@@ -1,0 +1,82 @@
+"""Wrappers of the data: grouping its batches, and changing it by epoch."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from typing import Generic, TypeVar
+
+from fnloop import _arguments as arguments
+from fnloop._data import sources
+from fnloop._language.groups import Group
+
+B = TypeVar("B")
+
+
+def grouped(data: Iterable[B], n: int) -> Iterable[Group[B]]:
+    """The batches in groups of `n`, for `train_step` to accumulate. The last may be shorter."""
+    example = "fl.grouped(loader, 4)"
+    sources.require_iterable(data, example)
+    if isinstance(data, _Grouped):
+        raise TypeError("The data is grouped already. Group it once, by the product of the two.")
+    return _Grouped(data, arguments.whole(n, "The size of a group", example))
+
+
+def epochwise(data_for: Callable[[int], Iterable[B]]) -> Iterable[B]:
+    """Data that is `data_for(epoch)` in each epoch. Epochs count from 1, as in a moment."""
+    example = "fl.epochwise(lambda epoch: small if epoch <= 3 else large)"
+    arguments.function(data_for, "The argument of epochwise()", ("epoch",), example)
+    return _Epochwise(data_for)
+
+
+class _Grouped(sources.Wrapper, Generic[B]):
+    source: Iterable[B]
+
+    def __init__(self, source: Iterable[B], n: int) -> None:
+        self.source = source
+        self.batches_per_item = n
+
+    def __iter__(self) -> Iterator[Group[B]]:
+        self.drained = False
+        return self._groups(iter(self.source))
+
+    def _groups(self, batches: Iterator[B]) -> Iterator[Group[B]]:
+        while not self.drained:
+            group = Group(islice(batches, self.batches_per_item))
+            self.drained = len(group) < self.batches_per_item
+            if group:
+                yield group
+
+    def __len__(self) -> int:
+        length = sources.length_of(self.source)
+        if length is None:
+            raise TypeError(
+                "The grouped data has no length, as its source has none. Group sized data."
+            )
+        return -(-length // self.batches_per_item)
+
+
+class _Epochwise(sources.Wrapper, Generic[B]):
+    source: Iterable[B] | None = None
+    varies_by_epoch = True
+
+    def __init__(self, data_for: Callable[[int], Iterable[B]]) -> None:
+        self._data_for = data_for
+
+    def set_epoch(self, epoch: int) -> None:
+        self.source = self._of(epoch + 1)
+
+    def _of(self, epoch: int) -> Iterable[B]:
+        data = self._data_for(epoch)
+        sources.require_iterable(data, "fl.epochwise(lambda epoch: DataLoader(dataset))")
+        return data
+
+    def __iter__(self) -> Iterator[B]:
+        return iter(self._of(1) if self.source is None else self.source)
+
+    def __len__(self) -> int:
+        length = sources.length_of(self.source)
+        if length is None:
+            raise TypeError(
+                "This epoch's data has no known length. "
+                "Call set_epoch() first, and return data that has a len()."
+            )
+        return length

@@ -1,0 +1,1 @@
+"""Several processes: keeping the ranks synchronised, collectives, and DDP and FSDP2."""

@@ -1,1 +1,0 @@
-"""Checkpoints: taking them at a run's boundaries, and resuming from them."""

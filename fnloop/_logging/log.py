@@ -1,0 +1,163 @@
+"""`log`: from probes to sinks."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
+
+from fnloop import _arguments as arguments
+from fnloop import _marks as marks
+from fnloop import probes as shipped
+from fnloop._language.events import Events, Trigger, published
+from fnloop._language.moments import AfterStep, BeforeStep, Moment, Published
+from fnloop._language.plan import Plan, Stage, plan
+from fnloop._language.primitives import count_samples, on
+from fnloop._logging.connection import holding, require_sink
+from fnloop._logging.records import Notice, Probe, Record, Scalar
+from fnloop._logging.sink import Sink
+from fnloop.probes._values import ClockFields, Metrics, Output
+
+B = TypeVar("B")
+O = TypeVar("O")
+M = TypeVar("M", bound=Moment)
+
+Axis: TypeAlias = Literal["iterations", "epochs", "samples"] | Callable[[Moment], int]
+
+_EXAMPLE = 'fl.log(Events.EPOCH_COMPLETED, sinks.TensorBoard("runs/a"), probes.metrics())'
+_RECORDS = 'lambda moment: [probes.Scalar("epoch", moment.epoch)]'
+
+
+# fmt: off
+@overload
+def log(
+    when: Trigger[AfterStep[object, object]], to: Sink | Iterable[Sink], /,
+    *probes: Probe[AfterStep[B, O]], prefix: str = ..., axis: Axis = ...,
+) -> Plan[B, O]: ...
+@overload
+def log(
+    when: Trigger[BeforeStep[object]], to: Sink | Iterable[Sink], /,
+    *probes: Probe[BeforeStep[B]], prefix: str = ..., axis: Axis = ...,
+) -> Plan[B, object]: ...
+@overload
+def log(
+    when: Trigger[M], to: Sink | Iterable[Sink], /,
+    *probes: Probe[M], prefix: str = ..., axis: Axis = ...,
+) -> Plan[object, object]: ...
+# fmt: on
+def log(
+    when: Trigger[Moment],
+    to: Sink | Iterable[Sink],
+    /,
+    *probes: Probe[Any],
+    prefix: str = "",
+    axis: Axis = "iterations",
+) -> Plan[Any, Any]:
+    """Write what the probes measure to one sink or several. A tag is written once for a step.
+
+    Args:
+        when: When to measure. Final values of `probes.metrics()` do not wait for it: each is
+            written at the step that produced it.
+        to: The sink or sinks.
+        probes: What to measure.
+        prefix: Put before each tag, with a slash.
+        axis: What a step is: a clock of the outermost loop, or a function of this loop's moment.
+    """
+    _check(when, probes, prefix)
+    sinks = _sinks(to)
+    step_of = _step_function(axis)
+    metrics = [probe for probe in probes if isinstance(probe, Metrics)]
+    others = [probe for probe in probes if not isinstance(probe, Metrics)]
+    stem = f"{prefix.rstrip('/')}/" if prefix else ""
+
+    def report_unmatched(moment: Moment) -> None:
+        for probe in metrics:
+            moment.resource(held).warn(probe.unmatched(moment.metrics))
+
+    held, upkeep = holding(sinks, report_unmatched)
+
+    def measure(moment: Moment) -> None:
+        line = moment.resource(held)
+        # Where the axis stands still, a running value would take the final one's step.
+        still = axis == "epochs" or (line.nested and isinstance(axis, str))
+        records: list[Record | Notice] = []
+        # Other ranks write nothing, but a probe may need them all for a collective.
+        for probe in others if still or not line.outlets else probes:
+            found = probe(moment)
+            try:
+                records += found
+            except TypeError:
+                arguments.instance(found, Iterable, "What a probe returns", "records", _RECORDS)
+                raise
+        if line.outlets:
+            step = moment.iteration if axis == "iterations" and not line.nested else step_of(moment)
+            line.write(step, records, stem, moment.seconds)
+
+    def write_final(moment: Published) -> None:
+        line = moment.resource(held)
+        if line.outlets and any(probe.selects(moment.name) for probe in metrics):
+            line.write(step_of(moment), [Scalar(moment.name, moment.value)], stem, None)
+
+    label = f"log to {', '.join(type(sink).__name__ for sink in sinks)}"
+    reads = [name for probe in metrics for name in probe.names]
+    parts: list[Plan[object, object]] = [
+        upkeep,
+        on(
+            when,
+            marks.quiet(marks.labelled(label, measure)),
+            stage=Stage.REPORT,
+            reads=reads,
+        ),
+    ]
+    if metrics:
+        parts.append(on(published(), marks.labelled(label, write_final), stage=Stage.REPORT))
+    fields = [name for probe in probes if isinstance(probe, ClockFields) for name in probe.fields]
+    if "samples" in (axis, *fields):
+        parts.append(count_samples())
+    return plan(*parts)
+
+
+def _step_function(axis: Axis) -> Callable[[Moment], int]:
+    example = 'axis="epochs", axis="samples" or axis=lambda moment: moment.iteration'
+    if not isinstance(axis, str):
+        arguments.function(axis, "axis", ("moment",), example)
+        what = "The step that axis= gives"
+        return lambda moment: arguments.whole(axis(moment), what, example, least=0)
+    fields = {"iterations": "iteration", "epochs": "epoch", "samples": "samples"}
+    if axis not in fields:
+        raise ValueError(f"There is no axis {axis!r}. Use {example}.")
+    field = fields[axis]
+
+    def outermost(moment: Moment) -> int:
+        while moment.parent is not None:
+            moment = moment.parent
+        step: int | None = getattr(moment, field)
+        if step is None:
+            raise ValueError(
+                'axis="samples" needs the outermost loop to count samples from its start. '
+                "Give that loop fl.count_samples()."
+            )
+        return step
+
+    return outermost
+
+
+def _sinks(to: Sink | Iterable[Sink]) -> list[Sink]:
+    several = isinstance(to, Iterable) and not isinstance(to, str)
+    sinks = [*cast("Iterable[Sink]", to)] if several else [cast("Sink", to)]
+    for sink in sinks or [cast("Sink", to)]:
+        require_sink(sink, "Where to log", _EXAMPLE)
+    return list(dict.fromkeys(sinks))
+
+
+def _check(when: Trigger[Moment], probes: tuple[Probe[Any], ...], prefix: str) -> None:
+    arguments.instance(when, Trigger, "The first argument of log()", "an event", _EXAMPLE)
+    arguments.instance(prefix, str, "prefix", "a string", 'prefix="train"')
+    if not probes:
+        raise TypeError(f"log() needs a probe, to say what is measured. For example: {_EXAMPLE}")
+    for probe in probes:
+        if getattr(shipped, getattr(probe, "__name__", ""), None) is probe:
+            raise TypeError(f"Call probes.{arguments.label_of(probe)}(...) to get a probe.")
+        arguments.function(probe, "A probe", ("moment",), _EXAMPLE)
+        if isinstance(probe, Output) and [*when.events] != [Events.ITERATION_COMPLETED]:
+            raise TypeError(
+                f"probes.output() reads the step's output, which {when!r} does not always have. "
+                "Log it on Events.ITERATION_COMPLETED."
+            )

@@ -1,0 +1,155 @@
+"""An open sink on the training thread: each tag once for a step, and its state for checkpoints."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Final, TypedDict
+
+import numpy as np
+
+from fnloop import _arguments as arguments
+from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop._logging.sink import Context, Sink
+from fnloop._logging.writer_thread import WriterThread
+from fnloop._torch.digests import digest
+from fnloop._torch.randomness import kept_random_state
+from fnloop.probes._hyperparameters import plain
+
+_BYTES_OF_A_SCALAR: Final = 200
+
+
+class Saved(TypedDict):
+    """One sink's part of a checkpoint."""
+
+    kind: str
+    place: list[str]
+    notes: dict[str, str]
+    latest: dict[str, tuple[int, str, float | None]]
+    """For each tag: its last step, its kind of record, and a number that stands for its value."""
+    parameters: dict[str, str]
+
+
+def blank(sink: Sink) -> Saved:
+    place = [str(part) for part in getattr(sink, "place", ())]
+    return Saved(kind=type(sink).__name__, place=place, notes={}, latest={}, parameters={})
+
+
+class OpenSink:
+    def __init__(self, sink: Sink, saved: Saved | None, warn: Callable[[str], None]) -> None:
+        self._blank = blank(sink)
+        start = saved or self._blank
+        self._latest = dict(start["latest"])
+        self._parameters = dict(start["parameters"])
+        self._warn = warn
+        self._clashed = False
+        self._step: int | None = None
+        self._began_at: float | None = None
+        written = {tag: step for tag, (step, _, _) in self._latest.items()}
+        context = Context(dict(start["notes"]), saved is not None, written, warn)
+        with kept_random_state():  # Clients draw names from the global generators.
+            self.writer = sink.open(context)
+        if not all(callable(getattr(self.writer, name, None)) for name in ("write", "close")):
+            raise TypeError(
+                f"{start['kind']}.open() must return a writer, with write(entries) and "
+                f"close(outcome), got {arguments.shown(self.writer)}."
+            )
+        self.pump = WriterThread(type(sink).__name__, self.writer, context)
+
+    def write(self, step: int, records: Sequence[Record], at: float | None) -> None:
+        """`at` is the time of the event that measured them, or `None` for a final value."""
+        if step != self._step:
+            self._step, self._began_at = step, at
+        latest = self._latest
+        fresh: list[object] = []
+        weight = 0
+        for record in records:
+            seen = latest.get(record[0])
+            # Nearly always, this is the next point of a known curve.
+            if type(record) is Scalar and seen and seen[0] != step and seen[1] == "Scalar":
+                latest[record[0]] = (step, "Scalar", record[1])
+                fresh += record
+                weight += 1
+            elif admitted := self._admit(step, record, at is None or at == self._began_at):
+                fresh += admitted if isinstance(admitted, Scalar) else (None, admitted)
+                weight += _weight(admitted)
+        if fresh:
+            self.pump.put((weight, step, time.time(), *fresh))
+
+    def _admit(self, step: int, record: Record, expected: bool) -> Record | None:
+        """A later event may well repeat a tag. Within one event, or if final, it is `expected`."""
+        arguments.text(record.tag, "A record's tag", 'probes.Scalar("loss", 0.5)')
+        if isinstance(record, Parameter):
+            before = self._parameters.get(record.tag)
+            self._parameters[record.tag] = repr(record.value)
+            return None if before == repr(record.value) else record
+        kind = type(record).__name__
+        seen = self._latest.get(record.tag)
+        if seen and seen[1] != kind:  # Most trackers would merge the two.
+            return self._admit(step, record._replace(tag=f"{record.tag}/{kind.lower()}"), expected)
+        value = _gist(record)
+        if not seen or seen[0] != step:
+            self._latest[record.tag] = (step, kind, value)
+            return record
+        if expected and repr(seen[2]) != repr(value) and not self._clashed:
+            self._clashed = True
+            self._warn(
+                f"{record.tag!r} has two values at step {step}, and only the first is logged. "
+                "Give the two sources their own prefix=, or use a finer axis=."
+            )
+        return None
+
+    def saved(self) -> Saved:
+        state = self._blank.copy()
+        state["notes"] = dict(self.pump.notes)
+        state["latest"] = dict(self._latest)
+        state["parameters"] = dict(self._parameters)
+        return state
+
+
+def settled(record: object) -> Record:
+    """The record with its value as it is now, in plain types that nothing else can change."""
+    match record:
+        case Scalar(tag, value):
+            return Scalar(tag, float(value.item() if hasattr(value, "item") else value))
+        case Text(tag, text):
+            return Text(tag, str(text))
+        case Parameter(tag, setting):
+            return Parameter(tag, plain(setting))
+        case Histogram(tag, edges, counts, mean, std):
+            if len(edges) != len(counts) + 1 or len(edges) < 2:
+                raise ValueError(
+                    f"The histogram {tag!r} needs counts, and one more edge, but has "
+                    f"{len(counts)} and {len(edges)}. Pass them as numpy.histogram() gives them."
+                )
+            bins = tuple(map(float, edges)), tuple(map(int, counts))
+            return Histogram(tag, *bins, float(mean), float(std))
+        case Image(tag, pixels):
+            pixels = np.array(pixels, order="C")
+            if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
+                raise ValueError(
+                    f"The image {tag!r} must be uint8 of shape (height, width, 3), got "
+                    f"{pixels.dtype} of shape {pixels.shape}. probes.image() converts others."
+                )
+            return Image(tag, pixels)
+    raise TypeError(
+        f"A probe must return a list of records, but one item is {arguments.shown(record)}. "
+        'For example: lambda moment: [probes.Scalar("epoch", moment.epoch)]'
+    )
+
+
+def _gist(record: Scalar | Histogram | Image | Text) -> float:
+    if isinstance(record, Histogram):
+        return record.mean + record.std
+    return record.value if isinstance(record, Scalar) else float(digest(record))
+
+
+def _weight(record: Record) -> int:
+    match record:
+        case Image():
+            size = record.pixels.nbytes
+        case Text():
+            size = len(record.text)
+        case Histogram():
+            size = 64 * len(record.counts)
+        case _:
+            size = 0
+    return 1 + size // _BYTES_OF_A_SCALAR

@@ -1,0 +1,195 @@
+"""`Loop`: a step, and the plan around it."""
+
+from __future__ import annotations
+
+import copy
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any, Generic, Self, TypeVar, cast
+
+import attrs
+
+from fnloop import _arguments as arguments
+from fnloop._checkpoint.manager import CheckpointManager
+from fnloop._checks.data import require_enough
+from fnloop._checks.metrics import refuse_misspelt
+from fnloop._interpreter.config import Clocked, RunConfig, limit_reached
+from fnloop._interpreter.handles import Attachments, Handle
+from fnloop._interpreter.result import Result
+from fnloop._interpreter.run import Run
+from fnloop._interpreter.snapshot import Phase, Snapshot, Status
+from fnloop._language.clock import Clock, Limits, limits_from
+from fnloop._language.groups import Group
+from fnloop._language.moments import Moment
+from fnloop._language.plan import Plan, active, joined_unchecked, plan
+from fnloop._tables import Table, Tabular
+from fnloop._torch import ranks
+
+B = TypeVar("B")
+O = TypeVar("O")
+C = TypeVar("C")
+R = TypeVar("R")
+
+
+@attrs.frozen(init=False, eq=False, repr=False)
+class Loop(Tabular, Generic[B, O]):
+    """Runs `step(batch)` over data, with a plan around it.
+
+    Args:
+        step: Takes a batch and returns any output.
+        size: Counts a batch, to weigh means and drive the `samples` clock. The default is the
+            step's own `size_of`, as `train_step(size=)` sets it; or else the first dimension that
+            the batch's tensors share, or 1 for a plain number. A group is the sum of its batches.
+        timer: Gives the time in seconds.
+        distributed: With `False`, it acts as the only process even under `torchrun`.
+    """
+
+    step: Callable[[B], O]
+    plan: Plan[B, O]
+    """What `using` has added."""
+    _size: Callable[[B], int] | None
+    _timer: Callable[[], float]
+    _distributed: bool
+    _attachments: Attachments
+
+    def __init__(
+        self,
+        step: Callable[[B], O],
+        *,
+        size: Callable[[B], int] | None = None,
+        timer: Callable[[], float] = time.monotonic,
+        distributed: bool = True,
+    ) -> None:
+        example = "fl.Loop(lambda batch: model(batch)), or fl.Loop.with_clock(step)"
+        arguments.function(step, "The step", ("batch",), example)
+        size = getattr(step, "size_of", None) if size is None else size
+        if size is not None:
+            arguments.function(size, "size", ("batch",), "size=lambda batch: len(batch[0])")
+        arguments.function(timer, "timer", (), "timer=time.monotonic")
+        empty: Plan[B, O] = plan()
+        values = (step, empty, size, timer, distributed, Attachments(empty))
+        for name, value in zip(attrs.fields_dict(Loop), values, strict=True):
+            object.__setattr__(self, name, value)
+
+    @staticmethod
+    def with_clock(
+        step: Callable[[C, Clock], R],
+        *,
+        size: Callable[[C], int] | None = None,
+        timer: Callable[[], float] = time.monotonic,
+        distributed: bool = True,
+    ) -> Loop[C, R]:
+        """A loop whose step is called as `step(batch, clock)`."""
+        example = "fl.Loop.with_clock(lambda batch, clock: train(batch, clock.iteration))"
+        arguments.function(step, "The step", ("batch", "clock"), example)
+        return Loop(Clocked(step), size=size, timer=timer, distributed=distributed)
+
+    def using(self, *plans: Plan[B, O]) -> Self:
+        """A new loop with these plans added, and without this one's attachments."""
+        loop = copy.copy(self)
+        object.__setattr__(loop, "plan", joined_unchecked((self.plan, *plans)))
+        object.__setattr__(loop, "_attachments", Attachments(loop.plan))
+        return loop
+
+    def attach(self, *plans: Plan[B, O]) -> Handle:
+        """Add plans to this loop until the handle closes. In a run, from the next event on."""
+        return self._attachments.add(joined_unchecked(plans))
+
+    @property
+    def attached(self) -> Plan[B, O]:
+        """The open attachments, as one plan."""
+        return cast("Plan[B, O]", joined_unchecked(self._attachments.plans()))
+
+    def is_attached(self, plan: Plan[B, O], /) -> bool:
+        """Whether every part of the plan is in an open attachment."""
+        return Counter(joined_unchecked([plan]).parts) <= Counter(self.attached.parts)
+
+    def check(self, *plans: Plan[B, O]) -> None:
+        """Refuse clashing and misspelt names now, as `run` would before its first step."""
+        refuse_misspelt(active([plan(self.plan, self.attached, *plans)])[0].parts, list)
+
+    def run(
+        self,
+        data: Iterable[B | Group[B]],
+        *plans: Plan[B, O],
+        epochs: int | None = None,
+        iterations: int | None = None,
+        samples: int | None = None,
+        until_stopped: bool = False,
+        epoch_length: int | None = None,
+        start: Result | str | os.PathLike[str] | None = None,
+        parent: Moment | None = None,
+    ) -> Result:
+        """Run until the first limit is reached. With none, run one epoch.
+
+        Args:
+            data: The batches. It is iterated anew each epoch.
+            plans: For this run only.
+            epochs: A limit. Like the others, it includes what `start` has done.
+            iterations: A limit.
+            samples: A limit, on the sum of the batches' sizes.
+            until_stopped: Run without a limit.
+            epoch_length: Cut one continuing stream into epochs of this many iterations.
+            start: An earlier result, or a checkpoint file, to carry on from.
+            parent: The outer loop's moment, if this run is part of another.
+        """
+        limits = limits_from(epochs, iterations, samples, until_stopped)
+        if epoch_length is not None:
+            epoch_length = arguments.whole(epoch_length, "epoch_length", "epoch_length=1000")
+        if parent is not None:
+            arguments.instance(parent, Moment, "parent", "a handler's moment", "parent=moment")
+        if not isinstance(start, Result | str | os.PathLike | None):
+            raise TypeError(
+                "start must be the result of an earlier run or a checkpoint's path, got "
+                f"{arguments.shown(start)}. For example: loop.run(data, epochs=20, start=result)"
+            )
+        untyped: Loop[Any, object] = cast("Loop[Any, object]", self)
+        job = RunConfig(
+            step=untyped.step,
+            size=untyped._size,
+            timer=self._timer,
+            own_plan=self.plan,
+            extra_plan=joined_unchecked(plans),
+            data=data,
+            limits=limits,
+            epoch_length=epoch_length,
+            start=Snapshot(),
+            parent=parent,
+        )
+        with nullcontext() if self._distributed else ranks.Alone(), CheckpointManager() as custody:
+            parts = active([joined_unchecked((self.plan, self.attached, job.extra_plan))])[0].parts
+            if earlier := custody.find_start(job, parts, start):
+                if _is_over(earlier.result, limits, earlier.saved_limits):
+                    return earlier.result
+                job = attrs.evolve(job, start=earlier.result._snapshot)
+            require_enough(job)
+            return Run(job, custody).execute(self._attachments)
+
+    def _table(self) -> Table:
+        return joined_unchecked((self.plan, self.attached))._table()
+
+    def __repr__(self) -> str:
+        return f"<Loop around {arguments.label_of(self.step)}, {len(self.plan.parts)} parts>"
+
+
+def _is_over(start: Result, limits: Limits, saved_limits: Limits | None) -> bool:
+    """Whether nothing is left to do after an earlier run. If so, say why."""
+    anew = "drop start=" if saved_limits is None else "name another folder for the checkpoints"
+    if start.status is Status.STOPPED:
+        why = f"was stopped for good ({start.reason}). To begin anew, {anew}"
+    elif start.status is Status.EXHAUSTED and limits == saved_limits:
+        why = f"is over ({start.reason}). To begin anew, {anew}"
+    elif start.status is not Status.SUSPENDED and (
+        reached := limit_reached(
+            limits, start.clock, in_epoch=start._snapshot.phase is Phase.IN_EPOCH
+        )
+    ):
+        why = f"has already {reached}. Pass a higher limit, as it includes that run; or {anew}"
+    else:
+        return False
+    if ranks.world()[0] == 0:
+        arguments.warn(f"No step was taken: the run to carry on {why}.")
+    return True

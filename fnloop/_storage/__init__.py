@@ -1,1 +1,0 @@
-"""Checkpoint files, and where they are kept. Nothing here knows about runs."""

@@ -1,1 +1,0 @@
-"""Helpers for tensors, batches and random states. None of them knows about runs."""

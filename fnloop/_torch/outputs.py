@@ -1,0 +1,111 @@
+"""Reading a step's output: its loss, a number in it, and one output for several batches."""
+
+import copy
+import numbers
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from fnloop import _arguments as arguments
+from fnloop._torch.nested import copy_of, field_names
+from fnloop._torch.scalars import widened
+
+T = TypeVar("T")
+
+Amount: TypeAlias = float | Tensor
+"""A Python float on the CPU, where that is fastest; elsewhere a tensor, so that nothing waits."""
+
+
+class HasLoss(Protocol):
+    @property
+    def loss(self) -> Amount | None: ...
+
+
+WithLoss: TypeAlias = HasLoss | Mapping[str, object] | Amount | tuple[Tensor, *tuple[object, ...]]
+"""Has a `loss` field or key, is a plain tuple that begins with the loss, or is the loss itself."""
+
+
+def loss_of(output: object) -> Amount:
+    loss = getattr(output, "loss", None)
+    if loss is None:
+        if isinstance(output, Mapping):
+            loss = output.get("loss")
+        else:
+            loss = output[0] if type(output) is tuple and output else output
+    if isinstance(loss, Tensor | float | int):
+        return loss
+    raise TypeError(
+        f"The output must have a loss, got {arguments.shown(output)}. Return it as a field or key "
+        'called loss, as in {"loss": loss}. A Hugging Face model gives one if the batch has labels.'
+    )
+
+
+def amount(value: object, source: str) -> Amount:
+    """A number, or the mean of a tensor's elements."""
+    if isinstance(value, Tensor):
+        if not value.is_cpu:
+            return widened(value).mean() if value.ndim else widened(value)
+        if not value.ndim:
+            return float(value.item())
+        if value.dtype is torch.bool and (count := value.numel()):  # An accuracy, as a rule.
+            return value.count_nonzero().item() / count
+        return value.detach().mean(dtype=torch.float64).item()
+    if isinstance(value, (float, int, numbers.Real)):
+        return float(value)
+    raise TypeError(
+        f"The function of {source} must return a number or a tensor, got {arguments.shown(value)}. "
+        "Pick one value from the output, as in lambda out: out['loss']."
+    )
+
+
+def selector(
+    name: str, fn: Callable[..., object], with_batch: bool, example: str
+) -> Callable[[object, object], object]:
+    """Check a metric's name and function, and give both of its forms one signature."""
+    arguments.text(name, "A metric's name", example)
+    parameters = ("batch", "output") if with_batch else ("output",)
+    hint = f"{example}, or with_batch=True for a function of (batch, output)"
+    arguments.function(fn, f"The function of {name!r}", parameters, hint)
+    return fn if with_batch else lambda batch, output: fn(output)
+
+
+def joined(outputs: Sequence[T], weights: Sequence[float]) -> T:
+    """The output that one large batch would have given, as far as that can be told.
+
+    Floats are averaged by weight, whole numbers added up, and tensors and lists of strings
+    concatenated. The rest is the last batch's.
+    """
+    return outputs[0] if len(outputs) == 1 else cast("T", _joined(outputs, weights))
+
+
+def _joined(values: Sequence[Any], weights: Sequence[float]) -> object:
+    last = values[-1]
+    if any(type(value) is not type(last) for value in values):
+        return last
+    if isinstance(last, Tensor) and last.ndim:
+        alike = all(value.ndim and value.shape[1:] == last.shape[1:] for value in values)
+        return torch.cat(list(values)) if alike else last
+    if isinstance(last, float) or (isinstance(last, Tensor) and last.is_floating_point()):
+        terms = [value * weight for value, weight in zip(values, weights, strict=True) if weight]
+        return sum(terms[1:], terms[0]) if terms else last
+    if type(last) is int or (isinstance(last, Tensor) and last.dtype is not torch.bool):
+        return sum(values[1:], values[0])
+    if isinstance(last, list) and all(isinstance(item, str | int | float) for item in last):
+        return [item for value in values for item in value]
+    if isinstance(last, tuple | list) and all(len(value) == len(last) for value in values):
+        items = [_joined(column, weights) for column in zip(*values, strict=True)]
+        return getattr(type(last), "_make", type(last))(items)
+    if isinstance(last, MutableMapping):
+        merged = copy_of(last)
+        for key in last:
+            if all(key in value for value in values):
+                merged[key] = _joined([value[key] for value in values], weights)
+        return merged
+    names = field_names(last)
+    duplicate = copy.copy(last) if names else last
+    for name in names:
+        column = [getattr(value, name) for value in values]
+        object.__setattr__(duplicate, name, _joined(column, weights))
+    return duplicate

@@ -1,0 +1,105 @@
+"""An exponential moving average of a model's weights."""
+
+from collections.abc import Callable
+from itertools import chain
+
+import torch
+from torch import nn
+from torch.optim import swa_utils
+
+from fnloop import _arguments as arguments
+from fnloop import _marks as marks
+from fnloop._language.events import Events, Trigger
+from fnloop._language.moments import Moment
+from fnloop._language.plan import Plan, Stage
+from fnloop._language.primitives import on
+from fnloop._torch import compat
+
+_EXAMPLE = "average = copy.deepcopy(model); fl.ema(model, average, decay=0.999)"
+
+
+def ema(
+    model: nn.Module,
+    average: nn.Module,
+    *,
+    decay: float | None = None,
+    when: Trigger[Moment] = Events.ITERATION_COMPLETED,
+) -> Plan[object, object]:
+    """Move a second model's weights towards the trained one's, before the event's evaluations.
+
+    The second is an ordinary module, to evaluate and to save. Its buffers are copied.
+
+    Args:
+        model: The one that trains.
+        average: A copy of it, on the same device. Or torch's `AveragedModel`, with its own rule.
+        decay: The share of the average that each update keeps. The default is 0.999.
+        when: When to update.
+    """
+    _require_twins(model, average)
+    if isinstance(average, swa_utils.AveragedModel):
+        if decay is not None:
+            raise TypeError("An AveragedModel has its own rule. Drop decay=, or pass a plain copy.")
+        return _updating(average, when, lambda moment: average.update_parameters(model))
+    decay = arguments.real(0.999 if decay is None else decay, "decay", _EXAMPLE, least=0, below=1)
+    blend = swa_utils.get_ema_multi_avg_fn(decay)  # type: ignore[no-untyped-call]  # torch has none
+
+    def update(moment: Moment) -> None:
+        with torch.no_grad():
+            _copy_buffers(model, average)
+            # One call blends each kind, as it cannot mix devices, or sharded and plain tensors.
+            kinds: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+            for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
+                if (mean.dtype, mean.device) == (weight.dtype, weight.device):
+                    kind = (type(mean), mean.dtype, mean.device)
+                    means, weights = kinds.setdefault(kind, ([], []))
+                    means.append(mean)
+                    weights.append(weight)
+                else:  # Unlike lerp_, add_ reads half precision without a widened copy.
+                    mean.add_(mean, alpha=decay - 1).add_(weight.to(mean.device), alpha=1 - decay)
+            for means, weights in kinds.values():
+                blend(means, weights, None)
+
+    return _updating(average, when, update)
+
+
+def _copy_buffers(model: nn.Module, average: nn.Module) -> None:
+    """A forward pass may give a buffer its first value, or another shape."""
+    both = [_buffers(model), _buffers(average)]
+    if len(both[0]) != len(both[1]):  # A scripted module drops those that are None.
+        both = [[each for each in buffers if each[2] is not None] for buffers in both]
+    for (_, _, theirs), (module, name, ours) in zip(*both, strict=True):
+        if ours is None or theirs is None or ours.shape != theirs.shape:
+            setattr(module, name, None if theirs is None else theirs.clone())
+        else:
+            ours.copy_(theirs)
+
+
+def _buffers(model: nn.Module) -> list[tuple[nn.Module, str, torch.Tensor | None]]:
+    return [
+        (module, *item) for module in model.modules() for item in compat.buffers_of(module).items()
+    ]
+
+
+def _updating(
+    average: nn.Module, when: Trigger[Moment], update: Callable[[Moment], None]
+) -> Plan[object, object]:
+    handler = marks.quiet(marks.updating(average, marks.labelled("ema", update)))
+    return on(when, handler, stage=Stage.UPDATE)
+
+
+def _require_twins(model: nn.Module, average: nn.Module) -> None:
+    for each in (model, average):
+        arguments.instance(each, nn.Module, "Each model of ema()", "a torch.nn.Module", _EXAMPLE)
+    if isinstance(model, swa_utils.AveragedModel):
+        raise TypeError("The model that trains comes first: fl.ema(model, average).")
+    inner = average.module if isinstance(average, swa_utils.AveragedModel) else average
+    ours, theirs = ([t.shape for t in chain(m.parameters(), m.buffers())] for m in (inner, model))
+    if ours != theirs:
+        raise ValueError(f"The average's shapes differ from the model's. For example: {_EXAMPLE}")
+    if any(mean.is_floating_point() and mean.element_size() < 4 for mean in inner.parameters()):
+        raise ValueError(
+            "The average is in half precision, which rounds its small updates away. "
+            "Widen it: average = copy.deepcopy(model).float()"
+        )
+    if set(map(id, inner.parameters())) == set(map(id, model.parameters())):
+        raise ValueError(f"The average has the model's own parameters. Copy them: {_EXAMPLE}")

@@ -1,0 +1,189 @@
+"""Running another loop for measurement, without disturbing the training."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fnloop import _arguments as arguments
+from fnloop import _marks as marks
+from fnloop._data import sources
+from fnloop._distributed import ddp
+from fnloop._language.commands import Publish
+from fnloop._language.events import Events, Trigger
+from fnloop._language.moments import Moment
+from fnloop._language.plan import Plan, Stage, plan
+from fnloop._language.primitives import on, scope
+from fnloop._loop import Loop
+from fnloop._torch import compat, ranks
+from fnloop._torch.find_state import reached
+from fnloop._torch.randomness import kept_random_state
+from fnloop._torch.stateful import is_stateful
+from fnloop._training.cells import Cell
+from fnloop._training.train_step import TrainStep
+
+B = TypeVar("B")
+O = TypeVar("O")
+
+_BETWEEN_EPOCHS = {Events.STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED}
+_EXAMPLE = 'fl.evaluate("val", fl.Loop(forward).using(scores), val_loader, model=model)'
+
+
+def evaluate(
+    name: str,
+    loop: Loop[B, O],
+    data: Iterable[B],
+    *,
+    model: nn.Module | Iterable[nn.Module],
+    when: Trigger[Moment] = Events.EPOCH_COMPLETED | Events.COMPLETED,
+) -> Plan[object, object]:
+    """Run `loop` once over `data`, and publish its metrics and results as `name/...`.
+
+    It runs under the guard of `eval_mode`, and at most once for one iteration of the outer loop.
+    """
+    arguments.text(name, "An evaluation's name", _EXAMPLE)
+    arguments.instance(loop, Loop, "The second argument of evaluate()", "a Loop", _EXAMPLE)
+    models = _modules([model] if isinstance(model, nn.Module) else model)
+    _require_rereadable(data)
+    if isinstance(loop.step, TrainStep):
+        raise TypeError(f"The evaluation's step trains. Give it the forward function: {_EXAMPLE}")
+
+    wrapped = reached(DistributedDataParallel, loop.step)
+    used = reached(nn.Module, loop.step)
+
+    def prepare(moment: Moment) -> AbstractContextManager[Cell[int]]:
+        loop.check()
+        _warn_of_unlisted(used, models)
+        if not _BETWEEN_EPOCHS.issuperset(when.events):
+            _refuse_disturbing(name, data, moment.data)
+        _refuse_uneven_shards(models, data, moment)
+        return nullcontext(Cell(-1))  # The iteration of the latest evaluation.
+
+    held = scope(prepare, name=name)
+
+    def run(moment: Moment) -> Publish | None:
+        latest = moment.resource(held)
+        if latest.value == moment.iteration:
+            return None
+        latest.value = moment.iteration
+        with _evaluating(models, data, wrapped):
+            result = loop.run(data, parent=moment)
+        values = {**result.metrics, **result.results}
+        return Publish({f"{name}/{key}": value for key, value in values.items()})
+
+    def declared() -> list[str]:
+        return [f"{name}/{key}" for key in (*loop.plan.publishes, *loop.attached.publishes)]
+
+    handler = marks.labelled(f"evaluate {name}", run)
+    parts = plan(held, on(when, handler, stage=Stage.MEASURE, publishes=declared))
+    if not any(map(_has_one_place, sources.pieces(data))):
+        return parts
+
+    def check_cut_epochs(moment: Moment) -> None:
+        if moment.epoch_length != sources.length_of(moment.data):  # An epoch is not a pass.
+            _refuse_disturbing(name, data, moment.data)
+
+    return plan(parts, on(Events.EPOCH_STARTED, marks.labelled(f"check {name}", check_cut_epochs)))
+
+
+def eval_mode(*models: nn.Module) -> Plan[object, object]:
+    """For a whole run: no gradients, and the models in eval mode.
+
+    Afterwards each submodule's mode and the random state are as before.
+    """
+    checked = _modules(models)
+
+    def opened(moment: Moment) -> AbstractContextManager[None]:
+        _refuse_uneven_shards(checked, moment.data, moment)
+        _warn_of_unlisted(reached(nn.Module, moment.step), checked)
+        return _evaluating(checked, moment.data, reached(DistributedDataParallel, moment.step))
+
+    return scope(marks.labelled("eval_mode", opened))
+
+
+@contextmanager
+def _evaluating(
+    models: Sequence[nn.Module], data: object, wrapped: Sequence[nn.Module]
+) -> Iterator[None]:
+    modes = [(module, module.training) for model in models for module in model.modules()]
+    try:
+        for model in models:
+            model.eval()
+        # Not inference_mode: tensors that a model caches under it break a later backward pass.
+        with (
+            torch.no_grad(),
+            kept_random_state(sources.generators_of(data)),
+            ddp.without_buffer_sync([*models, *wrapped], together=ranks.world()[1] > 1),
+        ):
+            yield
+    finally:
+        # Parents come first. train() is called, not the flag set, as modules may override it.
+        for module, training in modes:
+            if module.training != training:
+                module.train(training)
+        for module, training in modes:
+            if module.training != training:
+                module.training = training
+
+
+def _modules(models: object) -> tuple[nn.Module, ...]:
+    found = tuple(models) if isinstance(models, Iterable) else (models,)
+    for model in found:
+        arguments.instance(model, nn.Module, "A model", "a torch.nn.Module", "model=[net, critic]")
+    return found
+
+
+def _warn_of_unlisted(used: Sequence[nn.Module], models: Sequence[nn.Module]) -> None:
+    """Only if the step has nothing of the models, as it may hold others that it never calls."""
+    listed = {id(module) for model in models for module in model.modules()}
+    layers = [module for model in used for module in model.modules()]
+    if listed.isdisjoint(map(id, layers)) and any(
+        layer.training and compat.depends_on_mode(layer) for layer in layers
+    ):
+        arguments.warn(
+            f"The evaluation's step uses a {type(used[0]).__name__} that is not among the models "
+            "given, so its dropout or batch norm goes on training. Add it to them, as in "
+            "model=[net, average], or call its eval()."
+        )
+
+
+def _require_rereadable(data: object) -> None:
+    sources.require_iterable(data, _EXAMPLE)
+    if sources.length_of(data) == 0 and ranks.world()[1] == 1:
+        raise sources.no_batches()
+    if sources.is_one_shot(data):
+        raise ValueError(
+            f"The evaluation data is a {type(data).__name__}, which can be read only once. "
+            "Pass data that can be read again, such as list(data) or a DataLoader."
+        )
+
+
+def _refuse_uneven_shards(models: Sequence[nn.Module], data: object, moment: Moment) -> None:
+    """FSDP gathers its parameters in every forward pass, so all ranks must make as many."""
+    if moment.world_size > 1 and ddp.sharded(models):
+        lengths = moment.gather(sources.length_of(data))
+        if len(lengths) < moment.world_size or len(set(lengths)) > 1 or None in lengths:
+            raise ValueError(
+                "A sharded model can be evaluated only by all ranks, with the same number of "
+                f"batches on each, but they have {lengths}. Use fl.loader(dataset, batch_size) "
+                "with a batch size above 1, which evens out the batches without padding."
+            )
+
+
+def _has_one_place(piece: object) -> bool:
+    own_state = is_stateful(piece) and not isinstance(piece, sources.Seekable)
+    return own_state or bool(getattr(piece, "persistent_workers", False))
+
+
+def _refuse_disturbing(name: str, data: object, training_data: object) -> None:
+    in_training = {id(piece) for piece in sources.pieces(training_data)}
+    for piece in sources.pieces(data):
+        if id(piece) in in_training and _has_one_place(piece):
+            raise ValueError(
+                f"The evaluation {name!r} reads the training loader in mid-epoch, which would "
+                "lose its place in the pass. Give it a loader of its own: "
+                "DataLoader(train_loader.dataset, batch_size=...)."
+            )

@@ -1,0 +1,142 @@
+"""Metrics that are objects with `update`, `compute` and `reset`, such as torchmetrics'."""
+
+import copy
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, Literal, Protocol, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+
+from fnloop import _arguments as arguments
+from fnloop import _marks as marks
+from fnloop._language.commands import Publish
+from fnloop._language.events import Events
+from fnloop._language.moments import AfterStep, Moment
+from fnloop._language.plan import Plan, Stage, plan
+from fnloop._language.primitives import on, scope
+from fnloop._torch.nested import map_tensors
+from fnloop._torch.outputs import selector
+from fnloop._training import metric_states
+
+B = TypeVar("B")
+O = TypeVar("O")
+
+
+class MetricObject(Protocol):
+    @property
+    def update(self) -> Callable[..., object]: ...
+    def compute(self) -> object: ...
+    def reset(self) -> object: ...
+
+
+@overload
+def metric(
+    name: str, prototype: MetricObject, fn: Callable[[O], tuple[object, ...]]
+) -> Plan[object, O]: ...
+@overload
+def metric(
+    name: str,
+    prototype: MetricObject,
+    fn: Callable[[B, O], tuple[object, ...]],
+    *,
+    with_batch: Literal[True],
+) -> Plan[B, O]: ...
+def metric(
+    name: str, prototype: MetricObject, fn: Callable[..., object], *, with_batch: bool = False
+) -> Plan[Any, Any]:
+    """Feed `update(*fn(output))` each iteration, and publish `compute()` when the epoch ends.
+
+    Each run works on a fresh copy of the prototype, on the device of its inputs. There is no
+    running value, as `compute` may be slow. With `with_batch=True`, `fn` gets `(batch, output)`.
+    """
+    example = 'fl.metric("f1", MulticlassF1Score(10), lambda out: (out.prediction, out.target))'
+    select = selector(name, fn, with_batch, example)
+    methods = (getattr(prototype, method, None) for method in ("update", "compute", "reset"))
+    if isinstance(prototype, type) or not all(map(callable, methods)):
+        raise TypeError(
+            f"The metric {name!r} needs an object with update, compute and reset, got "
+            f"{arguments.shown(prototype)}. For example: {example}"
+        )
+    held = scope(lambda moment: nullcontext(_Meter(name, prototype)), name=name)
+
+    def measure(moment: Moment) -> Publish | None:
+        meter = moment.resource(held)
+        if not isinstance(moment, AfterStep):
+            return meter.final(moment)
+        for part in moment.parts:
+            inputs = select(part.batch, part.output)
+            if not isinstance(inputs, tuple):
+                raise TypeError(
+                    f"The function of {name!r} must return a tuple of the arguments of update(), "
+                    f"got {arguments.shown(inputs)}. For one, write lambda out: (out.loss,)."
+                )
+            meter.update(moment.epoch, inputs)
+        return None
+
+    when = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
+    handler = marks.quiet(marks.labelled(name, measure))
+    return plan(held, on(when, handler, stage=Stage.MEASURE, publishes=name))
+
+
+class _Meter:
+    """One run's copy of a metric object."""
+
+    def __init__(self, name: str, prototype: MetricObject) -> None:
+        self._name = name
+        self._prototype = prototype
+        self._metric = self._fresh()
+        self._epoch: int | None = None
+        self._device: torch.device | None = None
+        self._unpublished = False
+
+    def _fresh(self) -> MetricObject:
+        metric = copy.deepcopy(self._prototype)
+        metric_states.keep_to_itself(metric)
+        return metric
+
+    def update(self, epoch: int, inputs: tuple[object, ...]) -> None:
+        tensors: list[Tensor] = []
+
+        def detached(tensor: Tensor) -> Tensor:
+            tensors.append(tensor)
+            return tensor.detach()
+
+        inputs = map_tensors(detached, inputs)
+        # Not reset on publishing: an epoch that a limit cut short may be carried on.
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._metric.reset()
+        if self._device is None and tensors and isinstance(self._metric, nn.Module):
+            self._device = tensors[0].device
+            self._metric.to(self._device)
+        self._metric.update(*inputs)
+        self._unpublished = True
+
+    def final(self, moment: Moment) -> Publish | None:
+        unpublished, self._unpublished = self._unpublished, False
+        metric = self._metric
+        if moment.world_size > 1 and metric_states.can_merge(metric):
+            own = metric_states.state_of(metric) if unpublished else None
+            states = [state for state in moment.gather(own) if state is not None]
+            if unpublished := bool(states):
+                metric = self._fresh()
+                metric.reset()
+                metric_states.merge(metric, states)
+                if isinstance(metric, nn.Module):
+                    metric.to(self._device or "cpu")
+        elif moment.world_size > 1 and len(moment.gather(None)) > 1:
+            arguments.warn(
+                f"The metric {self._name!r} is no torchmetrics object, so its value is each rank's "
+                "own, unless its compute() joins them. Use torchmetrics or fl.fold(merge=)."
+            )
+        return Publish({self._name: metric.compute()}) if unpublished else None
+
+    def state_dict(self) -> dict[str, object]:
+        state = metric_states.state_of(self._metric)
+        return {"epoch": self._epoch, "unpublished": self._unpublished, "metric": state}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._epoch, self._unpublished = state["epoch"], state["unpublished"]
+        self._metric.reset()
+        metric_states.restore(self._metric, state["metric"])
