@@ -1,15 +1,15 @@
 from . import probes, sinks
 from ._arguments import LoopWarning
-from ._checkpoint.plans import checkpoint, keep_best
+from ._checkpoint.plans import before_save, checkpoint, keep_best
 from ._checkpoint.reading import best_checkpoint, latest_checkpoint, load_checkpoint
 from ._checkpoint.since import since
+from ._checkpoint.specs import Save
 from ._checkpoint.stores.folder import Store
 from ._data.loader import loader
 from ._data.wrappers import epochwise, grouped
 from ._interpreter.handles import Handle
 from ._interpreter.result import Point, Result
-from ._interpreter.snapshot import Status
-from ._language.clock import Clock, Limits, Tick
+from ._language.clock import Clock, Limits, Status, Tick
 from ._language.commands import Detach, Emit, EndEpoch, Publish, Reply, Stop, Suspend
 from ._language.events import Event, Events, Trigger, improved, published
 from ._language.filters import Filter, always, never
@@ -91,6 +91,7 @@ __all__ = [
     "Reply",
     "Resource",
     "Result",
+    "Save",
     "Span",
     "Stage",
     "Stateful",
@@ -108,6 +109,7 @@ __all__ = [
     "always",
     "at",
     "before",
+    "before_save",
     "best_checkpoint",
     "between",
     "checkpoint",

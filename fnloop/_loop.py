@@ -1,4 +1,4 @@
-"""`Loop`: a step, and the plan around it."""
+"""`Loop`: a step and the plan around it. Only this file wires the parts of a run together."""
 
 from __future__ import annotations
 
@@ -6,27 +6,38 @@ import copy
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any, Generic, Self, TypeVar, cast
 
 import attrs
 
 from fnloop import _arguments as arguments
+from fnloop._checkpoint.generators import GeneratorService
 from fnloop._checkpoint.manager import CheckpointManager
+from fnloop._checkpoint.signals import SignalService
+from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._checkpoint.targets import Start
+from fnloop._checks import metrics, triggers
 from fnloop._checks.data import require_enough
 from fnloop._checks.metrics import refuse_misspelt
-from fnloop._interpreter.config import Clocked, RunConfig, limit_reached
+from fnloop._data.cursor import DataCursor
+from fnloop._data.sharing import SharedData
+from fnloop._distributed.coordinator import RankCoordinator
+from fnloop._interpreter.config import Clocked, RunConfig
 from fnloop._interpreter.handles import Attachments, Handle
+from fnloop._interpreter.protocols import Coordinator
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
-from fnloop._interpreter.snapshot import Phase, Snapshot, Status
-from fnloop._language.clock import Clock, Limits, limits_from
+from fnloop._interpreter.snapshot import Phase, Snapshot
+from fnloop._language.clock import Clock, Limits, Status, limit_reached, limits_from
 from fnloop._language.groups import Group
 from fnloop._language.moments import Moment
-from fnloop._language.plan import Plan, active, joined_unchecked, plan
+from fnloop._language.plan import AnyPlan, Plan, active, joined_unchecked, plan
 from fnloop._tables import Table, Tabular
 from fnloop._torch import ranks
+from fnloop._torch.nested import default_size
+from fnloop._torch.scalars import leaves
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -96,7 +107,7 @@ class Loop(Tabular, Generic[B, O]):
 
     def attach(self, *plans: Plan[B, O]) -> Handle:
         """Add plans to this loop until the handle closes. In a run, from the next event on."""
-        return self._attachments.add(joined_unchecked(plans))
+        return self._attachments.add(joined_unchecked(plans), refuse_misspelt)
 
     @property
     def attached(self) -> Plan[B, O]:
@@ -133,7 +144,7 @@ class Loop(Tabular, Generic[B, O]):
             samples: A limit, on the sum of the batches' sizes.
             until_stopped: Run without a limit.
             epoch_length: Cut one continuing stream into epochs of this many iterations.
-            start: An earlier result, or a checkpoint file, to carry on from.
+            start: An earlier result, or a checkpoint file, to resume from.
             parent: The outer loop's moment, if this run is part of another.
         """
         limits = limits_from(epochs, iterations, samples, until_stopped)
@@ -147,7 +158,7 @@ class Loop(Tabular, Generic[B, O]):
                 f"{arguments.shown(start)}. For example: loop.run(data, epochs=20, start=result)"
             )
         untyped: Loop[Any, object] = cast("Loop[Any, object]", self)
-        job = RunConfig(
+        config = RunConfig(
             step=untyped.step,
             size=untyped._size,
             timer=self._timer,
@@ -158,21 +169,48 @@ class Loop(Tabular, Generic[B, O]):
             epoch_length=epoch_length,
             start=Snapshot(),
             parent=parent,
+            default_size=default_size,
+            flatten=leaves,
         )
-        with nullcontext() if self._distributed else ranks.Alone(), CheckpointManager() as custody:
-            parts = active([joined_unchecked((self.plan, self.attached, job.extra_plan))])[0].parts
-            if earlier := custody.find_start(job, parts, start):
-                if _is_over(earlier.result, limits, earlier.saved_limits):
-                    return earlier.result
-                job = attrs.evolve(job, start=earlier.result._snapshot)
-            require_enough(job)
-            return Run(job, custody).execute(self._attachments)
+        with nullcontext() if self._distributed else ranks.Alone():
+            parts = active([joined_unchecked((self.plan, self.attached, config.extra_plan))])[
+                0
+            ].parts
+            return _wire_and_run(config, parts, start, self._attachments)
 
     def _table(self) -> Table:
         return joined_unchecked((self.plan, self.attached))._table()
 
     def __repr__(self) -> str:
         return f"<Loop around {arguments.label_of(self.step)}, {len(self.plan.parts)} parts>"
+
+
+def _wire_and_run(
+    config: RunConfig, parts: Sequence[AnyPlan], start: Start, attachments: Attachments
+) -> Result:
+    saved = any(isinstance(part, CheckpointSpec) for part in parts)
+    cursor = DataCursor(config.data, config.epoch_length, saved=saved)
+    coordinator = RankCoordinator() if ranks.world()[1] > 1 else Coordinator()
+    with SignalService(cursor, coordinator) as signals, CheckpointManager() as checkpoints:
+        try:
+            if earlier := checkpoints.find_start(config, parts, start):
+                if _is_over(earlier.result, config.limits, earlier.saved_limits):
+                    return earlier.result
+                config = attrs.evolve(config, start=earlier.result._snapshot)
+            require_enough(config)
+            metrics.before_the_run(parts)
+            triggers.before_the_run(parts, config)
+            services = [GeneratorService(), metrics.MetricCheck(), checkpoints, signals]
+            with SharedData(cursor, config.parent):
+                return Run(config, cursor, coordinator, services).execute(attachments)
+        except BaseException as error:
+            if error is signals.exit:
+                coordinator.gather(
+                    None
+                )  # The first to exit has the launcher signal the rest again.
+            else:
+                coordinator.abort(error)
+            raise
 
 
 def _is_over(start: Result, limits: Limits, saved_limits: Limits | None) -> bool:

@@ -1,10 +1,13 @@
-"""The released addresses of classes that now live elsewhere. Pickles and checkpoints hold them."""
+"""Classes that have moved or changed since a release, whose pickles and checkpoints must load."""
 
 import importlib
 import sys
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
-from typing import Final
+from typing import Any, Final, TypeVar
+
+T = TypeVar("T", bound=type)
 
 MODULES: Final = {
     "fnloop._checkpoints.clearml": "fnloop.sinks._clearml_store",
@@ -23,13 +26,24 @@ MODULES: Final = {
 _RELEASED: Final = {now: before for before, now in MODULES.items()} | {
     "fnloop._logging.sink": "fnloop.sinks._protocol",
 }
-_RELEASED_CLASSES: Final = {("fnloop._language.commands", "Status"): "fnloop._interpreter.snapshot"}
+_RELEASED_CLASSES: Final = {("fnloop._language.clock", "Status"): "fnloop._interpreter.snapshot"}
 
 
 def stored_module(kind: type) -> str:
     """The module by which a checkpoint names a class, which a move must not change."""
     module = _RELEASED_CLASSES.get((kind.__module__, kind.__qualname__), kind.__module__)
     return _RELEASED.get(module, module)
+
+
+def old_pickles(upgrade: Callable[[dict[str, Any]], dict[str, Any]]) -> Callable[[T], T]:
+    """Decorate an attrs class whose fields have changed. `upgrade` gets those of any pickle."""
+
+    def decorate(kind: T) -> T:
+        set_state = vars(kind)["__setstate__"]
+        setattr(kind, "__setstate__", lambda self, state: set_state(self, upgrade(state)))  # noqa: B010 - T has no such attribute
+        return kind
+
+    return decorate
 
 
 def add_old_modules() -> None:

@@ -11,7 +11,6 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
 from fnloop import probes, sinks
 from fnloop._language.events import Events
 from fnloop._language.moments import Moment
@@ -133,7 +132,7 @@ def _banner(moment: Moment) -> None:
 
 
 def _table_of_metrics(loaders: list[str]) -> Plan[object, object]:
-    printed = scope(marks.labelled("table", lambda moment: nullcontext([moment.iteration])))
+    printed = scope(lambda moment: nullcontext([moment.iteration]), label="table")
 
     def table(moment: Moment) -> None:
         latest = moment.resource(printed)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fnloop._torch import compat
-from fnloop._torch.ranks import is_sharded
+from fnloop._torch.ranks import is_sharded, local_part
 from fnloop._torch.stateful import parameters_of
 
 
@@ -36,7 +36,7 @@ class Unused:
         used, copies = self._are_used(), dict[int, Tensor | None]()
         for index, parameter in enumerate(parameters_of(self._optimizer)):
             if parameter.grad is not None:
-                own = _local(parameter.grad.detach())
+                own = local_part(parameter.grad.detach())
                 if not used and own.any():
                     copies[index] = own.to("cpu", copy=True)
                 elif own.layout == torch.strided:
@@ -63,9 +63,4 @@ def restore(optimizer: Optimizer, saved: Mapping[int, Tensor | None]) -> None:
         else:
             parameter.grad = torch.zeros_like(parameter, dtype=compat.gradient_dtype(parameter))
             if own is not None:
-                _local(parameter.grad).copy_(own)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    own: Tensor = getattr(tensor, "to_local", lambda: tensor)()
-    return own
+                local_part(parameter.grad).copy_(own)

@@ -2,16 +2,16 @@
 
 import signal
 from collections.abc import Callable, Iterable, Mapping
-from typing import cast, get_args
+from typing import get_args
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
 from fnloop._arguments import Mode
 from fnloop._checkpoint import objects
-from fnloop._checkpoint.specs import Changes, CheckpointSpec, Ranking, Save
+from fnloop._checkpoint.specs import BeforeSave, Changes, CheckpointSpec, Ranking, Save
 from fnloop._checkpoint.stores.remote import Place, store_at
+from fnloop._language.clock import Clock
 from fnloop._language.events import Events, Trigger, published, require_trigger
-from fnloop._language.moments import Moment, Published
+from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on
 
@@ -34,7 +34,7 @@ def checkpoint(
     Args:
         to: A folder, an fsspec URL or a `Store`.
         state: The model, optimizer, scheduler and so on, each under its key in the file.
-        resume: Whether to carry on from the newest file. `False` refuses an occupied folder.
+        resume: Whether to resume from the newest file. `False` refuses an occupied folder.
         when: When to save. The file is taken at the next boundary.
         keep: How many files to keep.
         signals: Those that save and exit, besides SIGTERM and Ctrl-C.
@@ -53,7 +53,7 @@ def checkpoint(
     if changes not in get_args(Changes):
         raise ValueError(f'changes must be "refuse", "ignore" or "apply", got {changes!r}.')
     arguments.instance(unsaved, Iterable, "unsaved", "a list", "unsaved=[scheduler]")
-    keeper = CheckpointSpec(
+    spec = CheckpointSpec(
         store_at(to),
         objects.named(state, example),
         arguments.whole(keep, "keep", "keep=2"),
@@ -62,7 +62,7 @@ def checkpoint(
         changes=changes,
         unsaved=tuple(unsaved),
     )
-    return _asking(keeper, when, lambda moment: Save(keeper))
+    return plan(spec, on(when, lambda moment: Save(spec), label="checkpoint", stage=Stage.REPORT))
 
 
 def keep_best(
@@ -79,22 +79,27 @@ def keep_best(
     """
     example = 'fl.keep_best("runs/a", {"model": model}, "val/accuracy", mode="max", keep=2)'
     when = published(arguments.text(metric, "The metric's name", example))
-    keeper = CheckpointSpec(
+    spec = CheckpointSpec(
         store_at(to),
         objects.named(state, example),
         arguments.whole(keep, "keep", example),
         Ranking(metric, arguments.direction(mode)),
     )
-    return _asking(keeper, when, lambda moment: Save(keeper, cast("Published", moment).value))
+    asking = on(
+        when, lambda moment: Save(spec, moment.value), label="keep_best", stage=Stage.REPORT
+    )
+    return plan(spec, asking)
 
 
-def _asking(
-    keeper: CheckpointSpec, when: Trigger[Moment], ask: Callable[[Moment], Save]
-) -> Plan[object, object]:
-    # `Save` is a command that users cannot name, so it is no part of a handler's type.
-    handler = cast("Callable[[Moment], None]", ask)
-    label = "keep_best" if keeper.ranking else "checkpoint"
-    return plan(keeper, on(when, marks.labelled(label, handler), stage=Stage.REPORT))
+def before_save(fn: Callable[[Mapping[str, object], Clock], object]) -> Plan[object, object]:
+    """Call `fn(state, clock)` on every rank before each checkpoint or best file is taken.
+
+    `state` has the objects of the plan that is about to save. If `fn` raises, no file is written
+    and the error ends the run.
+    """
+    example = "fl.before_save(lambda state, clock: print(clock.iteration, [*state]))"
+    arguments.function(fn, "The argument of before_save()", ("state", "clock"), example)
+    return BeforeSave(fn)
 
 
 def _signals(signals: Iterable[int]) -> list[int]:

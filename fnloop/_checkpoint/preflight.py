@@ -15,7 +15,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
 from fnloop._checkpoint import objects
 from fnloop._checkpoint.format import codec
 from fnloop._checkpoint.specs import CheckpointSpec
@@ -36,16 +35,16 @@ def require_ready(store: Store) -> None:
         check()
 
 
-def require_savable(keeper: CheckpointSpec, snapshot: Snapshot, data: object) -> None:
+def require_savable(spec: CheckpointSpec, snapshot: Snapshot, data: object) -> None:
     def look(tensor: Tensor, path: codec.Path) -> None:
-        if ranks.is_sharded(tensor) and not isinstance(keeper.store, Folder):
+        if ranks.is_sharded(tensor) and not isinstance(spec.store, Folder):
             raise ValueError(
                 f"{path[0]!r} is sharded, and each rank writes its own shards, which "
-                f"{keeper.store} cannot take. Name a folder that all ranks share."
+                f"{spec.store} cannot take. Name a folder that all ranks share."
             )
 
     states = {
-        **{f"state[{key!r}]": objects.state_of(held) for key, held in keeper.objects.items()},
+        **{f"state[{key!r}]": objects.state_of(held) for key, held in spec.objects.items()},
         **{f"The fold {name!r}": state for name, (state, _) in snapshot.folds.items()},
         **{f"The scope {name!r}": state for name, state in snapshot.scopes.items()},
     }
@@ -56,15 +55,15 @@ def require_savable(keeper: CheckpointSpec, snapshot: Snapshot, data: object) ->
         codec.encode(state, (label,), look)
 
 
-def require_complete(keeper: CheckpointSpec, job: RunConfig, parts: Sequence[AnyPlan]) -> None:
+def require_complete(spec: CheckpointSpec, config: RunConfig, parts: Sequence[AnyPlan]) -> None:
     """All that the step and the handlers change must be saved."""
-    handlers = [part.fn for part in parts if isinstance(part, Handler)]
-    updated = [model for fn in handlers for model in marks.updated_by(fn)]
-    require_listed(keeper, [*trainers_in(job.step, *handlers), *updated])
-    held = keeper.objects.values()
+    handlers = [part for part in parts if isinstance(part, Handler)]
+    updated = [each for handler in handlers for each in handler.updates]
+    require_listed(spec, [*trainers_in(config.step, *(h.fn for h in handlers)), *updated])
+    held = spec.objects.values()
     if all(isinstance(each, nn.Module | Optimizer | LRScheduler | GradScaler) for each in held):
         saved = {id(p) for each in held if isinstance(each, nn.Module) for p in each.parameters()}
-        for key, each in keeper.objects.items():
+        for key, each in spec.objects.items():
             if isinstance(each, Optimizer) and not saved.issuperset(map(id, parameters_of(each))):
                 arguments.warn(
                     f"The state has the optimizer {key!r} but not all the weights that it trains, "
@@ -72,8 +71,8 @@ def require_complete(keeper: CheckpointSpec, job: RunConfig, parts: Sequence[Any
                 )
 
 
-def warn_of_cudnn_dropout(keeper: CheckpointSpec) -> None:
-    models = [each for each in keeper.objects.values() if isinstance(each, nn.Module)]
+def warn_of_cudnn_dropout(spec: CheckpointSpec) -> None:
+    models = [each for each in spec.objects.values() if isinstance(each, nn.Module)]
     for layer in (module for model in models for module in model.modules()):
         drops = isinstance(layer, nn.RNNBase) and layer.dropout and layer.num_layers > 1
         on_cudnn = drops and torch.backends.cudnn.enabled and next(layer.parameters()).is_cuda
@@ -86,8 +85,8 @@ def warn_of_cudnn_dropout(keeper: CheckpointSpec) -> None:
             return
 
 
-def require_listed(keeper: CheckpointSpec, used: Iterable[object]) -> None:
-    listed: list[object] = [*keeper.objects.values(), *keeper.unsaved]
+def require_listed(spec: CheckpointSpec, used: Iterable[object]) -> None:
+    listed: list[object] = [*spec.objects.values(), *spec.unsaved]
     # An object of the user's own may save others as part of its state, as a wrapper does.
     holders = [each for each in listed if not isinstance(each, LRScheduler)]
     inside = [value for each in holders for value in getattr(each, "__dict__", {}).values()]
@@ -99,30 +98,10 @@ def require_listed(keeper: CheckpointSpec, used: Iterable[object]) -> None:
             kinds = {Optimizer: "optimizer", LRScheduler: "scheduler", GradScaler: "scaler"}
             key = next((key for kind, key in kinds.items() if isinstance(each, kind)), "average")
             raise ValueError(
-                f"The run uses a {type(each).__name__} that is not in the state of {keeper!r}, so "
+                f"The run uses a {type(each).__name__} that is not in the state of {spec!r}, so "
                 f'a resumed run would begin it anew. Add it: {{..., "{key}": {key}}}. '
                 f"If it is meant to be left out, say so with unsaved=[{key}]."
             )
-
-
-def require_finite_weights(
-    keeper: CheckpointSpec, parts: Sequence[AnyPlan], iteration: int
-) -> None:
-    """If the plan has `require_finite`."""
-    if not any(marks.guards_weights(getattr(part, "fn", None)) for part in parts):
-        return
-    for key, held in keeper.objects.items():
-        for name, weight in held.named_parameters() if isinstance(held, nn.Module) else ():
-            own = getattr(weight.detach(), "to_local", weight.detach)()
-            if (
-                own.numel()
-                and own.is_floating_point()
-                and not torch.stack(own.aminmax()).isfinite().all()
-            ):
-                raise FloatingPointError(
-                    f"The weight {name!r} of {key!r} is not finite after iteration {iteration}, so "
-                    "it is not saved. Check the latest batches, and look for a log or root of zero."
-                )
 
 
 class Stepped:
@@ -137,14 +116,14 @@ class Stepped:
             )
         ).remove
 
-    def require_listed_in(self, keeper: CheckpointSpec) -> None:
-        if not set(map(id, self._seen)) <= set(map(id, keeper.objects.values())):
+    def require_listed_in(self, spec: CheckpointSpec) -> None:
+        if not set(map(id, self._seen)) <= set(map(id, spec.objects.values())):
             gc.collect()  # One that lived for just a step has nothing to save.
-            require_listed(keeper, self._seen)
+            require_listed(spec, self._seen)
 
 
-def settle_gradient_sums(keeper: CheckpointSpec, job: RunConfig) -> None:
+def settle_gradient_sums(spec: CheckpointSpec, config: RunConfig) -> None:
     if ranks.world()[1] > 2:
-        models = [each for each in keeper.objects.values() if isinstance(each, nn.Module)]
-        for wrapper in ddp.replicated([*models, *reached(DistributedDataParallel, job.step)]):
+        models = [each for each in spec.objects.values() if isinstance(each, nn.Module)]
+        for wrapper in ddp.replicated([*models, *reached(DistributedDataParallel, config.step)]):
             ddp.fix_buckets(wrapper)

@@ -1,4 +1,4 @@
-"""From a checkpoint file to the result that a run carries on from, with its objects loaded."""
+"""From a checkpoint file to the result that a run resumes from, with its objects loaded."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,15 +9,19 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import devices, gradients, objects, settings
+from fnloop._checkpoint import devices, gradients, objects, settings, since
 from fnloop._checkpoint.format import codec, snapshots
 from fnloop._checkpoint.format.files import File
-from fnloop._checkpoint.specs import Changes, Lasting
+from fnloop._checkpoint.specs import Changes
 from fnloop._data import sources
+from fnloop._data.cursor import DataPosition
+from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.result import Result
-from fnloop._interpreter.snapshot import Snapshot, Status
+from fnloop._interpreter.snapshot import Snapshot
+from fnloop._language.clock import Status
 from fnloop._language.plan import AnyPlan, Fold
+from fnloop._language.readings import Reader
 from fnloop._torch import ranks
 from fnloop._torch.find_state import schedulers_within
 from fnloop._torch.stateful import Stateful
@@ -25,7 +29,7 @@ from fnloop._torch.stateful import Stateful
 
 def resume(
     file: File,
-    job: RunConfig,
+    config: RunConfig,
     parts: Sequence[AnyPlan],
     held: Mapping[str, Stateful],
     changes: Changes,
@@ -45,7 +49,7 @@ def resume(
     regrouped = len(saved_ranks) != world_size
 
     _require_same_classes(file, held)
-    in_data = _changes_in_data(file.ours["data"], job, regrouped)
+    in_data = _changes_in_data(file.ours["data"], config, regrouped)
     in_settings = {
         key: settings.changes(each, file.ours["settings"][key], _saved_settings(file, key))
         for key, each in held.items()
@@ -63,7 +67,7 @@ def resume(
             'or changes="ignore" for the saved ones. To begin anew, name another folder.'
         )
 
-    _make_lasting_changes(parts, snapshot)
+    since.make_changes_again(parts, snapshot.scopes, held.values())
     if not regrouped:
         file = objects.with_states(file, own["objects"])
     objects.load(file, {key: each for key, each in held.items() if key in file.contents}, moves)
@@ -72,29 +76,31 @@ def resume(
             if isinstance(optimizer := held[key], Optimizer):
                 settings.apply(found, optimizer, schedulers_within(held.values()))
     if regrouped:
-        _warn_of_other_ranks(len(saved_ranks), world_size, job.data)
-        snapshot = snapshot if rank < len(saved_ranks) else attrs.evolve(snapshot, random=None)
+        _warn_of_other_ranks(len(saved_ranks), world_size, config.data)
+        snapshot = snapshot if rank < len(saved_ranks) else attrs.evolve(snapshot, services={})
     else:
         _load_own_buffers(own["buffers"], held)
         for key, saved in own["gradients"].items():
             if isinstance(owner := held.get(key), Optimizer):
                 gradients.restore(owner, saved)
     if regrouped or in_data:
-        snapshot = _on_other_data(snapshot, job)
+        snapshot = _on_other_data(snapshot, config)
 
     status = Status(file.ours["status"] or "suspended")
     states = {fold: snapshot.folds[fold.name] for fold in folds if fold.name in snapshot.folds}
-    ledger: dict[object, object] = dict([*snapshot.finals.items(), *states.items()])
-    return Result(status, file.ours["reason"], snapshot, ledger)
+    view: dict[object, object] = dict([*snapshot.finals.items(), *states.items()])
+    return Result(
+        status, file.ours["reason"], snapshot, view, Reader(config.flatten).readings(view)
+    )
 
 
-def description(job: RunConfig) -> dict[str, object]:
+def description(config: RunConfig) -> dict[str, object]:
     """What must stay the same about the data."""
-    holder = sources.stateful(job.data)
-    varies = sources.varies(job.data)
+    holder = sources.stateful(config.data)
+    varies = sources.varies(config.data)
     return {
-        "length": None if varies else sources.length_of(job.data),
-        "epoch_length": job.epoch_length,
+        "length": None if varies else sources.length_of(config.data),
+        "epoch_length": config.epoch_length,
         **(holder.settings() if isinstance(holder, sources.Seekable) and not varies else {}),
     }
 
@@ -109,9 +115,9 @@ def _require_same_classes(file: File, held: Mapping[str, Stateful]) -> None:
             )
 
 
-def _changes_in_data(saved: Mapping[str, object], job: RunConfig, regrouped: bool) -> list[str]:
-    # Rank 0's, as that is what was saved, and as all ranks must come to one decision.
-    now = ranks.gather(description(job))[0]
+def _changes_in_data(saved: Mapping[str, object], config: RunConfig, regrouped: bool) -> list[str]:
+    # Rank 0's data counts, as that was saved, and as all ranks must come to one decision.
+    now = collectives.gather(description(config))[0]
     expected_to_differ = ("length", "batch_size") if regrouped else ()
     return [
         f"the data's {key} was {saved[key]} and is now {now[key]}"
@@ -124,17 +130,6 @@ def _saved_settings(file: File, key: str) -> settings.Settings:
     return settings.of(file.contents[key]["param_groups"])
 
 
-def _make_lasting_changes(parts: Sequence[AnyPlan], snapshot: Snapshot) -> None:
-    states: Mapping[str, Any] = snapshot.scopes
-    made = {
-        part: when
-        for part in parts
-        if isinstance(part, Lasting) and (when := states.get(str(part.name), {}).get("value"))
-    }
-    for part in sorted(made, key=made.__getitem__):
-        part.make_again()
-
-
 def _load_own_buffers(saved: Mapping[str, Any], held: Mapping[str, Stateful]) -> None:
     with torch.no_grad():
         for key, buffers in saved.items():
@@ -144,14 +139,16 @@ def _load_own_buffers(saved: Mapping[str, Any], held: Mapping[str, Stateful]) ->
                     live[name].copy_(value)
 
 
-def _on_other_data(snapshot: Snapshot, job: RunConfig) -> Snapshot:
+def _on_other_data(snapshot: Snapshot, config: RunConfig) -> Snapshot:
     """The rest of the epoch under way is of unknown length, and the data's state may not fit."""
-    portable = isinstance(sources.stateful(job.data), sources.Seekable)
-    bookmark = snapshot.position.bookmark if portable or sources.varies(job.data) else None
+    portable = isinstance(sources.stateful(config.data), sources.Seekable)
+    position = snapshot.position
+    assert isinstance(position, DataPosition)
+    kept = position.data_state if portable or sources.varies(config.data) else None
     return attrs.evolve(
         snapshot,
-        clock=snapshot.clock._replace(epoch_length=job.epoch_length),
-        position=attrs.evolve(snapshot.position, bookmark=bookmark, inexact=True),
+        clock=snapshot.clock._replace(epoch_length=config.epoch_length),
+        position=attrs.evolve(position, data_state=kept, inexact=True),
     )
 
 

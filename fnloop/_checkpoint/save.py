@@ -17,30 +17,31 @@ from fnloop._checkpoint.specs import CheckpointSpec
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.targets import CheckpointTarget
 from fnloop._checkpoint.writer import AsyncWriter
+from fnloop._distributed import collectives
 from fnloop._interpreter.snapshot import Snapshot
 from fnloop._torch import ranks
 from fnloop._torch.digests import digest
 
 
 def staged_write(
-    post: CheckpointTarget,
-    scribe: AsyncWriter,
+    target: CheckpointTarget,
+    writer: AsyncWriter,
     snapshot: Snapshot,
     header: Mapping[str, object],
 ) -> Callable[[], object]:
-    """All ranks call this together. Only rank 0 has the shelf."""
-    keeper, shelf, score = post.keeper, post.shelf, post.asked or 0.0
+    """Copy the state now, and return the function that writes it. All ranks call this together."""
+    spec, retention, score = target.spec, target.retention, target.pending_score or 0.0
     iteration = snapshot.clock.iteration
     run, note = snapshots.encoded(snapshot)
     own = {
         "run": run,
         "note": note,
-        "devices": devices.of(keeper.objects),
-        "buffers": _own_buffers(keeper),
-        "objects": _own_states(keeper),
-        "gradients": {key: each.copies() for key, each in post.unused_gradients.items()},
+        "devices": devices.of(spec.objects),
+        "buffers": _own_buffers(spec),
+        "objects": _own_states(spec),
+        "gradients": {key: each.copies() for key, each in target.unused_gradients.items()},
     }
-    by_rank = ranks.gather(own)
+    by_rank = collectives.gather(own)
     sharded: dict[str, Tensor] = {}
 
     def keep(held: object, tensor: Tensor, path: codec.Path) -> object:
@@ -48,63 +49,63 @@ def staged_write(
             entry = objects.stand_in(tensor, path)
             sharded[str(entry["shard"])] = tensor
             return entry
-        return None if shelf is None else scribe.stage((id(held), path[1:]), tensor)
+        return None if retention is None else writer.stage((id(held), path[1:]), tensor)
 
     contents, notes = {}, {}
-    for key, held in keeper.objects.items():
+    for key, held in spec.objects.items():
         contents[key], notes[key] = codec.encode(
             objects.state_of(held), (key,), partial(keep, held)
         )
-    name = "" if shelf is None else name_for(shelf.prefix, iteration, score)
-    finish_shards = _begin_shards(keeper, name, sharded) if sharded else lambda: None
-    if shelf is None:
+    name = "" if retention is None else name_for(retention.prefix, iteration, score)
+    finish_shards = _begin_shards(spec, name, sharded) if sharded else lambda: None
+    if retention is None:
         return finish_shards
 
     _drop_repeated_buffers(by_rank, contents)
     classes = {
         key: type(held).__name__
-        for key, held in keeper.objects.items()
+        for key, held in spec.objects.items()
         if isinstance(held, Optimizer | LRScheduler)
     }
     ours = {**codec.encode(header, ("header",))[0], "classes": classes}
     ours |= {"iteration": iteration, "notes": notes, "ranks": by_rank}
     metadata: dict[str, object] = {"iteration": iteration, "epoch": snapshot.clock.epoch}
-    if keeper.ranking:
-        metadata |= {"metric": keeper.ranking.metric, "score": score}
-    replaced = shelf.add(name)
+    if spec.ranking:
+        metadata |= {"metric": spec.ranking.metric, "score": score}
+    replaced = retention.add(name)
 
     def write() -> None:
         try:
             # The file comes last: a sharded checkpoint counts only once it exists.
             ours["shards"] = manifest = finish_shards()
-            shelf.store.save(name, lambda file: files.write(file, contents, ours), metadata)
-            if manifest and isinstance(shelf.store, Folder):
-                shards.remove(shelf.store.path, name, but=[manifest["folder"]])
+            retention.store.save(name, lambda file: files.write(file, contents, ours), metadata)
+            if manifest and isinstance(retention.store, Folder):
+                shards.remove(retention.store.path, name, but=[manifest["folder"]])
             for old in replaced:
-                shelf.remove(old)
+                retention.remove(old)
         except Exception as error:
-            error.add_note(f"fnloop: raised while writing {name} to {shelf.store}")
+            error.add_note(f"fnloop: raised while writing {name} to {retention.store}")
             raise
 
     return write
 
 
 def _begin_shards(
-    keeper: CheckpointSpec, name: str, tensors: dict[str, Tensor]
+    spec: CheckpointSpec, name: str, tensors: dict[str, Tensor]
 ) -> Callable[[], shards.Manifest | None]:
-    assert isinstance(keeper.store, Folder)  # Checked before the first step.
+    assert isinstance(spec.store, Folder)  # Checked before the first step.
     # A name of its own, so that saving an iteration again cannot spoil the earlier save.
-    folder = ranks.gather(f"{name}{shards.SUFFIX}{secrets.token_hex(4)}")[0]
-    return shards.begin_saving(tensors, keeper.store.path / folder)
+    folder = collectives.gather(f"{name}{shards.SUFFIX}{secrets.token_hex(4)}")[0]
+    return shards.begin_saving(tensors, spec.store.path / folder)
 
 
-def _own_states(keeper: CheckpointSpec) -> dict[str, tuple[object, codec.Note]]:
+def _own_states(spec: CheckpointSpec) -> dict[str, tuple[object, codec.Note]]:
     """Of the user's own kinds of object, such as a replay buffer, where it is not rank 0's."""
     if ranks.world()[1] == 1:
         return {}
     states = {
         key: held.state_dict()
-        for key, held in keeper.objects.items()
+        for key, held in spec.objects.items()
         if not isinstance(held, nn.Module | Optimizer)
     }
     sharded: list[object] = []
@@ -115,16 +116,16 @@ def _own_states(keeper: CheckpointSpec) -> dict[str, tuple[object, codec.Note]]:
 
     # The notes are left out, as they name each rank's device.
     digests = {key: digest(codec.encode(state, (key,), look)[0]) for key, state in states.items()}
-    main = ranks.gather(digests)[0]
+    main = collectives.gather(digests)[0]
     differing = [key for key in states if digests[key] != main[key] and key not in sharded]
     return {key: codec.encode(states[key], (key,)) for key in differing}
 
 
-def _own_buffers(keeper: CheckpointSpec) -> dict[str, dict[str, Tensor]]:
+def _own_buffers(spec: CheckpointSpec) -> dict[str, dict[str, Tensor]]:
     """Batch norm's statistics, say, which differ from rank to rank."""
     if ranks.world()[0] == 0:
         return {}
-    modules = {key: held for key, held in keeper.objects.items() if isinstance(held, nn.Module)}
+    modules = {key: held for key, held in spec.objects.items() if isinstance(held, nn.Module)}
     return {key: objects.buffers_of(module) for key, module in modules.items()}
 
 

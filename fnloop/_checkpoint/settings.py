@@ -4,7 +4,6 @@ import copy
 from collections.abc import Iterable, Mapping
 from itertools import zip_longest
 from typing import Any, Final, NamedTuple, TypeAlias
-from weakref import WeakKeyDictionary
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -15,7 +14,8 @@ Settings: TypeAlias = list[dict[str, Any]]
 """Each parameter group, without its parameters."""
 
 _NOT_SETTINGS: Final = {"params", "param_names", "foreach", "fused", "capturable"}
-_left_by_a_run: WeakKeyDictionary[Optimizer, Settings] = WeakKeyDictionary()
+_LEFT_BY_A_RUN: Final = "_fnloop_settings"
+"""The optimizer's attribute for the settings that runs in this process have given it."""
 
 
 class Change(NamedTuple):
@@ -44,16 +44,16 @@ def _plain(value: object) -> object:
 
 def remember(optimizer: Optimizer, at_the_start: Settings) -> None:
     """Note what a run has changed, as a scheduler's work is no change of the user's."""
-    remembered, none = _left_by_a_run.get(optimizer, []), dict[str, Any]()
+    remembered, none = vars(optimizer).get(_LEFT_BY_A_RUN, []), dict[str, Any]()
     groups = zip_longest(of(optimizer.param_groups), at_the_start, remembered, fillvalue=none)
-    _left_by_a_run[optimizer] = [
+    vars(optimizer)[_LEFT_BY_A_RUN] = [
         earlier | {key: value for key, value in now.items() if before.get(key) != value}
         for now, before, earlier in groups
     ]
 
 
 def changes(optimizer: Optimizer, at_first: Settings, at_the_save: Settings) -> list[Change]:
-    innocent = (at_first, at_the_save, _left_by_a_run.get(optimizer, []))
+    innocent = (at_first, at_the_save, vars(optimizer).get(_LEFT_BY_A_RUN, []))
     return [
         Change(index, key, before[key], copy.deepcopy(optimizer.param_groups[index][key]))
         for index, (now, before) in enumerate(

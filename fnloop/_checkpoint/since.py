@@ -1,19 +1,42 @@
-"""A change that is made once, and lasts."""
+"""A change to the objects that is made once, and that a resumed run must make again."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from typing import Any, Final
+
+import attrs
+from torch import nn
+from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
-from fnloop._checkpoint.specs import Lasting
 from fnloop._language.events import Trigger
 from fnloop._language.moments import Moment
-from fnloop._language.plan import Plan, Stage, plan
-from fnloop._language.primitives import on
-from fnloop._training.cells import Cell
+from fnloop._language.plan import AnyPlan, Plan, Scope, Stage, plan
+from fnloop._language.primitives import on, scope
 
-_sequence = itertools.count()
+_MADE: Final = "_fnloop_changes"
+"""The attribute of a model or optimizer that names the changes it has had in this process."""
+_ORDER: Final = scope(lambda moment: nullcontext(itertools.count()), label="since", key=_MADE)
+
+
+class MadeAt:
+    """The iteration, the epoch and a serial number of the change, once it is made."""
+
+    value: tuple[int, int, int] | None = None
+
+    def state_dict(self) -> dict[str, object]:
+        return {"value": self.value}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.value = state["value"]
+
+
+@attrs.frozen(eq=False, repr=False)
+class LastingChange(Scope[MadeAt]):
+    """A scope whose saved state says whether, and in which order, to call `fn` on resuming."""
+
+    fn: Callable[[], object]
 
 
 def since(
@@ -21,7 +44,8 @@ def since(
 ) -> Plan[object, object]:
     """Call `fn()` the first time that the trigger fires, for a lasting change such as unfreezing.
 
-    A run that resumes from a later checkpoint calls it again, before the saved objects load.
+    A run that resumes from a later checkpoint calls it again, before the saved objects load,
+    unless the listed models and optimizers have already had the change in this process.
 
     Args:
         when: When to make the change.
@@ -30,25 +54,48 @@ def since(
     """
     example = "fl.since(Events.EPOCH_STARTED(at(3)), lambda: backbone.requires_grad_(True))"
     arguments.function(fn, "The second argument of since()", (), example)
-    # Without a lambda's line, which an edit of the script would change.
+    # A lambda's line number is left out, as an edit of the script would change it.
     default = f"since {when!r}: {arguments.label_of(fn).partition(' at ')[0].strip('<')}"
     label = default if name is None else arguments.text(name, "name", 'name="unfreeze"')
-    made = False  # The change is to objects that outlive a run, so this does too.
+    change = LastingChange(lambda moment: nullcontext(MadeAt()), label, label, None, None, fn)
 
     def make(moment: Moment) -> None:
-        nonlocal made
-        made_at = moment.resource(lasting)
+        made_at = moment.resource(change)
         if made_at.value is None:
             fn()
-            made = True
-            made_at.value = (moment.iteration, moment.epoch, next(_sequence))
+            made_at.value = (moment.iteration, moment.epoch, next(moment.resource(_ORDER)))
 
-    def make_again() -> None:
-        nonlocal made
-        if not made:
-            fn()
-            made = True
+    return plan(_ORDER, change, on(when, make, label=label, stage=Stage.UPDATE))
 
-    lasting: Lasting[Cell[tuple[int, int, int] | None]]
-    lasting = Lasting(lambda moment: nullcontext(Cell(None)), label, label, None, make_again)
-    return plan(lasting, on(when, marks.labelled(label, make), stage=Stage.UPDATE))
+
+def make_changes_again(
+    parts: Sequence[AnyPlan], scopes: Mapping[str, Any], objects: Iterable[object]
+) -> None:
+    """Repeat, in their order, the changes that were made before these scope states were saved."""
+    holders = _holders(objects)
+    made = {
+        part: when
+        for part in parts
+        if isinstance(part, LastingChange) and (when := scopes.get(part.label, {}).get("value"))
+    }
+    for change in sorted(made, key=made.__getitem__):
+        if not (holders and all(change.label in vars(each).get(_MADE, ()) for each in holders)):
+            change.fn()
+            _note(change, holders)
+
+
+def note_changes_made(state: Mapping[object, Any], objects: Iterable[object]) -> None:
+    """The objects outlive the run, so they must say which changes they have had."""
+    for part, made_at in state.items():
+        if isinstance(part, LastingChange) and made_at.value is not None:
+            _note(part, _holders(objects))
+
+
+def _note(change: LastingChange, holders: Iterable[object]) -> None:
+    for each in holders:
+        vars(each)[_MADE] = {*vars(each).get(_MADE, ()), change.label}
+
+
+def _holders(objects: Iterable[object]) -> list[object]:
+    """Other objects, such as schedulers, may save every attribute that they have."""
+    return [each for each in objects if isinstance(each, nn.Module | Optimizer)]

@@ -1,16 +1,17 @@
-"""The parts of a plan that checkpointing adds to the language."""
+"""The parts of a plan, and the command, that checkpointing adds to the language."""
 
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Literal, NamedTuple, Never, TypeAlias
 
 import attrs
 
+from fnloop import _arguments as arguments
 from fnloop._arguments import Mode
 from fnloop._checkpoint.stores.folder import Store
-from fnloop._language.plan import Plan, Scope
+from fnloop._language.clock import Clock
+from fnloop._language.commands import Request
+from fnloop._language.plan import Plan, ServiceSpec
 from fnloop._torch.stateful import Stateful
-
-T_co = TypeVar("T_co", covariant=True)
 
 Changes: TypeAlias = Literal["refuse", "ignore", "apply"]
 
@@ -21,14 +22,14 @@ class Ranking(NamedTuple):
 
 
 @attrs.frozen(eq=False, repr=False)
-class CheckpointSpec(Plan[object, object]):
+class CheckpointSpec(ServiceSpec):
     """Objects, and the store that their checkpoints go to."""
 
     store: Store
     objects: Mapping[str, Stateful]
     keep: int
     ranking: Ranking | None = None
-    """For the best files, rather than the latest."""
+    """It is set for a plan that keeps the best files, rather than the latest."""
     resume: bool = False
     signals: tuple[int, ...] = ()
     changes: Changes = "refuse"
@@ -38,16 +39,36 @@ class CheckpointSpec(Plan[object, object]):
         return f"{'keep_best' if self.ranking else 'checkpoint'}({str(self.store)!r})"
 
 
-@attrs.frozen
-class Save:
-    """The command that asks for a checkpoint at the next boundary."""
-
-    keeper: CheckpointSpec
-    score: float = 0.0
-
-
 @attrs.frozen(eq=False, repr=False)
-class Lasting(Scope[T_co]):
-    """A scope whose saved state says when a change was made, for a resumed run to make it again."""
+class BeforeSave(ServiceSpec):
+    fn: Callable[[Mapping[str, object], Clock], object]
 
-    make_again: Callable[[], None]
+    def __repr__(self) -> str:
+        return f"before_save({arguments.label_of(self.fn)})"
+
+
+@attrs.frozen
+class Save(Request):
+    """Take a checkpoint at the next boundary.
+
+    Args:
+        plan: What `checkpoint` or `keep_best` returned. The default is every `checkpoint` plan.
+        score: The value by which a `keep_best` plan ranks the file.
+    """
+
+    plan: Plan[Never, Never] | None = None
+    score: float | None = None
+
+    def __attrs_post_init__(self) -> None:
+        specs = specs_in(self.plan) if isinstance(self.plan, Plan) else []
+        if self.plan is not None and not specs:
+            raise TypeError(
+                f"Save takes a plan from fl.checkpoint or fl.keep_best, got "
+                f"{arguments.shown(self.plan)}. For every checkpoint plan, write fl.Save()."
+            )
+        if self.score is None and any(spec.ranking for spec in specs):
+            raise TypeError("A keep_best plan ranks its files. Write fl.Save(best, score=value).")
+
+
+def specs_in(plan: Plan[Never, Never]) -> list[CheckpointSpec]:
+    return [part for part in plan.parts if isinstance(part, CheckpointSpec)]

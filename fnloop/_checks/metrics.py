@@ -5,8 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Final
 
 from fnloop import _arguments as arguments
-from fnloop._interpreter.readings import running_in
-from fnloop._interpreter.state import RunState
+from fnloop._interpreter.protocols import Service
+from fnloop._interpreter.result import Result
+from fnloop._interpreter.run import Run
+from fnloop._language.clock import Status
 from fnloop._language.events import Improvement, Publication
 from fnloop._language.names import is_under
 from fnloop._language.plan import AnyPlan, Handler, triggers_of
@@ -34,18 +36,31 @@ def refuse_misspelt(parts: Sequence[AnyPlan], others: Callable[[], Iterable[AnyP
             raise ValueError(_misspelt(part, name, near, declared))
 
 
-def at_the_end(parts: Sequence[AnyPlan], board: RunState) -> None:
-    known = f"These were: {[*board.history]}."
+class MetricCheck(Service):
+    """Reports, when a run completes, the metrics that were needed but never published."""
+
+    def open(self, run: Run) -> None:
+        self._plans, self._rank = run.plans, run.clock.epoch.run.rank
+
+    def finish(self, result: Result) -> None:
+        # The other ranks lack what is published on rank 0 alone.
+        if self._rank == 0 and result.status is not Status.SUSPENDED:
+            _at_the_end(self._plans.parts(), result)
+
+
+def _at_the_end(parts: Sequence[AnyPlan], result: Result) -> None:
+    history = result._snapshot.history
+    known = f"These were: {[*history]}."
     for part in parts:
         for name in needed_by(part):
-            if name not in board.history:
-                whole = " as a number" if name in board.live else ""
+            if name not in history:
+                whole = " as a number" if name in result._snapshot.finals else ""
                 raise ValueError(
                     f"{part!r} needs the metric {name!r}, which was never published{whole}. "
                     f"{known} Correct the name, or have what publishes it fire before the end."
                 )
         for name in part.reads if isinstance(part, Handler) else ():
-            seen = [*board.finals(), *running_in(board.live)]
+            seen = [*result.metrics, *result.results]
             missing = not any(is_under(metric, name) for metric in seen)
             if missing and not _near_miss(name, _declared(parts)):
                 arguments.warn(

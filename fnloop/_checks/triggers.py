@@ -20,13 +20,13 @@ _MOST_PROBES: Final = 20_000
 """A filter that has not held after this many tests gets the benefit of the doubt."""
 
 
-def before_the_run(parts: Sequence[AnyPlan], job: RunConfig) -> None:
+def before_the_run(parts: Sequence[AnyPlan], config: RunConfig) -> None:
     for part in parts:
         for when in triggers_of(part):
-            if problem := _problem_with(when, job):
+            if problem := _problem_with(when, config):
                 arguments.warn(f"In {part!r}, {problem}")
     needed = dict.fromkeys(name for part in parts for name in needed_by(part))
-    for name in needed if needed and _has_no_epochs(job) else ():
+    for name in needed if needed and _has_no_epochs(config) else ():
         publishers = [p for p in parts if any(is_under(name, stem) for stem in p.publishes)]
         if publishers and all(map(_runs_until_the_epochs_end, publishers)):
             arguments.warn(
@@ -39,7 +39,7 @@ def _runs_until_the_epochs_end(part: AnyPlan) -> bool:
     return isinstance(part, Fold) and ITERATION_EVENTS.issuperset(part.when.events)
 
 
-def _problem_with(when: Trigger[Moment], job: RunConfig) -> str | None:
+def _problem_with(when: Trigger[Moment], config: RunConfig) -> str | None:
     events = when.events
     unfiltered = all(only is always for only in events.values())
     if unfiltered and Events.EPOCH_COMPLETED not in events:
@@ -53,12 +53,12 @@ def _problem_with(when: Trigger[Moment], job: RunConfig) -> str | None:
     epoch_end = Events.EPOCH_COMPLETED in events or (
         Events.EPOCH_STARTED in events and not _can_hold(events[Events.EPOCH_STARTED], 1, 1)
     )
-    if epoch_end and ITERATION_EVENTS.isdisjoint(events) and _has_no_epochs(job):
+    if epoch_end and ITERATION_EVENTS.isdisjoint(events) and _has_no_epochs(config):
         return (
             "the trigger waits for an epoch to end, but the data has no length and may never. "
             "Pass epoch_length= to run(), or use Events.ITERATION_COMPLETED(every(n))."
         )
-    most = _most_occurrences(job)
+    most = _most_occurrences(config)
     if not any(_can_hold(only, *most.get(event, (None, None))) for event, only in events.items()):
         bounds = ", ".join(f"{e!r} occurs at most {most[e][0]} times" for e in events if e in most)
         return (
@@ -87,19 +87,21 @@ def _is_sparse(only: Filter) -> bool:
     return inner._next(first + 1, 0, True) > first + 1
 
 
-def _has_no_epochs(job: RunConfig) -> bool:
-    unbounded = job.limits.epochs is None and job.epoch_length is None
-    return unbounded and sources.length_of(job.data) is None and not sources.varies(job.data)
+def _has_no_epochs(config: RunConfig) -> bool:
+    unbounded = config.limits.epochs is None and config.epoch_length is None
+    return unbounded and sources.length_of(config.data) is None and not sources.varies(config.data)
 
 
-def _most_occurrences(job: RunConfig) -> dict[Trigger[Moment], tuple[int, int | None]]:
+def _most_occurrences(config: RunConfig) -> dict[Trigger[Moment], tuple[int, int | None]]:
     """How often each built-in event can occur: in the run, and in one epoch."""
-    length = job.epoch_length or (None if sources.varies(job.data) else sources.length_of(job.data))
-    epochs, iterations = job.limits.epochs, job.limits.iterations
+    length = config.epoch_length or (
+        None if sources.varies(config.data) else sources.length_of(config.data)
+    )
+    epochs, iterations = config.limits.epochs, config.limits.iterations
     most: dict[Trigger[Moment], tuple[int, int | None]] = dict.fromkeys(
         (Events.STARTED, Events.COMPLETED, Events.FAILED), (1, 1)
     )
-    if job.start.clock.iteration:
+    if config.start.clock.iteration:
         return {}  # The earlier run's epochs may have been of any length.
     if by_length := [n for n in (iterations, epochs and length and epochs * length) if n]:
         most |= dict.fromkeys(ITERATION_EVENTS, (min(by_length), length))

@@ -1,52 +1,43 @@
-"""Data that a run shares with those around it, which must be left in the epoch that it is in."""
+"""Data that an inner run shares with the runs around it, whose epoch it must not change."""
 
-import threading
-from collections.abc import Callable
-from typing import Protocol
+from contextvars import ContextVar
 
 from fnloop._data import sources
-from fnloop._language.moments import RunInfo
+from fnloop._data.cursor import DataCursor
+from fnloop._language.moments import Moment
 from fnloop._torch.randomness import kept_random_state
 
-
-class Reader(Protocol):
-    def retell_epoch(self, only: set[int]) -> None: ...
-
-
-_running: dict[Reader, tuple[RunInfo, int]] = {}
-"""Each run under way, with its thread."""
+_enclosing = ContextVar[tuple[DataCursor, ...]]("fnloop.enclosing", default=())
+"""The cursors of the runs up the call stack. A handler may start a run without naming a parent."""
 
 
-def share(reader: Reader, setting: RunInfo) -> Callable[[], None]:
-    """Note a run as under way. The result ends that, and gives the shared data back."""
-    outer = _around(setting)
-    pieces = {id(piece): piece for _, data in outer for piece in sources.pieces(data)}
-    made = {key: vars(p).copy() for key, p in pieces.items() if isinstance(p, sources.Wrapper)}
-    _running[reader] = (setting, threading.get_ident())
+class SharedData:
+    """A context around one run. On exit, what it shares with outer runs is in their epoch again."""
 
-    def give_back() -> None:
-        del _running[reader]
-        shared = [piece for piece in sources.pieces(setting.data) if id(piece) in pieces]
-        for piece in shared:
-            if id(piece) in made:  # Its source is not made anew, which might give another.
-                vars(piece).update(made[id(piece)])
-        told = {id(p) for p in shared if id(p) not in made and sources.takes_epochs(p)}
-        for other, data in outer if told else ():
-            with kept_random_state(sources.generators_of(data)):
-                other.retell_epoch(told)
+    def __init__(self, cursor: DataCursor, parent: Moment | None) -> None:
+        self._cursor = cursor
+        self._outer = dict.fromkeys(_enclosing.get())
+        while parent is not None:  # A parent may be running on another thread.
+            outer = parent._epoch.run.cursor()
+            if isinstance(outer, DataCursor) and outer.is_open:
+                self._outer[outer] = None
+            parent = parent.parent
 
-    return give_back
+    def __enter__(self) -> None:
+        self._pieces = {id(p): p for outer in self._outer for p in sources.pieces(outer.data)}
+        self._wrappers = {
+            key: vars(p).copy() for key, p in self._pieces.items() if isinstance(p, sources.Wrapper)
+        }
+        self._token = _enclosing.set((*_enclosing.get(), self._cursor))
 
-
-def _around(setting: RunInfo) -> list[tuple[Reader, object]]:
-    """The runs that this one is inside, with their data: on this thread, or named as parents."""
-    parents = set()
-    while setting.parent is not None:
-        setting = setting.parent._frame.setting
-        parents.add(id(setting))
-    here = threading.get_ident()
-    return [
-        (reader, each.data)
-        for reader, (each, thread) in _running.copy().items()
-        if thread == here or id(each) in parents
-    ]
+    def __exit__(self, *error: object) -> None:
+        _enclosing.reset(self._token)
+        told = set()
+        for piece in sources.pieces(self._cursor.data) if self._pieces else ():
+            if id(piece) in self._wrappers:  # Making its source anew might give another one.
+                vars(piece).update(self._wrappers[id(piece)])
+            elif id(piece) in self._pieces and sources.takes_epochs(piece):
+                told.add(id(piece))
+        for outer in self._outer if told else ():
+            with kept_random_state(sources.generators_of(outer.data)):
+                outer.set_epoch_again(told)

@@ -1,1 +1,5 @@
-"""What runs a plan. Start at `loop.py`, then read `run.py`."""
+"""Runs a plan around a step. Start at `run.py`, then read `stepping.py` and `dispatch.py`.
+
+It imports no torch. The data, other processes and checkpoints reach it only through the three
+protocols in `protocols.py`.
+"""

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fnloop._interpreter.channel import Channel, Tally
+from fnloop._interpreter.channel import Channel, EventCount
 from fnloop._interpreter.clock import RunClock
 from fnloop._language.events import ITERATION_EVENTS, Events, Improvement, Publication, Trigger
 from fnloop._language.filters import NEVER
@@ -23,23 +23,23 @@ class Queued(NamedTuple):
 
 
 class EventBus:
-    def __init__(self, odometer: RunClock, tallies: Mapping[Trigger[Moment], Tally]) -> None:
-        self._odometer = odometer
+    def __init__(self, clock: RunClock, event_counts: Mapping[Trigger[Moment], EventCount]) -> None:
+        self._clock = clock
         self._channels: dict[Trigger[Moment], Channel] = {}
         self._best: dict[str, dict[Improvement, float]] = {}
-        for event, tally in tallies.items():
+        for event, counted in event_counts.items():
             channel = self.channel(event)
-            channel.count, channel.epoch_base, channel.previous = tally
+            channel.count, channel.epoch_base, channel.previous = counted
         self.queue: deque[Queued] = deque()
         self.depth = 0
-        """That of the event being handled: 0 for a built-in one."""
+        """The depth of the event that is being handled. It is 0 for a built-in one."""
         self.interrupted = False
-        """Whether the run is to leave its stepping at the next boundary, and look again."""
+        """Whether the run must stop stepping after this iteration, for a boundary."""
         self.started = self.channel(Events.ITERATION_STARTED)
         self.completed = self.channel(Events.ITERATION_COMPLETED)
-        self.around = Channel(Events.ITERATION_STARTED, tallies.get(Events.ITERATION_STARTED))
+        self.around = Channel(Events.ITERATION_STARTED, event_counts.get(Events.ITERATION_STARTED))
         """The `during` plans. They have their own turn, between the two iteration events."""
-        self.around.epoch_base = odometer.frame.epoch_base
+        self.around.epoch_base = clock.epoch.base
 
     def channel(self, event: Trigger[Moment]) -> Channel:
         channel = self._channels.get(event)
@@ -50,20 +50,20 @@ class EventBus:
         return channel
 
     def _catch_up(self, event: Improvement, channel: Channel) -> None:
-        """Bests are followed only once somebody asks, as comparing needs the value on the host."""
+        """Replay the history. Bests are tracked only on demand, as comparing waits for a GPU."""
         best = math.nan
-        for value, _, epoch in self._odometer.board.history.get(event.metric, ()):
+        for value, _, epoch in self._clock.state.history.get(event.metric, ()):
             if is_better(float(value), best, event.mode):
                 best = float(value)
                 channel.count += 1
-                channel.epoch_base += epoch < self._odometer.frame.epoch
+                channel.epoch_base += epoch < self._clock.epoch.number
         self._best.setdefault(event.metric, {})[event] = best
 
-    def tallies(self) -> dict[Trigger[Moment], Tally]:
+    def counts(self) -> dict[Trigger[Moment], EventCount]:
         watchers = (self.started, self.around)
-        latest = max((each.previous for each in watchers), key=lambda clock: clock.iteration)
+        latest = max((each.previous for each in watchers), key=lambda previous: previous.iteration)
         return {
-            event: Tally(
+            event: EventCount(
                 channel.count,
                 channel.epoch_base,
                 latest if channel is self.started else channel.previous,
@@ -73,16 +73,18 @@ class EventBus:
 
     def begin_epoch(self) -> None:
         # Its count is the epoch, even after one that found no data and so never completed.
-        self.channel(Events.EPOCH_COMPLETED).count = self._odometer.frame.epoch - 1
+        self.channel(Events.EPOCH_COMPLETED).count = self._clock.epoch.number - 1
         for channel in (*self._channels.values(), self.around):
             by_iteration = channel.event in ITERATION_EVENTS
-            channel.begin_epoch(self._odometer.iteration if by_iteration else channel.count)
+            channel.begin_epoch(self._clock.iteration if by_iteration else channel.count)
 
     def next_command(self) -> tuple[int, bool]:
         """The first iteration at which a handler may give one, and whether time may bring one."""
-        following, base = self._odometer.iteration + 1, self._odometer.frame.epoch_base
+        following, base = self._clock.iteration + 1, self._clock.epoch.base
         filters = {
-            f for each in (self.started, self.around, self.completed) for f in each.loud_filters()
+            f
+            for each in (self.started, self.around, self.completed)
+            for f in each.commanding_filters()
         }
         counts = [
             f._next(following, base, True) for f in filters if not isinstance(f, EverySeconds)
@@ -90,7 +92,7 @@ class EventBus:
         return min(counts, default=NEVER), len(counts) < len(filters)
 
     def wake(self) -> None:
-        """Have the run look up from its steps. Another thread may call this."""
+        """Make the run look at its channels in the next iteration. Any thread may call this."""
         for channel in (self.started, self.around, self.completed):
             channel.wake()
 
@@ -99,6 +101,7 @@ class EventBus:
             channel.close()
 
     def interrupt(self) -> None:
+        """Ask for a boundary after this iteration. Any thread may call this."""
         self.interrupted = True
         self.completed.wake()
 
@@ -106,8 +109,8 @@ class EventBus:
         self._enqueue(event, Emitted, (payload,))
 
     def publish(self, name: str, value: object) -> None:
-        odometer = self._odometer
-        for final in odometer.board.publish(name, value, odometer.iteration, odometer.frame.epoch):
+        clock = self._clock
+        for final in clock.state.publish(name, value, clock.iteration, clock.epoch.number):
             metric, number = final
             self._enqueue(Publication(metric), Published, final)
             self._enqueue(Publication(None), Published, final)

@@ -24,28 +24,28 @@ class BoundHandler:
     call: Callable[[Moment], object]
     only: Filter
     order: tuple[Stage, int, int]
-    """Its stage, its plan's key in the roster, and its place in that plan."""
+    """Its stage, its plan's key among the active plans, and its index in that plan."""
     label: str
     kind: Literal["handler", "upkeep"]
-    quiet: bool
-    """Whether it never gives a command on an iteration's event."""
+    commands: bool
+    """Whether it may give a command on an iteration's event."""
     detach: Callable[[], None]
-    """Takes this slot's handler off all its events."""
+    """Takes its function off all its events."""
 
 
 Stages: TypeAlias = tuple[tuple[BoundHandler, ...], ...]
 
 
-class Tally(NamedTuple):
-    """What a channel needs to carry on in another run."""
+class EventCount(NamedTuple):
+    """How often an event has occurred: all that its channel needs in a resumed run."""
 
     occurrences: int
     epoch_base: int
     previous: Clock
 
 
-class _Gate(NamedTuple):
-    """The slots that share a filter, in a heap by the next count at which it may hold."""
+class _FilterGroup(NamedTuple):
+    """The handlers that share a filter, in a heap by the next count at which it may hold."""
 
     due: int
     order: tuple[Stage, int, int]
@@ -55,97 +55,101 @@ class _Gate(NamedTuple):
 
 
 class Channel:
+    """One event's handlers. Those with a filter wait in a heap until it may hold."""
+
     __slots__ = (
-        "_gates",
+        "_groups",
+        "_handlers",
         "_reads",
-        "_slots",
         "_stale",
         "count",
         "due",
         "epoch_base",
         "event",
-        "gate_due",
+        "filtered_due",
         "previous",
-        "steady",
+        "unfiltered",
     )
 
-    def __init__(self, event: Trigger[Moment], tally: Tally | None = None) -> None:
+    def __init__(self, event: Trigger[Moment], counted: EventCount | None = None) -> None:
         self.event = event
-        self.count, self.epoch_base, self.previous = tally or (0, 0, Clock())
+        self.count, self.epoch_base, self.previous = counted or (0, 0, Clock())
         self.due = NEVER
         """Below this count there is nothing to do, so the run need not even build a moment."""
-        self.steady: Stages = ()
-        """The slots without a filter."""
-        self.gate_due = NEVER
-        """Below this count, `steady` is all that fires."""
-        self._slots: dict[BoundHandler, None] = {}
-        self._gates: list[_Gate] = []
+        self.unfiltered: Stages = ()
+        """The handlers without a filter."""
+        self.filtered_due = NEVER
+        """Below this count, `unfiltered` is all that fires."""
+        self._handlers: dict[BoundHandler, None] = {}
+        self._groups: list[_FilterGroup] = []
         self._reads = Reads.COUNT
         self._stale = False
 
-    def add(self, slot: BoundHandler) -> None:
-        self._slots[slot] = None
+    def add(self, handler: BoundHandler) -> None:
+        self._handlers[handler] = None
         self._stale = True
         self.wake()
 
-    def remove(self, slot: BoundHandler) -> None:
-        self._slots.pop(slot, None)
+    def remove(self, handler: BoundHandler) -> None:
+        self._handlers.pop(handler, None)
         self._stale = True
         self.wake()
 
     def wake(self) -> None:
-        """Have the next occurrence visited. Another thread may call this."""
+        """Make the run look at this channel at its next occurrence. Any thread may call this."""
         self.due = 0
-        self.gate_due = 0
+        self.filtered_due = 0
 
     def close(self) -> None:
-        self._slots, self._gates, self.steady = {}, [], ()
+        self._handlers, self._groups, self.unfiltered = {}, [], ()
 
     def begin_epoch(self, occurrences: int) -> None:
         self.epoch_base = occurrences
-        if self._gates and self._reads & Reads.EPOCH:
+        if self._groups and self._reads & Reads.EPOCH:
             self._stale = True
             self.wake()
 
-    def loud_filters(self) -> set[Filter]:
-        return {slot.only for slot in self._slots if not slot.quiet}
+    def commanding_filters(self) -> set[Filter]:
+        return {handler.only for handler in self._handlers if handler.commands}
 
     def select(self, count: int, moment: Moment) -> Stages:
-        """The slots that fire at this occurrence, by stage."""
+        """The handlers that fire at this occurrence, by stage."""
         if self._stale:
             self._rebuild(count)
-        gates = self._gates
-        chosen = [self.steady] if self.steady else []
-        if gates and gates[0].due <= count:
+        groups = self._groups
+        chosen = [self.unfiltered] if self.unfiltered else []
+        if groups and groups[0].due <= count:
             tick = self._tick(count, moment)
-            while gates[0].due <= count:
-                _, order, only, clocked, stages = gates[0]
+            while groups[0].due <= count:
+                _, order, only, clocked, stages = groups[0]
                 # A filter of the clock compares with the previous occurrence, so it sees them all.
                 due = count + 1 if clocked else only._next(count + 1, self.epoch_base, True)
-                heapq.heapreplace(gates, _Gate(due, order, only, clocked, stages))
+                heapq.heapreplace(groups, _FilterGroup(due, order, only, clocked, stages))
                 if only(tick):
                     chosen.append(stages)
-        self.gate_due = gates[0].due if gates else NEVER
-        self.due = 0 if self.steady else self.gate_due
+        self.filtered_due = groups[0].due if groups else NEVER
+        self.due = 0 if self.unfiltered else self.filtered_due
         if len(chosen) > 1:
-            return _staged(slot for stages in chosen for stage in stages for slot in stage)
+            return _staged(handler for stages in chosen for stage in stages for handler in stage)
         return chosen[0] if chosen else ()
 
     def _rebuild(self, count: int) -> None:
         self._stale = False
         by_filter: dict[Filter, list[BoundHandler]] = {}
-        for slot in self._slots:
-            by_filter.setdefault(slot.only, []).append(slot)
-        self.steady = _staged(by_filter.pop(always, ()))
+        for handler in self._handlers:
+            by_filter.setdefault(handler.only, []).append(handler)
+        self.unfiltered = _staged(by_filter.pop(always, ()))
         self._reads = Reads.COUNT
-        self._gates = []
-        for only, slots in by_filter.items():
+        self._groups = []
+        for only, handlers in by_filter.items():
             reads = only._reads
             self._reads |= reads
             clocked = bool(reads & Reads.CLOCK)
             due = count if clocked else only._next(count, self.epoch_base, True)
-            self._gates.append(_Gate(due, slots[0].order, only, clocked, _staged(slots)))
-        heapq.heapify(self._gates)
+            self._groups.append(
+                _FilterGroup(due, handlers[0].order, only, clocked, _staged(handlers))
+            )
+        heapq.heapify(self._groups)
 
     def _tick(self, count: int, moment: Moment) -> Tick:
         if not self._reads:
@@ -165,6 +169,6 @@ class Channel:
         return Tick(count, now, previous, count - self.epoch_base)
 
 
-def _staged(slots: Iterable[BoundHandler]) -> Stages:
-    ordered = sorted(slots, key=attrgetter("order"))
-    return tuple(tuple(stage) for _, stage in groupby(ordered, lambda slot: slot.order[0]))
+def _staged(handlers: Iterable[BoundHandler]) -> Stages:
+    ordered = sorted(handlers, key=attrgetter("order"))
+    return tuple(tuple(stage) for _, stage in groupby(ordered, lambda handler: handler.order[0]))

@@ -1,4 +1,4 @@
-"""The run's moving clock."""
+"""The run's counters, and the moments that are stamped with them."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -6,7 +6,7 @@ from typing import TypeVar
 from fnloop._interpreter.state import RunState
 from fnloop._language.clock import Clock
 from fnloop._language.events import Trigger
-from fnloop._language.moments import Frame, Moment, RunInfo
+from fnloop._language.moments import EpochInfo, Moment, RunInfo
 
 M = TypeVar("M", bound=Moment)
 
@@ -14,47 +14,47 @@ M = TypeVar("M", bound=Moment)
 class RunClock:
     """Counts iterations, epochs, samples and seconds, and stamps moments with them."""
 
-    __slots__ = ("_own", "board", "frame", "iteration", "origin", "samples", "size", "timer")
+    __slots__ = ("_own", "epoch", "iteration", "origin", "samples", "size", "state", "timer")
 
     def __init__(
-        self, setting: RunInfo, board: RunState, timer: Callable[[], float], start: Clock
+        self, info: RunInfo, state: RunState, timer: Callable[[], float], start: Clock
     ) -> None:
         epoch_base = start.iteration - start.epoch_iteration
-        self.frame = Frame(setting, start.epoch, epoch_base, start.epoch_length)
-        self.board = board
+        self.epoch = EpochInfo(info, start.epoch, epoch_base, start.epoch_length)
+        self.state = state
         self.timer = timer
         self.origin = timer() - start.seconds
         self._own = (timer, self.origin)
         self.iteration = start.iteration
         self.samples = start.samples
         self.size: int | None = None
-        """That of the latest batch, if samples are counted."""
+        """The size of the latest batch, if samples are counted."""
 
     @property
     def epoch_iteration(self) -> int:
-        return self.iteration - self.frame.epoch_base
+        return self.iteration - self.epoch.base
 
     def begin_epoch(self, length: int | None) -> None:
-        self.frame = Frame(self.frame.setting, self.frame.epoch + 1, self.iteration, length)
+        self.epoch = EpochInfo(self.epoch.run, self.epoch.number + 1, self.iteration, length)
 
     def own_seconds(self) -> float:
-        """By this process's timer, whatever the ranks have agreed on."""
+        """The time by this process's own timer, even while `hold_at` shows another."""
         timer, origin = self._own
         return timer() - origin
 
     def hold_at(self, seconds: float) -> None:
-        """Show this time until the next is agreed on."""
+        """Show this time until the next call, so that all ranks' filters see the same."""
         self.timer, self.origin = lambda: seconds, 0.0
 
-    def clock(self) -> Clock:
-        _, epoch, base, length = self.frame
+    def now(self) -> Clock:
+        _, epoch, base, length = self.epoch
         seconds = self.timer() - self.origin
         return Clock(self.iteration, epoch, self.iteration - base, length, seconds, self.samples)
 
     def moment(self, kind: type[M], event: Trigger[Moment], detail: tuple[object, ...] = ()) -> M:
         seconds = self.timer() - self.origin
-        ledger = self.board.ledger
-        return kind(event, self.frame, self.iteration, seconds, self.samples, ledger, detail)
+        view = self.state.view
+        return kind(event, self.epoch, self.iteration, seconds, self.samples, view, detail)
 
-    def place(self) -> str:
-        return f"iteration {self.iteration} (epoch {self.frame.epoch})"
+    def where(self) -> str:
+        return f"iteration {self.iteration} (epoch {self.epoch.number})"

@@ -8,11 +8,10 @@ import attrs
 from fnloop import _arguments as arguments
 from fnloop._interpreter.snapshot import Snapshot
 from fnloop._language.clock import Clock, Limits
-from fnloop._language.filters import Reads
 from fnloop._language.groups import Group
 from fnloop._language.moments import Moment
-from fnloop._language.plan import AnyPlan, CountSamples, triggers_of
-from fnloop._torch.nested import default_size
+from fnloop._language.plan import AnyPlan, CountSamples, reads_samples
+from fnloop._language.readings import Flatten
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -40,6 +39,9 @@ class RunConfig:
     epoch_length: int | None
     start: Snapshot
     parent: Moment | None
+    default_size: Callable[[object], int]
+    flatten: Flatten
+    """This and `default_size` come from outside, as they know about tensors."""
 
     @property
     def is_clocked(self) -> bool:
@@ -53,7 +55,7 @@ class RunConfig:
         if type(batch) is Group:
             return sum(batch._counted(self.size_of))
         if self.size is None:
-            return default_size(batch)
+            return self.default_size(batch)
         size = self.size(batch)
         if type(size) is int and size >= 0:
             return size
@@ -61,7 +63,7 @@ class RunConfig:
         return arguments.whole(size, "What size(batch) returns", example, least=0)
 
     def counts_samples(self, parts: Iterable[AnyPlan]) -> bool:
-        """Whether the `samples` clock runs. It cannot begin in a run that is carried on."""
+        """Whether the `samples` clock runs. It cannot begin in a resumed run."""
         needed = self.limits.samples is not None or any(map(reads_samples, parts))
         if self.start.clock.iteration and self.start.clock.samples is None:
             if needed:
@@ -71,28 +73,8 @@ class RunConfig:
         return needed or wanted or self.start.clock.samples is not None
 
 
-def reads_samples(part: AnyPlan) -> bool:
-    return any(
-        only._reads & Reads.SAMPLES for when in triggers_of(part) for only in when.events.values()
-    )
-
-
 def uncounted() -> ValueError:
     return ValueError(
         "The samples clock is needed, but this run did not count samples from its start. "
         "Give the loop fl.count_samples(), or size=, before the first run."
     )
-
-
-def limit_reached(limits: Limits, clock: Clock, *, in_epoch: bool) -> str | None:
-    """The reason to end, if a limit allows no further step."""
-    done = {
-        "iterations": clock.iteration,
-        "samples": clock.samples,
-        "epochs": clock.epoch - in_epoch,
-    }
-    for name, count in done.items():
-        limit = getattr(limits, name)
-        if limit is not None and (count or 0) >= limit:
-            return f"reached the limit of {name}={limit}"
-    return None

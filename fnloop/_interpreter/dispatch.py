@@ -7,16 +7,24 @@ from functools import partial
 from typing import Final, cast
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint.specs import CheckpointSpec, Save
 from fnloop._interpreter.bus import EventBus
 from fnloop._interpreter.channel import BoundHandler, Channel, Stages
 from fnloop._interpreter.clock import RunClock
 from fnloop._interpreter.errors import Guarded, note, note_second
 from fnloop._interpreter.folding import CHANGED
 from fnloop._interpreter.plans import ActivePlans
-from fnloop._interpreter.timing import Observing
-from fnloop._language.commands import Command, Detach, Emit, EndEpoch, Publish, Stop, Suspend
-from fnloop._language.events import Events, Trigger
+from fnloop._interpreter.timing import Timing
+from fnloop._language.commands import (
+    Command,
+    Detach,
+    Emit,
+    EndEpoch,
+    Publish,
+    Request,
+    Stop,
+    Suspend,
+)
+from fnloop._language.events import ITERATION_EVENTS, Events, Trigger
 from fnloop._language.moments import BeforeStep, Failure, Moment
 from fnloop._language.plan import During
 
@@ -26,101 +34,102 @@ _COMMANDS: Final = typing.get_args(Command)
 
 
 class Dispatcher:
-    def __init__(self, odometer: RunClock, switchboard: EventBus, roster: ActivePlans) -> None:
-        self._odometer = odometer
-        self._board = odometer.board
-        self._switchboard = switchboard
-        self._queue = switchboard.queue
-        self._roster = roster
-        self._inbox = roster.inbox
-        self._observers = roster.observers
-        self.observing = Observing(odometer, roster.observers)
+    def __init__(self, clock: RunClock, bus: EventBus, plans: ActivePlans) -> None:
+        self._clock = clock
+        self._run_state = clock.state
+        self._bus = bus
+        self._queue = bus.queue
+        self._plans = plans
+        self._changes = plans.changes
+        self._observers = plans.observers
+        self.timing = Timing(clock, plans.observers)
         self.ending: Stop | Suspend | None = None
         self.epoch_ending = False
-        self.saves: dict[CheckpointSpec, float] = {}
+        self.requests: list[Request] = []
+        """The commands that wait for a service, which takes its own from the list."""
 
     def announce(self, event: Trigger[Moment]) -> None:
         """Fire a built-in event other than an iteration's."""
-        self._occur(self._switchboard.channel(event), Moment, ())
+        self._occur(self._bus.channel(event), Moment, ())
 
     def fire(self, channel: Channel, count: int, moment: Moment) -> None:
-        if self._inbox or count >= channel.gate_due or self._observers:
-            stages = self.observing.stages(self._select(channel, count, moment))
+        if self._changes or count >= channel.filtered_due or self._observers:
+            stages = self.timing.stages(self._select(channel, count, moment))
             moment = self._renewed(moment)
         else:
-            stages = channel.steady
+            stages = channel.unfiltered
         for stage in stages:
-            for slot in stage:
+            for handler in stage:
                 try:
-                    reply = slot.call(moment)
+                    reply = handler.call(moment)
                     if reply is CHANGED:
-                        moment = moment._showing(self._board.ledger)
+                        moment = moment._with_view(self._run_state.view)
                     elif reply is not None:
-                        moment = self._obey(slot, reply, moment)
+                        moment = self._obey(handler, reply, moment)
                 except BaseException as error:
-                    note(error, f"raised in {self._culprit(slot, moment)}")
+                    note(error, f"raised in {self._culprit(handler, moment)}")
                     raise
-            if self._queue and not self._switchboard.depth:
+            if self._queue and not self._bus.depth:
                 self._drain()
                 moment = self._renewed(moment)
 
     def enter_durings(self, stack: ExitStack, moment: BeforeStep[object]) -> list[object]:
         """Enter the `during` plans chosen for this step, and return the keys of their values."""
         keys: list[object] = []
-        for stage in self._select(self._switchboard.around, moment.iteration, moment):
-            for slot in stage:
-                during = cast("During[object, object] | None", slot.call(moment))
+        for stage in self._select(self._bus.around, moment.iteration, moment):
+            for handler in stage:
+                during = cast("During[object, object] | None", handler.call(moment))
                 if during is None:
                     continue
                 enter = partial(self._enter, stack, during, moment)
                 try:
-                    self.observing.timed("handler", slot.label, moment.event, enter)
+                    self.timing.timed("handler", handler.label, moment.event, enter)
                 except BaseException as error:
-                    note(error, f"raised while opening {slot.label}, at {self._odometer.place()}")
+                    note(error, f"raised while opening {handler.label}, at {self._clock.where()}")
                     raise
                 keys.append(during)
         return keys
 
     def _enter(self, stack: ExitStack, during: During[object, object], moment: Moment) -> None:
         guard = Guarded(during.factory(self._renewed(moment)), during.label)
-        self._board.put(during, stack.enter_context(guard))
+        self._run_state.put(during, stack.enter_context(guard))
 
     def fail(self, error: BaseException) -> None:
         """Fire `FAILED`. Its handlers only observe: all run, and none can replace the error."""
-        while self._inbox:
+        while self._changes:
             try:
-                self._roster.take_inbox(Events.FAILED)
+                self._plans.apply_changes(Events.FAILED)
             except Exception as second:
                 note_second(error, second, "an attachment's scope")
-        channel = self._switchboard.channel(Events.FAILED)
-        moment = self._odometer.moment(Failure, Events.FAILED, (error,))
+        channel = self._bus.channel(Events.FAILED)
+        moment = self._clock.moment(Failure, Events.FAILED, (error,))
         try:
-            stages = self.observing.stages(self._select(channel, 1, moment))
+            stages = self.timing.stages(self._select(channel, 1, moment))
         except Exception as second:
             note_second(error, second, "a filter on Events.FAILED")
             return
         for stage in stages:
-            for slot in stage:
+            for handler in stage:
                 try:
-                    slot.call(self._renewed(moment))
+                    handler.call(self._renewed(moment))
                 except Exception as second:
-                    note_second(error, second, self._culprit(slot, moment))
+                    note_second(error, second, self._culprit(handler, moment))
 
     def _select(self, channel: Channel, count: int, moment: Moment) -> Stages:
-        if self._inbox:
-            self._roster.take_inbox(moment.event)
+        if self._changes:
+            self._plans.apply_changes(moment.event)
         try:
             return channel.select(count, moment)
         except BaseException as error:
-            note(error, f"raised in a filter on {moment.event!r}, at {self._odometer.place()}")
+            note(error, f"raised in a filter on {moment.event!r}, at {self._clock.where()}")
             raise
 
     def _occur(self, channel: Channel, kind: type[Moment], detail: tuple[object, ...]) -> None:
         channel.count += 1
-        if channel.count < channel.due and not self._inbox:
-            channel.previous = self._odometer.clock()
+        if channel.count < channel.due and not self._changes:
+            channel.previous = self._clock.now()
             return
-        moment = self._odometer.moment(kind, channel.event, detail)
+        moment = self._clock.moment(kind, channel.event, detail)
         self.fire(channel, channel.count, moment)
         channel.previous = moment.clock
 
@@ -132,48 +141,54 @@ class Dispatcher:
                 follow_ups += depth > 1
                 if depth > LONGEST_CHAIN or follow_ups > MOST_FOLLOW_UPS:
                     raise RuntimeError(
-                        f"A runaway chain of events at {self._odometer.place()}: handlers keep "
+                        f"A runaway chain of events at {self._clock.where()}: handlers keep "
                         f"setting off one another, most recently {channel.event!r}. Break the "
                         "cycle: a handler should not emit or publish what it fires on."
                     )
-                self._switchboard.depth = depth
+                self._bus.depth = depth
                 self._occur(channel, kind, detail)
         finally:
-            self._switchboard.depth = 0
+            self._bus.depth = 0
 
-    def _obey(self, slot: BoundHandler, reply: object, moment: Moment) -> Moment:
+    def _obey(self, handler: BoundHandler, reply: object, moment: Moment) -> Moment:
         for command in reply if isinstance(reply, tuple) else (reply,):
-            self._carry_out(slot.detach, command)
+            promised_none = not handler.commands and moment.event in ITERATION_EVENTS
+            if promised_none and isinstance(command, _COMMANDS):
+                raise TypeError(
+                    f"A handler with commands=False returned {command!r} on an iteration, which "
+                    "other ranks would not hear of. Drop commands=False."
+                )
+            self._carry_out(handler.detach, command)
         return self._renewed(moment)
 
     def _carry_out(self, detach: Callable[[], None], command: object) -> None:
         match command:
             case Publish(values):
                 for name, value in values.items():
-                    self._switchboard.publish(name, value)
+                    self._bus.publish(name, value)
             case Emit(event, payload):
-                self._switchboard.emit(event, payload)
+                self._bus.emit(event, payload)
             case Detach():
                 detach()
             case Stop() | Suspend():
                 if self.ending is None or (type(self.ending), type(command)) == (Suspend, Stop):
                     self.ending = command
-                self._switchboard.interrupt()
+                self._bus.interrupt()
             case EndEpoch():
                 self.epoch_ending = True
-                self._switchboard.interrupt()
-            case Save(keeper, score):
-                self.saves[keeper] = score
-                self._switchboard.interrupt()
-            case type() if command in _COMMANDS:
+                self._bus.interrupt()
+            case Request():
+                self.requests.append(command)
+                self._bus.interrupt()
+            case type() if issubclass(command, _COMMANDS):
                 name = command.__name__
                 raise TypeError(f"A handler returned the class {name}. Return {name}(...) instead.")
             case [first, *_] if isinstance(first, _COMMANDS):
                 arguments.warn("A list of commands is ignored. Return them as one flat tuple.")
 
     def _renewed(self, moment: Moment) -> Moment:
-        ledger = self._board.ledger
-        return moment if moment._ledger is ledger else moment._showing(ledger)
+        view = self._run_state.view
+        return moment if moment._view is view else moment._with_view(view)
 
-    def _culprit(self, slot: BoundHandler, moment: Moment) -> str:
-        return f"the handler {slot.label}, on {moment.event!r}, at {self._odometer.place()}"
+    def _culprit(self, handler: BoundHandler, moment: Moment) -> str:
+        return f"the handler {handler.label}, on {moment.event!r}, at {self._clock.where()}"

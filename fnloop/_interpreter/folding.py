@@ -1,4 +1,4 @@
-"""A fold at work in one run."""
+"""A fold's state in one run."""
 
 import copy
 from typing import Final, Never, cast
@@ -10,21 +10,21 @@ from fnloop._language.plan import Fold
 from fnloop._language.state_view import Folded
 
 CHANGED: Final = object()
-"""The reply that has the moment renewed for the handlers that follow."""
+"""A fold's reply, which says that the handlers after it need a new moment."""
 
 
-class Folding:
+class FoldRunner:
     def __init__(
         self,
         spec: Fold[object, Never, Never],
-        board: RunState,
-        switchboard: EventBus,
+        run_state: RunState,
+        bus: EventBus,
         saved: Folded | None,
     ) -> None:
         self._spec = spec
-        self._board = board
-        self._switchboard = switchboard
-        # Copies, so that a careless in-place update cannot reach the spec or an earlier result.
+        self._run_state = run_state
+        self._bus = bus
+        # This is a copy, so that a careless in-place update cannot reach the spec or a result.
         self._state, self._running = copy.deepcopy(saved or (spec.initial, False))
         self._store(self._state, running=self._running)
 
@@ -32,7 +32,7 @@ class Folding:
         spec = self._spec
         self._state = state = spec.fn(self._state, moment)
         self._running = True
-        self._board.put(spec, (state, True))
+        self._run_state.put(spec, (state, True))
         return CHANGED if isinstance(moment, BeforeStep) else self.finalise(moment)
 
     def finalise(self, moment: Moment) -> object:
@@ -44,7 +44,7 @@ class Folding:
         if states and spec.publish is not None:
             self._store(self._state, running=False)
             joined = spec.merge(states) if spec.merge and len(states) > 1 else states[0]
-            self._switchboard.publish(spec.name, spec.publish(joined))
+            self._bus.publish(spec.name, spec.publish(joined))
         return CHANGED
 
     def reset(self, moment: Moment) -> object:
@@ -53,8 +53,8 @@ class Folding:
 
     def _store(self, state: object, *, running: bool) -> None:
         self._state, self._running = state, running
-        self._board.put(self._spec, (state, running))
+        self._run_state.put(self._spec, (state, running))
 
 
-def fold_states(board: RunState) -> dict[str, Folded]:
-    return {k.name: cast("Folded", v) for k, v in board.live.items() if isinstance(k, Fold)}
+def fold_states(run_state: RunState) -> dict[str, Folded]:
+    return {k.name: cast("Folded", v) for k, v in run_state.live.items() if isinstance(k, Fold)}

@@ -6,16 +6,18 @@ import itertools
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Self
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self, TypeAlias
 
 import attrs
 
-from fnloop._checks.metrics import refuse_misspelt
-from fnloop._interpreter.config import RunConfig, reads_samples, uncounted
+from fnloop._interpreter.config import RunConfig, uncounted
 from fnloop._interpreter.plans import ActivePlans
 from fnloop._language.names import Claim, Claims
-from fnloop._language.plan import Alone, AnyPlan, active
+from fnloop._language.plan import Alone, AnyPlan, active, reads_samples
+
+Check: TypeAlias = Callable[[Sequence[AnyPlan], Callable[[], Iterable[AnyPlan]]], None]
+"""Takes the new parts, and a function that gives those which are active already."""
 
 
 @attrs.frozen(repr=False)
@@ -51,7 +53,7 @@ class Handle:
 
 
 class Attachments:
-    """The one thing about a loop that changes. Any thread may call any method."""
+    """The attached plans, which are all that changes in a loop. Any thread may call any method."""
 
     # Unique over all loops, so that handles compare and hash the same after their loop is gone.
     _keys = itertools.count()
@@ -61,7 +63,7 @@ class Attachments:
         self._claims = Claims()
         self._claims.add(own_plan)
         self._open: dict[int, tuple[AnyPlan, list[tuple[Claim, AnyPlan]]]] = {}
-        self._roster: ActivePlans | None = None
+        self._plans: ActivePlans | None = None
         self._reference = weakref.ref(self)
         hash(self._reference)  # A dead reference has a hash only if it had one while alive.
 
@@ -72,21 +74,22 @@ class Attachments:
         with self._lock:
             return [plan for plan, _ in self._open.values()]
 
-    def add(self, plan: AnyPlan) -> Handle:
+    def add(self, plan: AnyPlan, check: Check) -> Handle:
+        """If a run is under way, `check` may refuse the plan first."""
         with self._lock:
-            if self._roster is not None:
+            if self._plans is not None:
                 if any(isinstance(part, Alone) for part in plan.parts):
                     raise RuntimeError(
                         "A plan that runs alone, such as the learning-rate finder, cannot join a "
                         "run under way. Attach it before calling run()."
                     )
-                if not self._roster.counts_samples and any(map(reads_samples, plan.parts)):
+                if not self._plans.counts_samples and any(map(reads_samples, plan.parts)):
                     raise uncounted()
-                refuse_misspelt(plan.parts, self._roster.parts)
+                check(plan.parts, self._plans.parts)
             key = next(self._keys)
             self._open[key] = (plan, self._claims.add(plan))
-            if self._roster is not None:
-                self._roster.admit(key, plan)
+            if self._plans is not None:
+                self._plans.admit(key, plan)
         return Handle(self._reference, key)
 
     def remove(self, key: int) -> None:
@@ -94,29 +97,29 @@ class Attachments:
             if key not in self._open:
                 return
             self._claims.release(self._open.pop(key)[1])
-            close_now = self._roster.withdraw(key) if self._roster else None
+            close_now = self._plans.withdraw(key) if self._plans else None
         if close_now is not None:
-            close_now.close()  # Outside the lock: a scope may wait for a thread that attaches.
+            close_now.close()  # This is outside the lock, as a scope may wait for another thread.
 
-    def serve(self, roster: ActivePlans, job: RunConfig) -> Callable[[], None]:
-        """Keep one run's roster up to date, until the result is called."""
+    def serve(self, plans: ActivePlans, config: RunConfig) -> Callable[[], None]:
+        """Pass each change on to one run's active plans, until the returned function is called."""
         with self._lock:
-            if self._roster is not None:
+            if self._plans is not None:
                 raise RuntimeError(
                     "This loop is already running, and a loop runs once at a time. For an inner "
                     "or parallel run, make another: loop.using(), or fl.Loop(loop.step)."
                 )
-            taken = self._claims.add(job.extra_plan)
-            self._roster = roster
+            taken = self._claims.add(config.extra_plan)
+            self._plans = plans
             keys = [-1, *self._open, sys.maxsize]  # Later attachments too go between the two.
-            plans = active([job.own_plan, *self.plans(), job.extra_plan])
-            for key, plan in zip(keys, plans, strict=True):
-                roster.admit(key, plan)
+            kept = active([config.own_plan, *self.plans(), config.extra_plan])
+            for key, plan in zip(keys, kept, strict=True):
+                plans.admit(key, plan)
 
-        # Not a @contextmanager, which assigns to the run's error and so fails on a frozen one.
+        # A @contextmanager would assign to the run's error, and so fail on a frozen one.
         def finish() -> None:
             with self._lock:
-                self._roster = None
+                self._plans = None
                 self._claims.release(taken)
 
         return finish

@@ -8,14 +8,13 @@ import attrs
 
 from fnloop import _arguments as arguments
 from fnloop._arguments import Mode
-from fnloop._interpreter.readings import readings_of
-from fnloop._interpreter.snapshot import Snapshot, Status
-from fnloop._language import state_view as ledgers
-from fnloop._language.clock import Clock
+from fnloop._interpreter.snapshot import Snapshot
+from fnloop._language import state_view as views
+from fnloop._language.clock import Clock, Status
 from fnloop._language.moments import Readings
 from fnloop._language.plan import Fold, Resource
 from fnloop._language.ranking import is_better
-from fnloop._torch.scalars import fetch
+from fnloop._language.readings import fetch
 
 T = TypeVar("T")
 
@@ -30,15 +29,13 @@ class Point(NamedTuple):
 
 @attrs.frozen(eq=False, repr=False)
 class Result:
-    """How a run ended and what it measured. Pass it as `start=` to carry on."""
+    """How a run ended and what it measured. Pass it as `start=` to continue it."""
 
     status: Status
     reason: str
     _snapshot: Snapshot
-    _ledger: dict[object, object]
-    _readings: Readings = attrs.field(
-        init=False, default=attrs.Factory(lambda self: readings_of(self._ledger), takes_self=True)
-    )
+    _view: dict[object, object]
+    _readings: Readings
 
     @property
     def clock(self) -> Clock:
@@ -104,11 +101,11 @@ class Result:
 
     def state(self, fold: Fold[T, Never, Never], /) -> T:
         """The last state of a fold."""
-        return ledgers.state(self._ledger, fold)
+        return views.state(self._view, fold)
 
     def resource(self, scope: Resource[T, Never], /) -> T:
         """The value that a scope had. The scope itself is closed."""
-        return ledgers.resource(self._ledger, scope)
+        return views.resource(self._view, scope)
 
     def __repr__(self) -> str:
         return (

@@ -12,21 +12,21 @@ from types import TracebackType
 import attrs
 
 from fnloop._interpreter.errors import Guarded, note
+from fnloop._language.clock import Status
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Scope
-from fnloop._marks import Suspendable
 
 
 @attrs.define
 class _Held:
     guard: Guarded[object]
     value: object
-    name: str | None
+    spec: Scope[object]
 
 
 class Scopes:
     def __init__(self, parent: Moment | None, saved: Mapping[str, object]) -> None:
-        outer = parent._frame.setting.scopes if parent else None
+        outer = parent._epoch.run.scopes if parent else None
         self._outermost: Scopes = self
         if isinstance(outer, Scopes) and not outer._outermost._closed:
             self._outermost = outer._outermost
@@ -42,7 +42,7 @@ class Scopes:
         if held is None:
             try:
                 guard = Guarded(spec.factory(moment), spec.label)
-                held = owner._held[key] = _Held(guard, guard.__enter__(), spec.name)
+                held = owner._held[key] = _Held(guard, guard.__enter__(), spec)
                 owner._restore(held)
             except BaseException as error:
                 note(error, f"raised while opening {spec.label}, at iteration {moment.iteration}")
@@ -52,9 +52,9 @@ class Scopes:
 
     def _restore(self, held: _Held) -> None:
         load = getattr(held.value, "load_state_dict", None)
-        if held.name in self._saved and load:
-            # A copy, so that one result can start several runs.
-            load(copy.deepcopy(self._saved.pop(held.name)))
+        if held.spec.name in self._saved and load:
+            # It gets a copy, so that one result can start several runs.
+            load(copy.deepcopy(self._saved.pop(held.spec.name)))
 
     def is_last_user(self, spec: Scope[object]) -> bool:
         return self._users[spec] == 1
@@ -66,16 +66,17 @@ class Scopes:
             del self._users[spec]
             self._close(spec, None, None, None)
 
-    def tell_suspended(self) -> None:
-        for held in self._held.values():
-            if isinstance(held.value, Suspendable):
-                held.value.suspended = True
+    def tell(self, status: Status) -> None:
+        """Call `on_end` of the scopes that close with this run."""
+        for held in [*self._held.values()]:
+            if held.spec.on_end is not None:
+                held.spec.on_end(held.value, status)
 
     def states(self) -> dict[str, object]:
         return self._saved | {
-            held.name: save()
+            held.spec.name: save()
             for held in self._held.values()
-            if held.name and (save := getattr(held.value, "state_dict", None))
+            if held.spec.name and (save := getattr(held.value, "state_dict", None))
         }
 
     def __enter__(self) -> None:
@@ -87,7 +88,7 @@ class Scopes:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        # Built only now: a stack cannot forget the scopes that closed during a long run.
+        # The stack is built only now, as it could not forget scopes that closed during the run.
         stack = ExitStack()
         for key in self._held:
             stack.push(partial(self._close, key))

@@ -1,4 +1,4 @@
-"""Everything that a run knows at a boundary: enough for another to carry on from there."""
+"""Everything that a run knows at a boundary: enough for another to resume from there."""
 
 import enum
 import os
@@ -7,27 +7,12 @@ from typing import NamedTuple
 
 import attrs
 
-from fnloop._data.cursor import Position
-from fnloop._interpreter.channel import Tally
-from fnloop._interpreter.state import Entry
-from fnloop._language.clock import Clock
+from fnloop._interpreter.channel import EventCount
+from fnloop._interpreter.state import HistoryEntry
+from fnloop._language.clock import Clock, Status
 from fnloop._language.events import Trigger
 from fnloop._language.moments import Moment
 from fnloop._language.state_view import Folded
-from fnloop._torch.randomness import RandomState
-
-
-class Status(enum.Enum):
-    """How a run ended."""
-
-    FINISHED = "finished"
-    """It reached a limit. A higher one carries it on."""
-    EXHAUSTED = "exhausted"
-    """The data ran out before any limit was reached."""
-    STOPPED = "stopped"
-    """A handler returned `Stop`. It is over for good."""
-    SUSPENDED = "suspended"
-    """A handler returned `Suspend`, or a signal came. It can be carried on."""
 
 
 class Ending(NamedTuple):
@@ -36,7 +21,7 @@ class Ending(NamedTuple):
 
 
 class Phase(enum.Enum):
-    """What comes next."""
+    """Where in its life a run is, which decides what comes next."""
 
     UNSTARTED = "unstarted"
     BETWEEN_EPOCHS = "between epochs"
@@ -49,16 +34,17 @@ class Snapshot:
     """The defaults are those of a fresh run."""
 
     identity: str = attrs.Factory(lambda: os.urandom(8).hex())
-    """Shared by a run and all that carry it on."""
+    """A run and all its resumptions share this."""
     clock: Clock = Clock()
     phase: Phase = Phase.UNSTARTED
     stopping: str | None = None
     """The reason of a `Stop` that is taking effect."""
-    position: Position = attrs.Factory(Position)
-    random: RandomState | None = None
-    tallies: Mapping[Trigger[Moment], Tally] = attrs.Factory(dict)
+    position: object = None
+    """The cursor's state."""
+    services: Mapping[str, object] = attrs.Factory(dict)
+    event_counts: Mapping[Trigger[Moment], EventCount] = attrs.Factory(dict)
     folds: Mapping[str, Folded] = attrs.Factory(dict)
     scopes: Mapping[str, object] = attrs.Factory(dict)
     detached: frozenset[tuple[str, int]] = frozenset()
     finals: Mapping[str, object] = attrs.Factory(dict)
-    history: Mapping[str, tuple[Entry, ...]] = attrs.Factory(dict)
+    history: Mapping[str, tuple[HistoryEntry, ...]] = attrs.Factory(dict)

@@ -18,18 +18,18 @@ from fnloop._language.primitives import Span
 T = TypeVar("T")
 
 
-class Observing:
+class Timing:
     def __init__(
-        self, odometer: RunClock, observers: Mapping[AnyPlan, Callable[[Span], object]]
+        self, clock: RunClock, observers: Mapping[AnyPlan, Callable[[Span], object]]
     ) -> None:
-        self._odometer = odometer
+        self._clock = clock
         self._observers = observers
 
     def stages(self, stages: Stages) -> Stages:
         if not self._observers:
             return stages
         return tuple(
-            tuple(attrs.evolve(slot, call=partial(self._call, slot)) for slot in stage)
+            tuple(attrs.evolve(handler, call=partial(self._call, handler)) for handler in stage)
             for stage in stages
         )
 
@@ -44,10 +44,10 @@ class Observing:
         # Ends when `next` raises StopIteration.
         return map(partial(self.timed, "data", "data", None), repeat(batches.__next__))
 
-    def _call(self, slot: BoundHandler, moment: Moment) -> object:
-        if slot.call is silent:
+    def _call(self, handler: BoundHandler, moment: Moment) -> object:
+        if handler.call is silent:
             return None
-        return self.timed(slot.kind, slot.label, moment.event, partial(slot.call, moment))
+        return self.timed(handler.kind, handler.label, moment.event, partial(handler.call, moment))
 
     def timed(
         self,
@@ -58,10 +58,10 @@ class Observing:
     ) -> T:
         if not self._observers:
             return work()
-        clock, began = self._odometer.clock(), self._odometer.own_seconds()
+        now, began = self._clock.now(), self._clock.own_seconds()
         try:
             return work()
         finally:
-            span = Span(kind, name, event, clock, self._odometer.own_seconds() - began)
+            span = Span(kind, name, event, now, self._clock.own_seconds() - began)
             for observer in list(self._observers.values()):
                 observer(span)

@@ -1,5 +1,6 @@
-"""Where a run is, and where it is to end."""
+"""Where a run is, where it is to end, and how it ended."""
 
+import enum
 from typing import NamedTuple
 
 import attrs
@@ -55,3 +56,30 @@ def limits_from(
             "Drop until_stopped: a handler can stop any run before its limit."
         )
     return Limits(**given) if given or until_stopped else Limits(epochs=1)
+
+
+def limit_reached(limits: Limits, clock: Clock, *, in_epoch: bool) -> str | None:
+    """The reason to end, if a limit allows no further step."""
+    done = {
+        "iterations": clock.iteration,
+        "samples": clock.samples,
+        "epochs": clock.epoch - in_epoch,
+    }
+    for name, count in done.items():
+        limit = getattr(limits, name)
+        if limit is not None and (count or 0) >= limit:
+            return f"reached the limit of {name}={limit}"
+    return None
+
+
+class Status(enum.Enum):
+    """How a run ended."""
+
+    FINISHED = "finished"
+    """It reached a limit. It can be continued with a higher one."""
+    EXHAUSTED = "exhausted"
+    """The data ran out before any limit was reached."""
+    STOPPED = "stopped"
+    """A handler returned `Stop`. It cannot be continued."""
+    SUSPENDED = "suspended"
+    """A handler returned `Suspend`, or a signal came. It can be resumed."""

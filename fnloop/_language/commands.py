@@ -74,6 +74,12 @@ class EndEpoch:
     """End the epoch under way at the next boundary. `EPOCH_COMPLETED` fires."""
 
 
-Command: TypeAlias = Publish | Detach | Emit | Stop | Suspend | EndEpoch
+class Request:
+    """The base of commands, such as `Save`, that a service carries out at the next boundary."""
+
+    __slots__ = ()
+
+
+Command: TypeAlias = Publish | Detach | Emit | Stop | Suspend | EndEpoch | Request
 Reply: TypeAlias = Command | tuple[Command, ...] | None
 """What a handler may return."""

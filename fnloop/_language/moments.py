@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Never, Self, Support
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._language import state_view as ledgers
+from fnloop._language import state_view as views
 from fnloop._language.clock import Clock, Limits
 from fnloop._language.groups import Group
 from fnloop._language.state_view import StateView
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class Readings(NamedTuple):
-    """The published values in one version of the ledger."""
+    """The published values in one version of the view."""
 
     metrics: Mapping[str, float]
     results: Mapping[str, object]
@@ -46,48 +46,51 @@ class RunInfo:
     gather: Callable[[Any], list[Any]]
     scopes: object
     """The run's open scopes, through which an inner run shares the keyed ones."""
+    cursor: Callable[[], object]
+    """A weak reference to the run's cursor, for an inner run that reads the same data."""
 
 
-class Frame(NamedTuple):
+class EpochInfo(NamedTuple):
     """What stays the same for an epoch, kept apart so that a moment is cheap to build."""
 
-    setting: RunInfo
-    epoch: int
-    epoch_base: int
-    epoch_length: int | None
+    run: RunInfo
+    number: int
+    base: int
+    """The number of iterations before it."""
+    length: int | None
 
 
 class Moment:
     """The run at one event: its clock, its metrics, and the state of its folds and scopes."""
 
-    __slots__ = ("_detail", "_event", "_frame", "_iteration", "_ledger", "_samples", "_seconds")
+    __slots__ = ("_detail", "_epoch", "_event", "_iteration", "_samples", "_seconds", "_view")
 
     def __init__(
         self,
         event: Trigger[Moment],
-        frame: Frame,
+        epoch: EpochInfo,
         iteration: int,
         seconds: float,
         samples: int | None,
-        ledger: StateView,
+        view: StateView,
         detail: tuple[object, ...],
     ) -> None:
         self._event = event
-        self._frame = frame
+        self._epoch = epoch
         self._iteration = iteration
         self._seconds = seconds
         self._samples = samples
-        self._ledger = ledger
+        self._view = view
         self._detail: tuple[Any, ...] = detail
 
-    def _showing(self, ledger: StateView) -> Self:
+    def _with_view(self, view: StateView) -> Self:
         return type(self)(
             self._event,
-            self._frame,
+            self._epoch,
             self._iteration,
             self._seconds,
             self._samples,
-            ledger,
+            view,
             self._detail,
         )
 
@@ -106,16 +109,16 @@ class Moment:
     @property
     def epoch(self) -> int:
         """From 1, including the one under way."""
-        return self._frame.epoch
+        return self._epoch.number
 
     @property
     def epoch_iteration(self) -> int:
-        return self._iteration - self._frame.epoch_base
+        return self._iteration - self._epoch.base
 
     @property
     def epoch_length(self) -> int | None:
         """The number of iterations in this epoch, if it is known."""
-        return self._frame.epoch_length
+        return self._epoch.length
 
     @property
     def seconds(self) -> float:
@@ -129,67 +132,67 @@ class Moment:
 
     @property
     def clock(self) -> Clock:
-        _, epoch, base, length = self._frame
+        _, epoch, base, length = self._epoch
         iteration = self._iteration
         return Clock(iteration, epoch, iteration - base, length, self._seconds, self._samples)
 
     @property
     def limits(self) -> Limits:
-        return self._frame.setting.limits
+        return self._epoch.run.limits
 
     @property
     def rank(self) -> int:
-        return self._frame.setting.rank
+        return self._epoch.run.rank
 
     @property
     def world_size(self) -> int:
-        return self._frame.setting.world_size
+        return self._epoch.run.world_size
 
     @property
     def parent(self) -> Moment | None:
         """The outer loop's moment, inside an evaluation."""
-        return self._frame.setting.parent
+        return self._epoch.run.parent
 
     @property
     def step(self) -> object:
         """The loop's step."""
-        return self._frame.setting.step
+        return self._epoch.run.step
 
     @property
     def data(self) -> object:
         """What was passed to `run`."""
-        return self._frame.setting.data
+        return self._epoch.run.data
 
     @property
     def metrics(self) -> Mapping[str, float]:
         """The latest value of each metric, running or final."""
-        return self._frame.setting.read(self._ledger).metrics
+        return self._epoch.run.read(self._view).metrics
 
     @property
     def running(self) -> Mapping[str, float]:
         """Those of `metrics` that are not final yet."""
-        return self._frame.setting.read_running(self._ledger)
+        return self._epoch.run.read_running(self._view)
 
     @property
     def results(self) -> Mapping[str, object]:
         """Published values that are not numbers, such as a confusion matrix."""
-        return self._frame.setting.read(self._ledger).results
+        return self._epoch.run.read(self._view).results
 
     def gather(self, value: T, /) -> list[T]:
         """Each rank's value, by rank. All ranks must call this at the same event."""
-        return self._frame.setting.gather(value)
+        return self._epoch.run.gather(value)
 
     def state(self, fold: Fold[T, Never, Never], /) -> T:
         """The state of a fold."""
-        return ledgers.state(self._ledger, fold)
+        return views.state(self._view, fold)
 
     def resource(self, scope: Resource[T, Never], /) -> T:
         """The value of a `scope`, or of a `during` on an iteration that it chose."""
-        ledger = self._ledger
-        if type(ledger) is dict and scope in ledger:  # The usual case, on every iteration.
-            value: T = ledger[scope]  # type: ignore[assignment]  # a ledger's values are untyped
+        view = self._view
+        if type(view) is dict and scope in view:  # The usual case, on every iteration.
+            value: T = view[scope]  # type: ignore[assignment]  # a view's values are untyped
             return value
-        return ledgers.resource(ledger, scope)
+        return views.resource(view, scope)
 
 
 class BeforeStep(Moment, Generic[B_co]):
@@ -206,7 +209,7 @@ class BeforeStep(Moment, Generic[B_co]):
     def size(self) -> int:
         """The batch's size, by the loop's `size` function."""
         size: int | None = self._detail[1]
-        return self._frame.setting.size_of(self._detail[0]) if size is None else size
+        return self._epoch.run.size_of(self._detail[0]) if size is None else size
 
 
 class AfterStep(BeforeStep[B_co], Generic[B_co, O_co]):
@@ -233,9 +236,9 @@ class AfterStep(BeforeStep[B_co], Generic[B_co, O_co]):
                 "output with group.report(outputs, joined)."
             )
             return (self,)
-        parts = zip(group, group._counted(self._frame.setting.size_of), group._outputs, strict=True)
-        where = (self._event, self._frame, self._iteration, self._seconds, self._samples)
-        return tuple(type(self)(*where, self._ledger, part) for part in parts)
+        parts = zip(group, group._counted(self._epoch.run.size_of), group._outputs, strict=True)
+        where = (self._event, self._epoch, self._iteration, self._seconds, self._samples)
+        return tuple(type(self)(*where, self._view, part) for part in parts)
 
 
 class Failure(Moment):

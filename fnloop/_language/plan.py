@@ -5,15 +5,17 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Generic, Never, NoReturn, TypeAlias, TypeVar, cast
+from typing import Any, Final, Generic, Never, NoReturn, TypeAlias, TypeVar, cast
 
 import attrs
 
 from fnloop import _arguments as arguments
+from fnloop._language.clock import Status
 from fnloop._language.events import Events, Trigger
-from fnloop._language.filters import Filter
+from fnloop._language.filters import Filter, Reads
 from fnloop._language.moments import Moment
 from fnloop._language.names import Claims
+from fnloop._moved import old_pickles
 from fnloop._tables import Table, Tabular
 
 B = TypeVar("B")
@@ -92,8 +94,20 @@ def plan(*parts: Plan[B, O]) -> Plan[B, O]:
 
 
 def joined_unchecked(parts: Iterable[Plan[B, O]]) -> Plan[B, O]:
-    flat = tuple(spec for part in parts for spec in _required(part).parts)
+    """Several plans as one, without the check that their names are unique."""
+    flat = tuple(spec for part in parts for spec in _primitives_of(_required(part)))
     return flat[0] if len(flat) == 1 else Composite(flat)
+
+
+def _primitives_of(given: Plan[B, O]) -> Iterable[Plan[B, O]]:
+    if isinstance(given, (Composite, *_PRIMITIVES)):
+        return given.parts
+    if any(part is given for part in given.parts):
+        raise TypeError(
+            f"A run cannot interpret a {type(given).__name__}, so it would do nothing. Build the "
+            "plan from fl.on, fl.fold and fl.scope, or return such plans from its `parts` property."
+        )
+    return joined_unchecked(given.parts).parts
 
 
 def _required(part: Plan[B, O]) -> Plan[B, O]:
@@ -115,6 +129,7 @@ def _required(part: Plan[B, O]) -> Plan[B, O]:
     raise TypeError(f"Expected a plan, got {arguments.shown(given)}. {remedy}")
 
 
+@old_pickles(lambda fields: {"commands": True, "updates": ()} | fields)
 @attrs.frozen(eq=False, repr=False)
 class Handler(Plan[B_contra, O_contra]):
     when: Trigger[Moment]
@@ -124,6 +139,8 @@ class Handler(Plan[B_contra, O_contra]):
     stage: Stage
     declared: Callable[[], Iterable[str]]
     reads: tuple[str, ...]
+    commands: bool
+    updates: tuple[object, ...]
 
     @property
     def publishes(self) -> tuple[str, ...]:
@@ -166,15 +183,18 @@ class Resource(Plan[B_contra, object], Generic[T_co, B_contra]):
     label: str
 
 
+@old_pickles(lambda fields: {"on_end": None} | fields)
 @attrs.frozen(eq=False, repr=False)
 class Scope(Resource[T_co, object]):
     name: str | None
     key: Hashable
+    on_end: Callable[[Any, Status], object] | None
 
     def __repr__(self) -> str:
         return f"scope({self.label})"
 
 
+@old_pickles(lambda fields: {"on_end": None} | fields)
 @attrs.frozen(eq=False, repr=False)
 class Observer(Scope[T_co]):
     def __repr__(self) -> str:
@@ -195,20 +215,34 @@ class CountSamples(Plan[object, object]):
         return "count_samples()"
 
 
+@old_pickles(lambda fields: {"members": fields.get("company")} | fields)
 @attrs.frozen(eq=False, repr=False)
 class Alone(Plan[object, object]):
-    company: tuple[AnyPlan, ...]
+    members: tuple[AnyPlan, ...]
 
     def __repr__(self) -> str:
         return "alone()"
 
 
+@old_pickles(lambda fields: {"members": fields.get("company")} | fields)
 @attrs.frozen(eq=False, repr=False)
 class MainOnly(Plan[object, object]):
-    company: tuple[AnyPlan, ...]
+    members: tuple[AnyPlan, ...]
 
     def __repr__(self) -> str:
         return "main_only()"
+
+
+class ServiceSpec(Plan[object, object]):
+    """The base of parts, such as a checkpoint's, that the interpreter only hands to a service.
+
+    They are active on every rank, even inside `main_only`, as services act on all ranks together.
+    """
+
+    __slots__ = ()
+
+
+_PRIMITIVES: Final = (Handler, Fold, Scope, During, CountSamples, Alone, MainOnly, ServiceSpec)
 
 
 def active(plans: Sequence[AnyPlan]) -> Sequence[AnyPlan]:
@@ -216,7 +250,7 @@ def active(plans: Sequence[AnyPlan]) -> Sequence[AnyPlan]:
     marks = [part for each in plans for part in each.parts if isinstance(part, Alone)]
     if not marks:
         return plans
-    kept = {part for mark in marks for part in mark.company}
+    kept = {part for mark in marks for part in mark.members}
     return [joined_unchecked(part for part in each.parts if part in kept) for each in plans]
 
 
@@ -227,3 +261,9 @@ def triggers_of(part: AnyPlan) -> tuple[Trigger[Moment], ...]:
     if isinstance(part, Handler | Fold):
         return (part.when,)
     return (Events.ITERATION_STARTED(part.only),) if isinstance(part, During) else ()
+
+
+def reads_samples(part: AnyPlan) -> bool:
+    """Whether one of its filters needs the `samples` clock."""
+    filters = (only for when in triggers_of(part) for only in when.events.values())
+    return any(only._reads & Reads.SAMPLES for only in filters)

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, overload
 from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
-from fnloop._language.clock import Clock
+from fnloop._language.clock import Clock, Status
 from fnloop._language.commands import Reply
 from fnloop._language.events import Trigger, chosen_iterations, require_trigger
 from fnloop._language.filters import Filter
@@ -54,31 +54,37 @@ class _BeforeStepDecorator(Protocol):
 def on(
     when: Trigger[AfterStep[object, object]], fn: Callable[[AfterStep[B, O]], Reply], *,
     name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
+    label: str | None = ..., commands: bool = ..., updates: Iterable[object] = ...,
 ) -> Plan[B, O]: ...
 @overload
 def on(
     when: Trigger[BeforeStep[object]], fn: Callable[[BeforeStep[B]], Reply], *,
     name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
+    label: str | None = ..., commands: bool = ..., updates: Iterable[object] = ...,
 ) -> Plan[B, object]: ...
 @overload
 def on(
     when: Trigger[M], fn: Callable[[M], Reply], *,
     name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
+    label: str | None = ..., commands: bool = ..., updates: Iterable[object] = ...,
 ) -> Plan[object, object]: ...
 @overload
 def on(
     when: Trigger[AfterStep[object, object]], *,
     name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
+    label: str | None = ..., commands: bool = ..., updates: Iterable[object] = ...,
 ) -> _AfterStepDecorator: ...
 @overload
 def on(
     when: Trigger[BeforeStep[object]], *,
     name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
+    label: str | None = ..., commands: bool = ..., updates: Iterable[object] = ...,
 ) -> _BeforeStepDecorator: ...
 @overload
 def on(
     when: Trigger[M], *,
     name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
+    label: str | None = ..., commands: bool = ..., updates: Iterable[object] = ...,
 ) -> Callable[[Callable[[M], Reply]], Plan[object, object]]: ...
 # fmt: on
 def on(
@@ -89,6 +95,9 @@ def on(
     stage: Stage = Stage.REACT,
     publishes: Declared = (),
     reads: Names = (),
+    label: str | None = None,
+    commands: bool = True,
+    updates: Iterable[object] = (),
 ) -> object:
     """Call `fn(moment)` whenever the trigger fires. Without `fn`, this is a decorator.
 
@@ -100,6 +109,10 @@ def on(
         publishes: The metrics that it publishes, for the check before the run. A function that
             gives the names is asked again before each run.
         reads: Metrics that it shows when they exist. One that never does gets a warning.
+        label: Shown like `name`, but several handlers may share it.
+        commands: `False` promises that `fn` returns no command on an iteration's events, so that
+            several ranks need not synchronise after it. A command there is then an error.
+        updates: Objects that `fn` changes. A checkpoint plan that leaves one out is refused.
     """
     example = "fl.on(Events.EPOCH_COMPLETED, lambda moment: print(moment.epoch))"
     require_trigger(when, "The first argument of on()")
@@ -111,6 +124,10 @@ def on(
     else:
         declared = arguments.texts(publishes, "A name in publishes", 'publishes="score"').__iter__
     read = arguments.texts(reads, "A name in reads", 'reads="loss"')
+    arguments.instance(commands, bool, "commands", "True or False", "commands=False")
+    if not isinstance(updates, Iterable) or hasattr(updates, "state_dict"):
+        raise TypeError("updates must be a list of objects. For example: updates=[teacher]")
+    updated = tuple(updates)
 
     def decorate(fn: Callable[[Moment], Reply]) -> Plan[object, object]:
         arguments.function(fn, "A handler", ("moment",), example)
@@ -119,7 +136,8 @@ def on(
                 f"The handler {arguments.label_of(fn)} is a generator and would never run. Return "
                 "commands as a tuple; for set-up and tear-down, use fl.scope."
             )
-        return Handler(when, fn, name, name or arguments.label_of(fn), stage, declared, read)
+        shown = name or _label(label, fn)
+        return Handler(when, fn, name, shown, stage, declared, read, commands, updated)
 
     return decorate if fn is None else decorate(fn)
 
@@ -190,6 +208,8 @@ def scope(
     *,
     name: str | None = None,
     key: Hashable = None,
+    label: str | None = None,
+    on_end: Callable[[T, Status], object] | None = None,
 ) -> Resource[T, object]:
     """Hold the context manager `factory(moment)` while the plan is active in a run.
 
@@ -201,6 +221,9 @@ def scope(
             the run is carried on. Unique in a run.
         key: Scopes with equal keys share one value, also with inner runs. It opens when first
             needed, and closes with the outermost run.
+        label: Shown in tables and errors, in place of the factory's name.
+        on_end: Called as `on_end(value, status)` before the scope closes, when a run ends without
+            an error. It is the only way to learn of a suspension, for which no event fires.
     """
     _require_factory(factory, 'fl.scope(lambda moment: open("notes.txt", "a"))')
     if name is not None:
@@ -211,12 +234,16 @@ def scope(
         raise TypeError(
             f'key must be hashable, got {arguments.shown(key)}. For example: key=("notes", path)'
         ) from None
-    return Scope(factory, name or arguments.label_of(factory), name, key)
+    if on_end is not None:
+        arguments.function(on_end, "on_end", ("value", "status"), "lambda value, status: ...")
+    return Scope(factory, name or _label(label, factory), name, key, on_end)
 
 
 def during(
     when: Filter | Trigger[BeforeStep[object]],
     factory: Callable[[BeforeStep[B]], AbstractContextManager[T]],
+    *,
+    label: str | None = None,
 ) -> Resource[T, B]:
     """Hold the context manager `factory(moment)` around just the step, on the iterations chosen.
 
@@ -226,7 +253,7 @@ def during(
     only = chosen_iterations(when, "during()", f"{example}. For a whole run, use fl.scope.")
     _require_factory(factory, example)
     untyped: Callable[[Any], AbstractContextManager[T]] = factory
-    return During(untyped, arguments.label_of(factory), only)
+    return During(untyped, _label(label, factory), only)
 
 
 def count_samples() -> Plan[object, object]:
@@ -239,14 +266,14 @@ def alone(*plans: Plan[B, O]) -> Plan[B, O]:
 
     It takes effect in the runs that start while it is there.
     """
-    company = plan(*plans)
-    return plan(Alone(company.parts), company)
+    members = plan(*plans)
+    return plan(Alone(members.parts), members)
 
 
 def main_only(*plans: Plan[B, O]) -> Plan[B, O]:
     """These plans on rank 0 alone. Their metrics and inner runs involve no other rank."""
-    company = plan(*plans)
-    return plan(MainOnly(company.parts), company)
+    members = plan(*plans)
+    return plan(MainOnly(members.parts), members)
 
 
 class Span(NamedTuple):
@@ -265,11 +292,17 @@ Listener = TypeVar("Listener", bound=Callable[[Span], object])
 
 
 def observe(
-    factory: Callable[[Moment], AbstractContextManager[Listener]],
+    factory: Callable[[Moment], AbstractContextManager[Listener]], *, label: str | None = None
 ) -> Resource[Listener, object]:
     """A scope whose value is called with a `Span` after each fetch, step and handler."""
     _require_factory(factory, "fl.observe(lambda moment: nullcontext(print))")
-    return Observer(factory, arguments.label_of(factory), None, None)
+    return Observer(factory, _label(label, factory), None, None, None)
+
+
+def _label(label: str | None, fn: object) -> str:
+    if label is None:
+        return arguments.label_of(fn)
+    return arguments.text(label, "label", 'label="report"')
 
 
 def _require_stage(stage: object) -> None:

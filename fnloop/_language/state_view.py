@@ -1,6 +1,6 @@
 """An immutable mapping that takes a new version in constant time.
 
-A ledger is a dict that nobody changes, or the first changes in a `Journal`. Every fold makes a
+A view is a dict that nobody changes, or the first changes in a `Journal`. Every fold makes a
 version for the handlers after it, so copying a dict each time would be quadratic in their number.
 
 Its keys are folds (to a `Folded`), scopes (to their value) and names (to a final value).
@@ -29,21 +29,21 @@ Folded: TypeAlias = tuple[object, bool]
 """A fold's state, and whether its published value is still running."""
 
 
-def flattened(ledger: StateView) -> dict[object, object]:
-    if isinstance(ledger, dict):
-        return ledger
-    (base, places, values), count = ledger
+def flattened(view: StateView) -> dict[object, object]:
+    if isinstance(view, dict):
+        return view
+    (base, places, values), count = view
     return base | dict(zip(list(places), values[:count], strict=False))
 
 
-def state(ledger: StateView, fold: Fold[T, Never, Never]) -> T:
+def state(view: StateView, fold: Fold[T, Never, Never]) -> T:
     if not hasattr(fold, "initial"):
         raise TypeError(f"state() takes the very value that fl.fold() returned, got {fold!r}.")
     remedy = "Add this same fold to the loop, with using(), attach() or run()."
-    return cast("tuple[T, bool]", _find(ledger, fold, remedy))[0]
+    return cast("tuple[T, bool]", _find(view, fold, remedy))[0]
 
 
-def resource(ledger: StateView, scope: Resource[T, Never]) -> T:
+def resource(view: StateView, scope: Resource[T, Never]) -> T:
     if not hasattr(scope, "factory"):
         raise TypeError(
             f"resource() takes the very value that fl.scope() or fl.during() returned, "
@@ -53,15 +53,15 @@ def resource(ledger: StateView, scope: Resource[T, Never]) -> T:
         "Add this same scope to the loop, before any scope that reads it. "
         "The value of a during() exists only after the steps that it chose."
     )
-    return cast("T", _find(ledger, scope, remedy))
+    return cast("T", _find(view, scope, remedy))
 
 
-def _find(ledger: StateView, key: object, remedy: str) -> object:
-    if isinstance(ledger, tuple):
-        (ledger, places, values), count = ledger
+def _find(view: StateView, key: object, remedy: str) -> object:
+    if isinstance(view, tuple):
+        (view, places, values), count = view
         if (place := places.get(key, count)) < count:
             return values[place]
     try:
-        return ledger[key]
+        return view[key]
     except KeyError:
         raise LookupError(f"{key!r} has no value at this point of the run. {remedy}") from None

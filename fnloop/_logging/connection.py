@@ -14,8 +14,8 @@ import attrs
 from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
 from fnloop._interpreter.result import Result
+from fnloop._language.clock import Status
 from fnloop._language.events import Events
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Resource, Stage, plan
@@ -28,7 +28,7 @@ C = TypeVar("C")
 C_co = TypeVar("C_co", covariant=True, default=object)
 
 
-class _Hub(AbstractContextManager["_Hub"], marks.Suspendable):
+class _Hub(AbstractContextManager["_Hub"]):
     """All sinks of an outermost run. It is restored before any of them opens."""
 
     def __init__(self) -> None:
@@ -36,6 +36,7 @@ class _Hub(AbstractContextManager["_Hub"], marks.Suspendable):
         self._saved: list[Saved] = []
         self._taken: set[int] = set()
         self._said: set[str] = set()
+        self._status: Status | None = None
         self.news: deque[str] = deque()
         """Warnings that wait for the training thread, where filters can make them errors."""
 
@@ -90,6 +91,9 @@ class _Hub(AbstractContextManager["_Hub"], marks.Suspendable):
             outlet.pump.join()
         self.tell()
 
+    def note_status(self, status: Status) -> None:
+        self._status = status
+
     def _outcome(self, error: BaseException | None) -> Outcome:
         if isinstance(error, SystemExit):
             if not error.code:
@@ -97,13 +101,13 @@ class _Hub(AbstractContextManager["_Hub"], marks.Suspendable):
             by_signal = isinstance(error.code, int) and error.code > 128
             return "interrupted" if by_signal else "failed"
         if error is None:
-            return "interrupted" if self.suspended else "finished"
+            return "interrupted" if self._status is Status.SUSPENDED else "finished"
         return "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
 
 
 @functools.cache
 def _hub() -> Resource[_Hub, object]:
-    return scope(lambda moment: _Hub(), name="fnloop.sinks", key=_Hub)
+    return scope(lambda moment: _Hub(), name="fnloop.sinks", key=_Hub, on_end=_Hub.note_status)
 
 
 @attrs.frozen
@@ -150,10 +154,10 @@ def holding(
         return nullcontext(Line(hub, outlets, nested=moment.parent is not None))
 
     names = ", ".join(type(sink).__name__ for sink in sinks)
-    held = scope(marks.labelled(names, opened))
+    held = scope(opened, label=names)
     if at_the_end is None:
         return held, plan(_hub(), held)
-    ending = on(Events.COMPLETED, marks.labelled(f"end {names}", at_the_end), stage=Stage.REPORT)
+    ending = on(Events.COMPLETED, at_the_end, label=f"end {names}", stage=Stage.REPORT)
     return held, plan(_hub(), held, ending)
 
 

@@ -1,19 +1,17 @@
 """`log`: from probes to sinks."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
-from fnloop import probes as shipped
 from fnloop._language.events import Events, Trigger, published
 from fnloop._language.moments import AfterStep, BeforeStep, Moment, Published
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import count_samples, on
 from fnloop._logging.connection import holding, require_sink
-from fnloop._logging.records import Notice, Probe, Record, Scalar
+from fnloop._logging.records import MetricsProbe, Notice, Probe, ProbeNeeds, Record, Scalar
 from fnloop._logging.sink import Sink
-from fnloop.probes._values import ClockFields, Metrics, Output
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -63,8 +61,8 @@ def log(
     _check(when, probes, prefix)
     sinks = _sinks(to)
     step_of = _step_function(axis)
-    metrics = [probe for probe in probes if isinstance(probe, Metrics)]
-    others = [probe for probe in probes if not isinstance(probe, Metrics)]
+    metrics = [probe for probe in probes if isinstance(probe, MetricsProbe)]
+    others = [probe for probe in probes if not isinstance(probe, MetricsProbe)]
     stem = f"{prefix.rstrip('/')}/" if prefix else ""
 
     def report_unmatched(moment: Moment) -> None:
@@ -99,17 +97,11 @@ def log(
     reads = [name for probe in metrics for name in probe.names]
     parts: list[Plan[object, object]] = [
         upkeep,
-        on(
-            when,
-            marks.quiet(marks.labelled(label, measure)),
-            stage=Stage.REPORT,
-            reads=reads,
-        ),
+        on(when, measure, label=label, stage=Stage.REPORT, reads=reads, commands=False),
     ]
     if metrics:
-        parts.append(on(published(), marks.labelled(label, write_final), stage=Stage.REPORT))
-    fields = [name for probe in probes if isinstance(probe, ClockFields) for name in probe.fields]
-    if "samples" in (axis, *fields):
+        parts.append(on(published(), write_final, label=label, stage=Stage.REPORT))
+    if axis == "samples" or any(isinstance(p, ProbeNeeds) and p.needs_samples for p in probes):
         parts.append(count_samples())
     return plan(*parts)
 
@@ -153,10 +145,12 @@ def _check(when: Trigger[Moment], probes: tuple[Probe[Any], ...], prefix: str) -
     if not probes:
         raise TypeError(f"log() needs a probe, to say what is measured. For example: {_EXAMPLE}")
     for probe in probes:
-        if getattr(shipped, getattr(probe, "__name__", ""), None) is probe:
+        in_probes = str(getattr(probe, "__module__", "")).startswith("fnloop.probes.")
+        if in_probes and inspect.isfunction(probe) and probe.__name__ == probe.__qualname__:
             raise TypeError(f"Call probes.{arguments.label_of(probe)}(...) to get a probe.")
         arguments.function(probe, "A probe", ("moment",), _EXAMPLE)
-        if isinstance(probe, Output) and [*when.events] != [Events.ITERATION_COMPLETED]:
+        needs_output = isinstance(probe, ProbeNeeds) and probe.needs_output
+        if needs_output and [*when.events] != [Events.ITERATION_COMPLETED]:
             raise TypeError(
                 f"probes.output() reads the step's output, which {when!r} does not always have. "
                 "Log it on Events.ITERATION_COMPLETED."

@@ -7,12 +7,11 @@ from typing import Final, TypedDict
 import numpy as np
 
 from fnloop import _arguments as arguments
-from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text, plain
 from fnloop._logging.sink import Context, Sink
 from fnloop._logging.writer_thread import WriterThread
 from fnloop._torch.digests import digest
 from fnloop._torch.randomness import kept_random_state
-from fnloop.probes._hyperparameters import plain
 
 _BYTES_OF_A_SCALAR: Final = 200
 

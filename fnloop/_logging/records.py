@@ -1,10 +1,13 @@
 """The language between probes, which measure, and sinks, which store."""
 
+import enum
 import functools
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
+import torch
 
 from fnloop._language.moments import Moment
 
@@ -53,6 +56,20 @@ class Parameter(NamedTuple):
     value: bool | int | float | str | None
 
 
+def plain(value: object) -> bool | int | float | str | None:
+    """A value of exactly one of the types that every tracker and checkpoint takes."""
+    if isinstance(value, enum.Enum):
+        return value.name
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+        value = value.tolist()
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    # A function's own text has an address, which would differ in each process.
+    return "".join(str(getattr(value, "__qualname__", value)))
+
+
 Record: TypeAlias = Scalar | Histogram | Text | Image | Parameter
 
 
@@ -66,3 +83,33 @@ class Probe(Protocol[M_contra]):
     """What is measured: a function from a moment to records."""
 
     def __call__(self, moment: M_contra, /) -> Iterable[Record | Notice]: ...
+
+
+class ProbeNeeds:
+    """The base of probes that need something of the run, which `log` provides or checks."""
+
+    __slots__ = ()
+
+    @property
+    def needs_output(self) -> bool:
+        return False
+
+    @property
+    def needs_samples(self) -> bool:
+        return False
+
+
+class MetricsProbe(ABC):
+    """The base of probes that choose metrics. `log` writes their final values as they come."""
+
+    __slots__ = ()
+
+    names: tuple[str, ...]
+    """The metrics that it names, for the check before the run."""
+
+    @abstractmethod
+    def selects(self, metric: str) -> bool: ...
+
+    @abstractmethod
+    def unmatched(self, known: Collection[str]) -> list[str]:
+        """A warning for each of its patterns that chose none of these metrics."""

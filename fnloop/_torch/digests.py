@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fnloop._torch.nested import field_names
+from fnloop._torch.ranks import local_part
 
 _SIMPLE = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 
@@ -14,7 +15,7 @@ _SIMPLE = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.devic
 def digest(value: object, so_far: int = 0) -> int:
     """A checksum of the numbers, strings and tensors in it, which any process would agree on."""
     if isinstance(value, torch.Tensor) and not value.is_meta:
-        own = getattr(value, "to_local", lambda: value)().detach().cpu()
+        own = local_part(value).detach().cpu()
         if own.is_nested:
             return digest(own.unbind(), so_far)
         if own.layout != torch.strided:

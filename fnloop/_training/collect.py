@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
-from fnloop import _marks as marks
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
@@ -53,5 +52,6 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
         | Events.EPOCH_COMPLETED
         | Events.COMPLETED
     )
-    handler = marks.quiet(marks.labelled(name, keep))
-    return plan(kept, on(when, handler, stage=Stage.MEASURE, publishes=name))
+    return plan(
+        kept, on(when, keep, label=name, stage=Stage.MEASURE, publishes=name, commands=False)
+    )

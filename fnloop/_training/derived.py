@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
 from fnloop._language.commands import Publish
 from fnloop._language.events import published
 from fnloop._language.moments import Published
@@ -25,4 +24,4 @@ def derived(name: str, metric: str, fn: Callable[[float], object]) -> Plan[objec
     def derive(moment: Published) -> Publish:
         return Publish({name: fn(moment.value)})
 
-    return on(published(metric), marks.labelled(name, derive), stage=Stage.MEASURE, publishes=name)
+    return on(published(metric), derive, label=name, stage=Stage.MEASURE, publishes=name)

@@ -8,7 +8,6 @@ from torch import nn
 from torch.optim import swa_utils
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
 from fnloop._language.events import Events, Trigger
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage
@@ -83,8 +82,7 @@ def _buffers(model: nn.Module) -> list[tuple[nn.Module, str, torch.Tensor | None
 def _updating(
     average: nn.Module, when: Trigger[Moment], update: Callable[[Moment], None]
 ) -> Plan[object, object]:
-    handler = marks.quiet(marks.updating(average, marks.labelled("ema", update)))
-    return on(when, handler, stage=Stage.UPDATE)
+    return on(when, update, label="ema", stage=Stage.UPDATE, commands=False, updates=[average])
 
 
 def _require_twins(model: nn.Module, average: nn.Module) -> None:

@@ -9,7 +9,6 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
 from fnloop._data import sources
 from fnloop._distributed import ddp
 from fnloop._language.commands import Publish
@@ -77,8 +76,8 @@ def evaluate(
     def declared() -> list[str]:
         return [f"{name}/{key}" for key in (*loop.plan.publishes, *loop.attached.publishes)]
 
-    handler = marks.labelled(f"evaluate {name}", run)
-    parts = plan(held, on(when, handler, stage=Stage.MEASURE, publishes=declared))
+    label = f"evaluate {name}"
+    parts = plan(held, on(when, run, label=label, stage=Stage.MEASURE, publishes=declared))
     if not any(map(_has_one_place, sources.pieces(data))):
         return parts
 
@@ -86,7 +85,7 @@ def evaluate(
         if moment.epoch_length != sources.length_of(moment.data):  # An epoch is not a pass.
             _refuse_disturbing(name, data, moment.data)
 
-    return plan(parts, on(Events.EPOCH_STARTED, marks.labelled(f"check {name}", check_cut_epochs)))
+    return plan(parts, on(Events.EPOCH_STARTED, check_cut_epochs, label=f"check {name}"))
 
 
 def eval_mode(*models: nn.Module) -> Plan[object, object]:
@@ -101,7 +100,7 @@ def eval_mode(*models: nn.Module) -> Plan[object, object]:
         _warn_of_unlisted(reached(nn.Module, moment.step), checked)
         return _evaluating(checked, moment.data, reached(DistributedDataParallel, moment.step))
 
-    return scope(marks.labelled("eval_mode", opened))
+    return scope(opened, label="eval_mode")
 
 
 @contextmanager

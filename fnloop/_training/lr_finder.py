@@ -11,7 +11,6 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
 from fnloop._data import sources
 from fnloop._language.commands import Publish, Stop
 from fnloop._language.events import Events
@@ -85,7 +84,7 @@ def lr_finder(
     steps = arguments.whole(steps, "steps", _EXAMPLE, least=2)
     others = [require_stateful(each, "Each object in restore") for each in restore]
 
-    began = scope(marks.labelled("lr_finder", lambda moment: nullcontext(moment.iteration)))
+    began = scope(lambda moment: nullcontext(moment.iteration), label="lr_finder")
 
     def tried(moment: Moment) -> int:
         return moment.iteration - int(moment.resource(began))
@@ -93,7 +92,7 @@ def lr_finder(
     def rate_at(moment: Moment) -> float:
         return start * math.pow(end / start, (tried(moment) - 1) / (steps - 1))
 
-    trial = scope(marks.labelled("lr_finder", lambda m: _trial(model, optimizer, others, m)))
+    trial = scope(lambda moment: _trial(model, optimizer, others, moment), label="lr_finder")
 
     def smooth(curve: _Curve, moment: AfterStep[object, Any]) -> _Curve:
         first, average, _, lowest = curve
@@ -113,11 +112,13 @@ def lr_finder(
             return point, Stop(f"the loss diverged at a rate of {rate_at(moment):.3g}")
         return (point, Stop("the sweep is complete")) if tried(moment) >= steps else (point,)
 
-    set_rate = marks.labelled("lr_finder", lambda m: m.resource(trial)(rate_at(m)))
+    def set_rate(moment: Moment) -> None:
+        moment.resource(trial)(rate_at(moment))
+
     return alone(
         began,
         trial,
-        on(Events.ITERATION_STARTED, set_rate, stage=Stage.UPDATE),
+        on(Events.ITERATION_STARTED, set_rate, label="lr_finder", stage=Stage.UPDATE),
         losses,
         on(Events.ITERATION_COMPLETED, judge, name="lr_finder", publishes="lr_finder"),
     )

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
@@ -75,8 +74,9 @@ def metric(
         return None
 
     when = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
-    handler = marks.quiet(marks.labelled(name, measure))
-    return plan(held, on(when, handler, stage=Stage.MEASURE, publishes=name))
+    return plan(
+        held, on(when, measure, label=name, stage=Stage.MEASURE, publishes=name, commands=False)
+    )
 
 
 class _Meter:

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from fnloop import _marks as marks
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Resource
 from fnloop._language.primitives import Span, observe
@@ -48,4 +47,4 @@ def profile() -> Resource[Profile, object]:
     def opened(moment: Moment) -> Iterator[Profile]:
         yield Profile()
 
-    return observe(marks.labelled("profile", opened))
+    return observe(opened, label="profile")

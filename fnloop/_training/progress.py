@@ -9,7 +9,6 @@ from itertools import islice
 from typing import TYPE_CHECKING, Final, NoReturn, TextIO
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.names import is_under
@@ -55,7 +54,7 @@ def progress(
         kind = _Display if moment.rank else _Bar if is_live(stream) else _Lines
         return closing(kind(stream, label, metrics, moment))
 
-    display = scope(marks.labelled("progress", opened))
+    display = scope(opened, label="progress")
 
     def show(moment: Moment) -> None:
         moment.resource(display).advance(moment)
@@ -66,8 +65,9 @@ def progress(
         | Events.EPOCH_COMPLETED
         | Events.COMPLETED
     )
-    handler = marks.quiet(marks.labelled("progress", show))
-    return plan(display, on(when, handler, stage=Stage.REPORT, reads=metrics))
+    return plan(
+        display, on(when, show, label="progress", stage=Stage.REPORT, reads=metrics, commands=False)
+    )
 
 
 class _Display:

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
 from fnloop._language.clock import Clock
 from fnloop._language.events import Events, Trigger, published
 from fnloop._language.moments import Moment, Published
@@ -39,9 +38,18 @@ def schedule(
     if not isinstance(scheduler, ReduceLROnPlateau):
         if metric is not None:
             raise TypeError(f"{kind} takes no metric. Drop metric=, or use ReduceLROnPlateau.")
-        step = marks.labelled(f"schedule {kind}", lambda moment: scheduler.step())
-        check = marks.labelled(f"check {kind}", lambda moment: _refuse_twice(scheduler, moment))
-        return plan(scope(check), on(when, marks.quiet(step), name=name, stage=Stage.UPDATE))
+        return plan(
+            scope(lambda moment: _refuse_twice(scheduler, moment), label=f"check {kind}"),
+            on(
+                when,
+                lambda moment: scheduler.step(),
+                name=name,
+                label=f"schedule {kind}",
+                stage=Stage.UPDATE,
+                commands=False,
+                updates=[scheduler],
+            ),
+        )
     if metric is None:
         raise TypeError(f"{kind} needs the name of the metric to watch. For example: {example}")
     label = name or f"schedule {metric}"
@@ -58,8 +66,8 @@ def schedule(
 
     return plan(
         unused,
-        on(published(metric), marks.labelled(label, keep), stage=Stage.UPDATE),
-        on(when, marks.labelled(label, use)),
+        on(published(metric), keep, label=label, stage=Stage.UPDATE),
+        on(when, use, label=label, updates=[scheduler]),
     )
 
 
@@ -99,4 +107,4 @@ def schedule_value(
             apply(value)
         return nullcontext()
 
-    return plan(latest, scope(marks.labelled(name, reapply)))
+    return plan(latest, scope(reapply, label=name))

@@ -1,13 +1,17 @@
 """Ending a run early: for want of progress, of time, or of a finite loss."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, TypeAlias, TypeVar, overload
 
+import torch
+from torch import nn
+
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
 from fnloop._arguments import Mode
+from fnloop._checkpoint.plans import before_save
+from fnloop._language.clock import Clock
 from fnloop._language.commands import Stop, Suspend
 from fnloop._language.events import Events, published
 from fnloop._language.moments import AfterStep, Moment, Published
@@ -15,6 +19,7 @@ from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import fold, on, scope
 from fnloop._language.ranking import is_better
 from fnloop._language.schedules import every
+from fnloop._torch import ranks
 from fnloop._torch.outputs import Amount, WithLoss, amount, loss_of
 
 O = TypeVar("O")
@@ -59,15 +64,13 @@ def early_stop(
             f"{'every value was NaN' if math.isnan(value) else best}"
         )
 
-    return plan(watch, on(when, marks.labelled(label, decide)))
+    return plan(watch, on(when, decide, label=label))
 
 
 def time_limit(seconds: float) -> Plan[object, object]:
     """Suspend the run once it has gone on for this long. A resumed run gets the time anew."""
     seconds = arguments.real(seconds, "seconds", "fl.time_limit(4 * 3600)", above=0)
-    deadline = scope(
-        marks.labelled("time_limit", lambda moment: nullcontext(moment.seconds + seconds))
-    )
+    deadline = scope(lambda moment: nullcontext(moment.seconds + seconds), label="time_limit")
 
     def check(moment: Moment) -> Suspend | None:
         late = moment.seconds >= moment.resource(deadline)
@@ -75,7 +78,7 @@ def time_limit(seconds: float) -> Plan[object, object]:
 
     # Only when the clock has moved, so that several ranks need not meet after every step.
     when = Events.ITERATION_COMPLETED(every(seconds=1e-3)) | Events.EPOCH_COMPLETED
-    return plan(deadline, on(when, marks.labelled("time_limit", check)))
+    return plan(deadline, on(when, check, label="time_limit"))
 
 
 @overload
@@ -98,5 +101,21 @@ def require_finite(fn: Callable[[Any], Amount] = loss_of) -> Plan[object, Any]:
                 "Check that batch, lower the learning rate, or look for a log or root of zero."
             )
 
-    handler = marks.guarding_weights(marks.labelled("require_finite", check))
-    return on(Events.ITERATION_COMPLETED, handler, stage=Stage.UPDATE)
+    checking = on(Events.ITERATION_COMPLETED, check, label="require_finite", stage=Stage.UPDATE)
+    return plan(checking, before_save(_require_finite_weights))
+
+
+def _require_finite_weights(state: Mapping[str, object], clock: Clock) -> None:
+    for key, held in state.items():
+        for name, weight in held.named_parameters() if isinstance(held, nn.Module) else ():
+            own = ranks.local_part(weight.detach())
+            if (
+                own.numel()
+                and own.is_floating_point()
+                and not torch.stack(own.aminmax()).isfinite().all()
+            ):
+                raise FloatingPointError(
+                    f"The weight {name!r} of {key!r} is not finite after iteration "
+                    f"{clock.iteration}, so it is not saved. Check the latest batches, and look "
+                    "for a log or root of zero."
+                )

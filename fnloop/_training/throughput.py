@@ -10,7 +10,6 @@ from fnloop._language.events import Events
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import count_samples, fold, scope
-from fnloop._marks import labelled
 
 _Mark: TypeAlias = tuple[float, int, int]
 """Seconds, iterations and samples."""
@@ -49,7 +48,7 @@ def throughput(*, samples: bool = True) -> Plan[object, object]:
     none: tuple[_Mark, ...] = ()
     when = Events.ITERATION_COMPLETED
     meter = fold("throughput", when, none, extend, stage=Stage.MEASURE, publish=rates)
-    counting = plan(count_samples(), scope(labelled("throughput", _require_samples)))
+    counting = plan(count_samples(), scope(_require_samples, label="throughput"))
     return plan(began, meter, counting if samples else plan())
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch.profiler
 
 from fnloop import _arguments as arguments
-from fnloop import _marks as marks
 from fnloop._language.clock import Tick
 from fnloop._language.events import Events, Trigger, chosen_iterations
 from fnloop._language.filters import Filter, always, never
@@ -48,22 +47,23 @@ def torch_profile(
         finally:
             tracer.stop()
 
-    held = scope(marks.labelled("torch_profile", opened))
+    held = scope(opened, label="torch_profile")
     try:
         following, ending = chosen.shift(-1), chosen
     except TypeError:  # Only the count can be foreseen.
         following, ending = never, always
 
-    def stop_unless_next(moment: Moment) -> None:
+    def stop(moment: Moment) -> None:
         if not following(Tick(moment.iteration)):
             moment.resource(held).stop()
 
-    start = marks.labelled("torch_profile", lambda m: m.resource(held).cover(m.iteration))
-    stop = marks.labelled("torch_profile", stop_unless_next)
+    def start(moment: Moment) -> None:
+        moment.resource(held).cover(moment.iteration)
+
     return plan(
         held,
-        on(Events.ITERATION_STARTED(chosen), start, stage=Stage.UPDATE),
-        on(Events.ITERATION_COMPLETED(ending), stop, stage=Stage.REPORT),
+        on(Events.ITERATION_STARTED(chosen), start, label="torch_profile", stage=Stage.UPDATE),
+        on(Events.ITERATION_COMPLETED(ending), stop, label="torch_profile", stage=Stage.REPORT),
     )
 
 

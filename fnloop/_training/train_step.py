@@ -13,7 +13,8 @@ from torch.optim import LBFGS, Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from fnloop import _arguments as arguments
-from fnloop._distributed import ddp
+from fnloop._distributed import collectives, ddp
+from fnloop._distributed.collectives import Sizes
 from fnloop._language.groups import Group
 from fnloop._torch import compat, ranks
 from fnloop._torch.find_state import reached
@@ -51,26 +52,31 @@ class TrainStep(Generic[B, O]):
     @overload
     def __call__(self, batch: Group[B], /) -> O: ...
     def __call__(self, batch: B | Group[B], /) -> O:
+        return self.with_rank_sizes(batch, None)
+
+    def with_rank_sizes(self, batch: B | Group[B], sizes: Sizes | None, /) -> O:
+        """A loop on several ranks calls this form, if it has exchanged the batch sizes already."""
         if not self._mode_checked:
             self._check_mode()
         self._optimizer.zero_grad()
         if isinstance(batch, Group):
-            output = self._accumulate(batch)
+            output = self._accumulate(batch, sizes)
         else:
-            output = self._backward(batch, 1, self._weighing(batch) if self._parallel else None)
+            weighing = self._weighing(batch, sizes) if self._parallel else None
+            output = self._backward(batch, 1, weighing)
         self._update()
         return output
 
-    def _accumulate(self, group: Group[B]) -> O:
+    def _accumulate(self, group: Group[B], by_rank: Sizes | None) -> O:
         counted = None if self.size_of else group.sizes
         sizes = counted or [int((self.size_of or default_size)(batch)) for batch in group]
         total = sum(sizes) or 1
         shares = [size / total for size in sizes]
-        weighing = self._weighing(group, sum(sizes)) if self._parallel else None
+        weighing = self._weighing(group, by_rank, sum(sizes)) if self._parallel else None
         if (
             self._sharded
             and ranks.world()[1] > 1
-            and len({n for (n,) in ranks.exchange([len(group)])}) > 1
+            and len({n for (n,) in collectives.exchange([len(group)])}) > 1
         ):
             raise ValueError(
                 "A sharded model needs groups of as many batches on every rank. Use fl.loader, "
@@ -99,16 +105,17 @@ class TrainStep(Generic[B, O]):
                 copied.add(id(parameter))
                 parameter.grad = parameter.grad.clone()
 
-    def _weighing(self, batch: Any, size: int | None = None) -> Callable[[], float] | None:
+    def _weighing(
+        self, batch: Any, sizes: Sizes | None, size: int | None = None
+    ) -> Callable[[], float] | None:
         """Gives this rank's weight in the joined batch, once the others' sizes have arrived."""
         rank, world_size = ranks.world()
         if world_size == 1:
             return None
-        sizes = ranks.sizes_for(self)
         if sizes is None:
             if size is None:
                 size = self.size_of(batch) if self.size_of else _size_if_clear(batch)
-            sizes = ranks.exchange_sizes(int(size))
+            sizes = collectives.exchange_sizes(int(size))
         return lambda: sizes()[rank] * world_size / (sum(sizes()) or 1)
 
     def _backward(self, batch: B, weight: float, weighing: Callable[[], float] | None) -> O:

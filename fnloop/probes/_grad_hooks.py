@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from fnloop import _marks as marks
 from fnloop._language.events import Events, Trigger, chosen_iterations
 from fnloop._language.filters import Filter
 from fnloop._language.moments import BeforeStep, Moment
@@ -91,7 +90,7 @@ def log_grad_histograms(
                 hooks.enter_context(hook)
             yield caught
 
-    held = during(chosen, marks.labelled("hook gradients", contextmanager(hooked)))
+    held = during(chosen, contextmanager(hooked), label="hook gradients")
 
     def probe(moment: Moment) -> list[Record | Notice]:
         try:

@@ -1,6 +1,5 @@
 """The probe of a run's configuration."""
 
-import enum
 import platform
 import sys
 from collections.abc import Iterator, Mapping
@@ -12,7 +11,7 @@ import torch
 
 from fnloop import _arguments as arguments
 from fnloop._language.moments import Moment
-from fnloop._logging.records import Parameter, Probe
+from fnloop._logging.records import Parameter, Probe, plain
 from fnloop.probes._values import members
 
 
@@ -58,20 +57,6 @@ def _flattened(tag: str, value: object) -> Iterator[Parameter]:
     else:
         for key, part in parts.items():
             yield from _flattened(f"{tag}/{key}" if tag else str(key), part)
-
-
-def plain(value: object) -> bool | int | float | str | None:
-    """A value of exactly one of the types that every tracker and checkpoint takes."""
-    if isinstance(value, enum.Enum):
-        return value.name
-    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
-        value = value.tolist()
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, int | float):
-        return int(value) if isinstance(value, int) else float(value)
-    # A function's own text has an address, which would differ in each process.
-    return "".join(str(getattr(value, "__qualname__", value)))
 
 
 def _versions() -> dict[str, object]:

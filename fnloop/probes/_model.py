@@ -14,7 +14,7 @@ from fnloop._language.moments import Moment
 from fnloop._logging.records import Notice, Probe, Record, Scalar
 from fnloop._torch import compat
 from fnloop._torch.ranks import is_sharded
-from fnloop._torch.scalars import Number, Pending, fetch, widened
+from fnloop._torch.scalars import Number, fetch, pending, widened
 from fnloop.probes._binning import checked_bins, histograms
 from fnloop.probes._selection import Select, Selection, computable, entire, is_idle
 
@@ -145,7 +145,7 @@ def _norms(named: Named) -> dict[str, Tensor]:
 
 def _number(value: Tensor | float) -> Number:
     if isinstance(value, Tensor) and not value.is_cpu:
-        return Pending(widened(value).reshape(()))
+        return pending(widened(value).reshape(()))
     return float(value)
 
 

@@ -11,9 +11,18 @@ from fnloop._language.clock import Clock
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.names import is_under
 from fnloop._language.plan import Fold
-from fnloop._logging.records import Notice, Probe, Record, Scalar, Text, scalar_from
+from fnloop._logging.records import (
+    MetricsProbe,
+    Notice,
+    Probe,
+    ProbeNeeds,
+    Record,
+    Scalar,
+    Text,
+    scalar_from,
+)
 from fnloop._torch.nested import field_names
-from fnloop._torch.scalars import Whole, fetch, leaves
+from fnloop._torch.scalars import NonNumber, fetch, leaves
 
 O = TypeVar("O")
 S = TypeVar("S")
@@ -73,7 +82,7 @@ def fold(source: Fold[S, Never, Never], fn: Callable[[S], object] | None = None)
 
 
 @attrs.frozen
-class Metrics:
+class Metrics(MetricsProbe):
     names: tuple[str, ...]
     patterns: tuple[str, ...]
     excluded: tuple[str, ...]
@@ -88,7 +97,6 @@ class Metrics:
         )
 
     def unmatched(self, known: Collection[str]) -> list[str]:
-        """A warning for each pattern that chose nothing. The run itself checks plain names."""
         return [
             f"probes.metrics({pattern!r}) matched no metric. These were: {[*known]}. "
             "Correct the pattern, or add what publishes it."
@@ -108,8 +116,12 @@ def _matches(metric: str, pattern: str) -> bool:
 
 
 @attrs.frozen
-class Output(Generic[O]):
+class Output(ProbeNeeds, Generic[O]):
     fn: Callable[[O], object]
+
+    @property
+    def needs_output(self) -> bool:
+        return True
 
     def __call__(self, moment: AfterStep[object, O], /) -> list[Record | Notice]:
         value = self.fn(moment.output)
@@ -117,8 +129,12 @@ class Output(Generic[O]):
 
 
 @attrs.frozen
-class ClockFields:
+class ClockFields(ProbeNeeds):
     fields: tuple[str, ...]
+
+    @property
+    def needs_samples(self) -> bool:
+        return "samples" in self.fields
 
     def __call__(self, moment: Moment, /) -> list[Record]:
         values = ((field, getattr(moment, field)) for field in self.fields)
@@ -139,7 +155,7 @@ def records_of(name: str, value: object) -> list[Record | Notice]:
     fetch(leaf for _, leaf in found)
     records: list[Record | Notice] = []
     for tag, leaf in found:
-        if not isinstance(leaf, Whole):
+        if not isinstance(leaf, NonNumber):
             records.append(Scalar(tag, float(leaf)))
         elif isinstance(leaf.value, str):
             records.append(Text(tag, leaf.value))

@@ -14,7 +14,7 @@ from torch.utils.data import TensorDataset
 
 import fnloop as fl
 from fnloop import Events, at, every, probes, sinks
-from fnloop._torch import ranks
+from fnloop._distributed import collectives
 from fnloop.testing import FakeTimer
 
 EACH = Events.ITERATION_COMPLETED
@@ -93,7 +93,7 @@ def test_time_is_rank_0s(two):
 
 def long_run(folder):
     """Long enough for the ranks to pass most boundaries without meeting."""
-    timer, meetings, exchange = FakeTimer(), [], ranks.exchange
+    timer, meetings, exchange = FakeTimer(), [], collectives.exchange
     loop, evaluator, model, optimizer = ddp_loop(timer=timer)
 
     def step(batch):
@@ -108,7 +108,9 @@ def long_run(folder):
     if rank() == 1:
         plans.append(fl.on(EACH(at(333)), lambda m: fl.EndEpoch()))
         plans.append(fl.on(EACH(at(555)), lambda m: fl.Stop()))
-    with mock.patch.object(ranks, "exchange", lambda row: meetings.append(1) or exchange(row)):
+    with mock.patch.object(
+        collectives, "exchange", lambda row: meetings.append(1) or exchange(row)
+    ):
         result = quick.run([BATCH] * 1000, *plans, epochs=2)
     saving = fl.checkpoint(folder, {"model": model, "optimizer": optimizer}, resume=True)
     with pytest.raises(SystemExit):

@@ -20,7 +20,7 @@ from torchmetrics.classification import (
 
 import fnloop as fl
 from fnloop import Events, probes, sinks
-from fnloop._torch import ranks
+from fnloop._distributed import collectives
 
 
 def pair(out):
@@ -78,7 +78,9 @@ def on_a_loader(count, collate_fn, longer_by=0):
     dataset = TensorDataset(*samples(count + longer_by * rank()))
     data, seen = fl.loader(dataset, 4, collate_fn=collate_fn), []
     watch = fl.on(Events.ITERATION_STARTED, lambda moment: seen.append(moment.samples))
-    with mock.patch.object(ranks, "exchange_sizes", wraps=ranks.exchange_sizes) as exchange:
+    with mock.patch.object(
+        collectives, "exchange_sizes", wraps=collectives.exchange_sizes
+    ) as exchange:
         fl.Loop(step).run(data, fl.count_samples(), watch, epochs=2)
     return exchange.call_count, seen, weights(model)
 

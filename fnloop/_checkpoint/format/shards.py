@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from fnloop._checkpoint.stores.folder import sync_folder
-from fnloop._torch import compat, ranks
+from fnloop._distributed import collectives
+from fnloop._torch import compat
 
 SUFFIX: Final = ".shards-"
 
@@ -26,7 +27,7 @@ def begin_saving(tensors: dict[str, Tensor], folder: Path) -> Callable[[], Manif
     from torch.distributed.checkpoint.filesystem import FileSystemWriter
     from torch.distributed.checkpoint.state_dict_saver import save
 
-    group = ranks.group("writing")
+    group = collectives.group("writing")
     copies = {key: tensor.detach().to("cpu", copy=True) for key, tensor in tensors.items()}
     rank = torch.distributed.get_rank()
 
@@ -43,7 +44,7 @@ def begin_saving(tensors: dict[str, Tensor], folder: Path) -> Callable[[], Manif
             ) from error
         sync_folder(folder)
         mine = [*folder.glob(f"__{rank}_*"), *([folder / ".metadata"] if rank == 0 else [])]
-        sums = ranks.gather_on(group, {path.name: _checksum(path) for path in mine})
+        sums = collectives.gather_on(group, {path.name: _checksum(path) for path in mine})
         return {"folder": folder.name, "checksums": {k: v for s in sums for k, v in s.items()}}
 
     return finish

@@ -9,10 +9,10 @@ import torch
 from fnloop import _arguments as arguments
 from fnloop._checkpoint import devices
 from fnloop._checkpoint.format import codec
-from fnloop._data.cursor import Bookmark, Position
-from fnloop._interpreter.channel import Tally
+from fnloop._data.cursor import DataPosition, DataState
+from fnloop._interpreter.channel import EventCount
 from fnloop._interpreter.snapshot import Phase, Snapshot
-from fnloop._interpreter.state import Entry
+from fnloop._interpreter.state import HistoryEntry
 from fnloop._language.clock import Clock
 from fnloop._language.events import (
     BuiltIn,
@@ -23,12 +23,14 @@ from fnloop._language.events import (
     Trigger,
 )
 from fnloop._language.moments import Moment
+from fnloop._language.readings import NonNumber, Number, fetch
 from fnloop._torch.randomness import RandomState
-from fnloop._torch.scalars import Number, Whole, fetch
 
 
 def encoded(snapshot: Snapshot) -> tuple[Any, codec.Note]:
-    position = snapshot.position
+    position, random = snapshot.position, snapshot.services.get("random")
+    assert isinstance(position, DataPosition)
+    assert isinstance(random, RandomState | None)
     fetch([*snapshot.finals.values(), *(e.value for h in snapshot.history.values() for e in h)])
     finals = snapshot.finals.items()
     record = {
@@ -36,21 +38,21 @@ def encoded(snapshot: Snapshot) -> tuple[Any, codec.Note]:
         "clock": snapshot.clock._asdict(),
         "phase": snapshot.phase.name,
         "stopping": snapshot.stopping and str(snapshot.stopping),
-        "random": _random(snapshot.random),
+        "random": _random(random),
         "data": {
             "pass": position.number,
             "first_iteration": position.first_iteration,
             "random": _random(position.random),
-            "made_with": _random(position.made_with),
+            "made_with": _random(position.at_set_epoch),
             "first_batch": position.first_batch,
             "finished": position.finished,
             "ended": position.ended,
             "one_shot": position.one_shot is not None,
-            "bookmark": position.bookmark and position.bookmark._asdict(),
+            "bookmark": position.data_state and position.data_state._asdict(),
         },
         "events": [
-            (_spelling(event), tally.occurrences, tally.epoch_base, tally.previous._asdict())
-            for event, tally in snapshot.tallies.items()
+            (_spelling(event), counted.occurrences, counted.epoch_base, counted.previous._asdict())
+            for event, counted in snapshot.event_counts.items()
         ],
         "folds": dict(snapshot.folds),
         "scopes": dict(snapshot.scopes),
@@ -59,7 +61,7 @@ def encoded(snapshot: Snapshot) -> tuple[Any, codec.Note]:
         "results": {
             name: value.value
             for name, value in finals
-            if isinstance(value, Whole) and _is_savable(name, value.value)
+            if isinstance(value, NonNumber) and _is_savable(name, value.value)
         },
         "history": {
             name: torch.tensor(
@@ -80,28 +82,30 @@ def decoded(data: Any, note: codec.Note, known: Iterable[type], moves: devices.M
         clock=Clock(**record["clock"]),
         phase=Phase[record["phase"]],
         stopping=record["stopping"],
-        random=random and random.moved(moves.known),
-        position=Position(
+        services={"random": random.moved(moves.known)} if random else {},
+        position=DataPosition(
             number=place["pass"],
             first_iteration=place["first_iteration"],
             random=_random_from(place["random"]),
-            made_with=_random_from(place["made_with"]),
+            at_set_epoch=_random_from(place["made_with"]),
             first_batch=place["first_batch"],
             finished=place["finished"],
             ended=place["ended"],
             one_shot=object() if place["one_shot"] else None,
-            bookmark=place["bookmark"] and Bookmark(**place["bookmark"]),
+            data_state=place["bookmark"] and DataState(**place["bookmark"]),
         ),
-        tallies={
-            _event(*spelling): Tally(occurrences, base, Clock(**previous))
+        event_counts={
+            _event(*spelling): EventCount(occurrences, base, Clock(**previous))
             for spelling, occurrences, base, previous in record["events"]
         },
         folds=record["folds"],
         scopes=record["scopes"],
         detached=frozenset(record["detached"]),
-        finals=record["metrics"] | {name: Whole(v) for name, v in record["results"].items()},
+        finals=record["metrics"] | {name: NonNumber(v) for name, v in record["results"].items()},
         history={
-            name: tuple(Entry(value, int(i), int(epoch)) for value, i, epoch in points.tolist())
+            name: tuple(
+                HistoryEntry(value, int(i), int(epoch)) for value, i, epoch in points.tolist()
+            )
             for name, points in record["history"].items()
         },
     )
