@@ -3,8 +3,8 @@ python-for-2.6 := 3.12
 python-for-2.14 := 3.13
 torch-for-2.6 := 2.6.0=cpu_generic*
 torch-for-2.14 := 2.14.1=cpu_*
-# These tests read the source or the docs' types, and would say the same on every torch.
-OTHER_TORCH := --ignore=tests/test_typing.py
+# Each torch has its own annotations, and the type checks are against those of 2.13.
+OTHER_TORCH := --ignore=tests/test_typing.py -k "not mypy"
 QUICK := tests/release tests/test_compat.py tests/test_demo.py tests/ranks/test_resuming.py \
 	tests/checkpoints/test_format.py tests/shipped/test_steps.py
 

@@ -28,7 +28,7 @@ class Unused:
                     return
 
     def copies(self) -> dict[int, Tensor | None]:
-        """This rank's, by the parameter's place in the optimizer.
+        """Copy this rank's gradients, keyed by the parameter's index in the optimizer.
 
         `None` is one that is zero or used up. It still counts: optimizers skip a parameter that
         has no gradient, and `zero_grad(set_to_none=False)` leaves each that it finds.

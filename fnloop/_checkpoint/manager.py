@@ -139,7 +139,7 @@ class CheckpointManager(Service):
             preflight.settle_gradient_sums(spec, run.config)
 
     def _look_at_the_first_step(self) -> None:
-        """Some state exists only after it. Refusing that now is better than at the first save."""
+        """Check again after the first step, as some state, such as Adam's, exists only then."""
         run, stepped = self._run, self._first_step
         if stepped and run.clock.iteration == run.config.start.clock.iteration:
             run.bus.interrupt()

@@ -28,7 +28,7 @@ def named(state: Mapping[str, object], example: str) -> dict[str, Stateful]:
 
 
 def state_of(held: Stateful) -> object:
-    """Its `state_dict`, without the prefixes of DDP and `torch.compile`."""
+    """An object's `state_dict`, without the prefixes of DDP and `torch.compile`."""
     state = held.state_dict()
     if not isinstance(held, nn.Module) or not isinstance(state, dict):
         return state
@@ -40,7 +40,7 @@ def state_of(held: Stateful) -> object:
 
 
 def buffers_of(model: nn.Module) -> dict[str, Tensor]:
-    """Those that are not sharded, under their keys in the file."""
+    """The model's unsharded buffers, under their keys in the file."""
     wrappers = _wrappers(model)
     return {
         _bare(key, wrappers): each for key, each in model.named_buffers() if not is_sharded(each)
@@ -188,7 +188,7 @@ def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDi
 
 
 def _shape_late_buffers(model: nn.Module, saved: Mapping[str, object], wrappers: set[str]) -> None:
-    """Those that get their shape from the first batch, as quantisation's do."""
+    """Resize the buffers that get their shape from the first batch, as quantisation's do."""
     device = next(model.parameters(), torch.empty(0)).device
     for path, module in model.named_modules():
         quantising = type(module).__module__.startswith("torch.ao.quantization")

@@ -49,7 +49,8 @@ def require_savable(spec: CheckpointSpec, snapshot: Snapshot, data: object) -> N
         **{f"The scope {name!r}": state for name, state in snapshot.scopes.items()},
     }
     holder = sources.stateful(data)
-    if holder is not None and not isinstance(holder, DataLoader):  # That would begin a pass.
+    # Asking a loader for its state would begin a pass.
+    if holder is not None and not isinstance(holder, DataLoader):
         states["The data's state"] = holder.state_dict()
     for label, state in states.items():
         codec.encode(state, (label,), look)
@@ -118,7 +119,7 @@ class Stepped:
 
     def require_listed_in(self, spec: CheckpointSpec) -> None:
         if not set(map(id, self._seen)) <= set(map(id, spec.objects.values())):
-            gc.collect()  # One that lived for just a step has nothing to save.
+            gc.collect()  # An optimizer that lived for just one step has nothing to save.
             require_listed(spec, self._seen)
 
 

@@ -93,14 +93,14 @@ def staged_write(
 def _begin_shards(
     spec: CheckpointSpec, name: str, tensors: dict[str, Tensor]
 ) -> Callable[[], shards.Manifest | None]:
-    assert isinstance(spec.store, Folder)  # Checked before the first step.
-    # A name of its own, so that saving an iteration again cannot spoil the earlier save.
+    assert isinstance(spec.store, Folder)  # This was checked before the first step.
+    # The name is unique, so that saving an iteration again cannot spoil the earlier save.
     folder = collectives.gather(f"{name}{shards.SUFFIX}{secrets.token_hex(4)}")[0]
     return shards.begin_saving(tensors, spec.store.path / folder)
 
 
 def _own_states(spec: CheckpointSpec) -> dict[str, tuple[object, codec.Note]]:
-    """Of the user's own kinds of object, such as a replay buffer, where it is not rank 0's."""
+    """The states of objects such as a replay buffer, where they differ from rank 0's."""
     if ranks.world()[1] == 1:
         return {}
     states = {
@@ -122,7 +122,7 @@ def _own_states(spec: CheckpointSpec) -> dict[str, tuple[object, codec.Note]]:
 
 
 def _own_buffers(spec: CheckpointSpec) -> dict[str, dict[str, Tensor]]:
-    """Batch norm's statistics, say, which differ from rank to rank."""
+    """This rank's buffers, such as batch norm's statistics, which differ between the ranks."""
     if ranks.world()[0] == 0:
         return {}
     modules = {key: held for key, held in spec.objects.items() if isinstance(held, nn.Module)}

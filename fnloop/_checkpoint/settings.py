@@ -1,4 +1,4 @@
-"""Noticing that an optimizer is set up otherwise than when its checkpoint's run began."""
+"""Noticing that an optimizer's settings differ from those that the saved run began with."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -43,7 +43,7 @@ def _plain(value: object) -> object:
 
 
 def remember(optimizer: Optimizer, at_the_start: Settings) -> None:
-    """Note what a run has changed, as a scheduler's work is no change of the user's."""
+    """Note which settings the run changed, so that they are not taken for the user's changes."""
     remembered, none = vars(optimizer).get(_LEFT_BY_A_RUN, []), dict[str, Any]()
     groups = zip_longest(of(optimizer.param_groups), at_the_start, remembered, fillvalue=none)
     vars(optimizer)[_LEFT_BY_A_RUN] = [

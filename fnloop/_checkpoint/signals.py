@@ -128,7 +128,7 @@ class SignalService(Service):
             self._run.bus.interrupt()
 
     def _ignore_dead_workers(self) -> None:
-        """Otherwise torch's own handler would raise in the middle of the step."""
+        """Replace torch's SIGCHLD handler, which would raise in the middle of the step."""
         if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
             earlier = signal.signal(signal.SIGCHLD, lambda number, frame: None)
             self._earlier.setdefault(signal.SIGCHLD, earlier)

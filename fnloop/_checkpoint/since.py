@@ -97,5 +97,5 @@ def _note(change: LastingChange, holders: Iterable[object]) -> None:
 
 
 def _holders(objects: Iterable[object]) -> list[object]:
-    """Other objects, such as schedulers, may save every attribute that they have."""
+    """The models and optimizers. Other objects may put every attribute into their state."""
     return [each for each in objects if isinstance(each, nn.Module | Optimizer)]

@@ -63,7 +63,7 @@ class CheckpointTarget:
         return self.pending_score is not None
 
     def begin(self) -> None:
-        """The objects are loaded. Whatever changes in their settings from here on, the run did."""
+        """Note the settings after loading. Any later change to them is the run's own."""
         self._at_the_start = {k: settings.of(o.param_groups) for k, o in self._optimizers.items()}
 
     def close(self) -> None:
@@ -87,7 +87,7 @@ class CheckpointTarget:
         return file if file and (begun is None or file.ours["iteration"] > begun) else None
 
     def refuse_another_runs_files(self, identity: str | None, begun: int | None) -> None:
-        """This run's own files may stay, unless they are checkpoints beyond its start."""
+        """Refuse a store with files that this run might delete, or that lie beyond its start."""
         if not (self.retention and self.entries):
             return
         first, ranking = self.entries[0], self.spec.ranking
@@ -118,7 +118,7 @@ class Found:
 def find_start(
     targets: Sequence[CheckpointTarget], config: RunConfig, parts: Sequence[AnyPlan], start: Start
 ) -> Found | None:
-    """If the start is a file, the objects are loaded from it."""
+    """Choose between `start` and the newest checkpoint, and load the objects from a file."""
     file = None if isinstance(start, Result | None) else files.read(local_file(start))
     begun = start.iteration if isinstance(start, Result) else None
     begun = file.ours.get("iteration", 0) if file else begun

@@ -53,7 +53,7 @@ class AsyncWriter:
 
     def wait(self) -> None:
         while self._writes:
-            self._writes[0].exception()  # Waits without dropping the write, if Ctrl-C comes.
+            self._writes[0].exception()  # This waits first, so that Ctrl-C cannot drop the write.
             self._writes.pop(0).result()
 
     def close(self) -> None:

@@ -31,7 +31,7 @@ def refuse_misspelt(parts: Sequence[AnyPlan], others: Callable[[], Iterable[AnyP
     needs = [(part, name) for part in parts for name in needed_by(part)]
     declared = _declared([*parts, *others()]) if needs else {}
     for part, name in needs:
-        # What it makes of the metric may well have a like name.
+        # A metric that the part derives from this one may well have a similar name.
         if near := _near_miss(name, declared, but=part.publishes):
             raise ValueError(_misspelt(part, name, near, declared))
 

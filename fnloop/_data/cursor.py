@@ -107,9 +107,9 @@ class DataCursor:
         return bool(self._epoch_length) or next(self._current(), _END) is _END
 
     def set_epoch_again(self, only: set[int] | None = None) -> None:
-        """Call `set_epoch` again, with the same draws: on all pieces, or on those of these ids."""
+        """Repeat `set_epoch` with the same random draws, on all pieces or those with these ids."""
         if (at_set_epoch := self._position.at_set_epoch) is not None:
-            generators = sources.generators_of(self.data)  # set_epoch itself may make some.
+            generators = sources.generators_of(self.data)  # set_epoch itself may create generators.
             at_set_epoch.restore(generators if len(generators) == len(at_set_epoch.private) else ())
         for piece in sources.pieces(self.data) if self._position.number else ():
             if only is None or id(piece) in only:

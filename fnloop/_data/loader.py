@@ -123,7 +123,7 @@ class _Batches:
 
         def end_of(updates: int) -> int:
             end = min(start + updates * size * world, last)
-            # So that no rank is left out of the last update.
+            # The last update borrows samples, so that every rank has at least one.
             return last - world if updates and 0 < last - end < world and size > 1 else end
 
         return end_of
@@ -143,7 +143,8 @@ class _Batches:
         return updates + bool(shared and not self._drop_last)
 
     def __iter__(self) -> Iterator[_Order]:
-        return self._orders(self.epoch, self.start)  # Now, as another pass may begin meanwhile.
+        # The epoch is read now, as another pass may begin before this one is read.
+        return self._orders(self.epoch, self.start)
 
     def _orders(self, epoch: int, start: int) -> Iterator[_Order]:
         ordering, drawing = np.random.SeedSequence([self.seed, epoch]).generate_state(2).tolist()
@@ -228,7 +229,7 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
         return dict(self._loaded or self._state)
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Have the next pass go on from there, if it is of the same epoch."""
+        """Make the next pass resume at this position, if it is of the same epoch."""
         self._loaded = dict(state)
 
     def __iter__(self) -> Iterator[B]:  # type: ignore[override]  # torch names its own iterator

@@ -1,4 +1,4 @@
-"""Finding a place in data that has no state of its own, by reading up to it again."""
+"""Resuming data that has no state of its own, by reading up to its position again."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -58,7 +58,7 @@ def replayed(
     at_the_save, carries_draws = RandomState.capture(), False
     batches, first, after_the_first = _skipping(data, at_start, seen, strict)
     if _may_carry_draws(data) and RandomState.capture().shares_draws(after_the_first, at_the_save):
-        # The draws in the replay were not the run's. That matters if others change what follows.
+        # The step's draws are missing from the replay. Try whether that changes later batches.
         following = _digests_of_the_next(batches, data, at_the_save)
         rewind()
         batches = _skipping(data, at_start, seen, strict, other_draws=True)[0]
@@ -125,7 +125,7 @@ def _may_carry_draws(data: object) -> bool:
     """Whether it can be read again, and a batch may depend on what was drawn for earlier ones."""
     inner = sources.root(data)
     if isinstance(inner, DataLoader) and not isinstance(inner.dataset, IterableDataset):
-        # torch's own draw a pass's whole order at its start.
+        # torch's own samplers draw the whole order at the start of a pass.
         return not all(map(sources.is_torchs, sources.samplers_of(inner)))
     return not sources.is_one_shot(data)
 

@@ -23,7 +23,7 @@ _OPAQUE = (type, ModuleType, FunctionType, Tensor, str, int, float, NoneType)
 
 
 class Wrapper:
-    """Data of ours that reads other data."""
+    """The base of fnloop's wrappers around other data, such as `grouped`."""
 
     source: object
     batches_per_item = 1
@@ -33,7 +33,7 @@ class Wrapper:
 
 
 class Seekable:
-    """Data of ours that can begin a pass at any place, on any number of ranks."""
+    """The base of `fl.loader`, which can begin a pass at any position, on any number of ranks."""
 
     state_after: Callable[[int], object]
     """Gives the state after so many batches of the pass that was begun last."""
@@ -51,7 +51,7 @@ class Seekable:
 
 
 class Relay:
-    """A data set of ours that passes a new epoch on to the one inside, unless a run does that."""
+    """The base of a wrapper that calls `set_epoch` on its dataset inside a loader's worker."""
 
     _epoch: int | None = None
 
@@ -113,7 +113,7 @@ def pieces(data: object) -> Iterator[object]:
 
 
 def _attributes(holder: object) -> list[object]:
-    """Its attributes, with the items of those that are small containers."""
+    """An object's attributes, with the items of those that are small containers."""
     found = []
     for value in getattr(holder, "__dict__", {}).values():
         if not isinstance(value, list | tuple | dict):
@@ -170,7 +170,8 @@ def _forgets_its_order(data: object) -> bool:
     if isinstance(data.dataset, IterableDataset) or is_stateful(data.dataset):
         return False
     samplers = samplers_of(data)
-    lazy = type(data.batch_sampler) is BatchSampler  # Skipped in only at the next fetch.
+    # Such a sampler is skipped ahead only at the next fetch.
+    lazy = type(data.batch_sampler) is BatchSampler
     return (lazy or not all(map(is_torchs, samplers))) and not any(map(is_stateful, samplers))
 
 
@@ -188,7 +189,7 @@ def is_drained(data: object) -> bool:
 
 
 def is_stream(data: object) -> bool:
-    """Whether any length that it has is only a claim."""
+    """Whether it is an iterable dataset or an iterator, whose `len()` may be wrong."""
     return any(isinstance(piece, IterableDataset | Iterator) for piece in pieces(data))
 
 

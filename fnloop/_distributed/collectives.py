@@ -20,7 +20,7 @@ Sizes: TypeAlias = Callable[[], list[int]]
 """Waits for each rank's size of its batch."""
 
 _groups: dict[str, tuple[object, dist.ProcessGroup]] = {}
-"""For each purpose, torch's default group at the time, and ours. Like that, they are global."""
+"""For each purpose, torch's default group and the group that fnloop made under it."""
 
 
 def group(purpose: Literal["agreeing", "writing"] = "agreeing") -> dist.ProcessGroup:
@@ -74,7 +74,7 @@ def gather_on(among: dist.ProcessGroup, value: T) -> list[T]:
 
 
 def exchange(row: Sequence[float]) -> list[list[float]]:
-    """Each rank's row of numbers, by rank. Far cheaper than `gather`."""
+    """All-gather a row of numbers, by rank. This is far cheaper than `gather`."""
     return _begin_exchange(row)()
 
 
@@ -86,7 +86,7 @@ def _begin_exchange(row: Sequence[float]) -> Callable[[], list[list[float]]]:
     def result() -> list[list[float]]:
         nonlocal work
         if work is not None:
-            waiting, work = [work], None  # It would keep the group's connections open.
+            waiting, work = [work], None  # A finished work would keep the connections open.
             with _with_other_ranks_errors():
                 waiting.pop().wait()
         return cast("list[list[float]]", rows.tolist())
@@ -108,7 +108,7 @@ def abort(error: BaseException) -> None:
             compat.store_of(group()).compare_set(_failure_key(), "", told[:2000])
     while _groups:
         with suppress(RuntimeError, ValueError, AssertionError):
-            dist.destroy_process_group(_groups.popitem()[1][1])
+            compat.destroy_group(_groups.popitem()[1][1])
 
 
 @contextmanager

@@ -173,7 +173,7 @@ class RankCoordinator(Coordinator):
         iteration, (earlier, then) = clock.iteration, self._last_sync
         self._last_sync = (iteration, seconds)
         pace = max(seconds - then, 1e-9) / max(iteration - earlier, 1)
-        # The pace is trusted only as the run grows.
+        # A young run synchronises more often, as its pace is not known yet.
         apart = min(
             int(_SECONDS_APART / pace), (iteration - self._config.start.clock.iteration) // 5
         )

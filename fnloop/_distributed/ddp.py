@@ -21,7 +21,7 @@ def replicated(models: Iterable[nn.Module]) -> list[DistributedDataParallel]:
 
 
 def sharded(models: Iterable[nn.Module]) -> list[Any]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # Slow to import.
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # It is slow to import.
     kind = getattr(fsdp, "FSDPModule", ())
     return [module for model in models for module in model.modules() if isinstance(module, kind)]
 

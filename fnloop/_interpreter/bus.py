@@ -72,14 +72,14 @@ class EventBus:
         }
 
     def begin_epoch(self) -> None:
-        # Its count is the epoch, even after one that found no data and so never completed.
+        # This event's count is the epoch, even if an earlier epoch was empty and never completed.
         self.channel(Events.EPOCH_COMPLETED).count = self._clock.epoch.number - 1
         for channel in (*self._channels.values(), self.around):
             by_iteration = channel.event in ITERATION_EVENTS
             channel.begin_epoch(self._clock.iteration if by_iteration else channel.count)
 
     def next_command(self) -> tuple[int, bool]:
-        """The first iteration at which a handler may give one, and whether time may bring one."""
+        """The next iteration that may bring a command, and whether a time filter may bring one."""
         following, base = self._clock.iteration + 1, self._clock.epoch.base
         filters = {
             f

@@ -55,7 +55,7 @@ class Handle:
 class Attachments:
     """The attached plans, which are all that changes in a loop. Any thread may call any method."""
 
-    # Unique over all loops, so that handles compare and hash the same after their loop is gone.
+    # Keys are unique over all loops, so that handles still compare after their loop is gone.
     _keys = itertools.count()
 
     def __init__(self, own_plan: AnyPlan) -> None:
@@ -111,7 +111,8 @@ class Attachments:
                 )
             taken = self._claims.add(config.extra_plan)
             self._plans = plans
-            keys = [-1, *self._open, sys.maxsize]  # Later attachments too go between the two.
+            # The loop's own plan comes first, and the run's last.
+            keys = [-1, *self._open, sys.maxsize]
             kept = active([config.own_plan, *self.plans(), config.extra_plan])
             for key, plan in zip(keys, kept, strict=True):
                 plans.admit(key, plan)

@@ -31,7 +31,7 @@ class Phase(enum.Enum):
 
 @attrs.frozen(eq=False)
 class Snapshot:
-    """The defaults are those of a fresh run."""
+    """The state of a run at a boundary. The defaults are those of a fresh run."""
 
     identity: str = attrs.Factory(lambda: os.urandom(8).hex())
     """A run and all its resumptions share this."""

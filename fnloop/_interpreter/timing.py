@@ -41,7 +41,7 @@ class Timing:
     def batches(self, batches: Iterator[object]) -> Iterator[object]:
         if not self._observers:
             return batches
-        # Ends when `next` raises StopIteration.
+        # The map ends when `next` raises StopIteration.
         return map(partial(self.timed, "data", "data", None), repeat(batches.__next__))
 
     def _call(self, handler: BoundHandler, moment: Moment) -> object:

@@ -64,7 +64,7 @@ class Stop:
 
 @attrs.frozen
 class Suspend:
-    """Leave the run at the next boundary, to be carried on with `start=`. No event fires."""
+    """Leave the run at the next boundary, to be resumed later. No event fires."""
 
     reason: str = attrs.field(default="a handler returned Suspend", validator=_require_reason)
 

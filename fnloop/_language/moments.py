@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class Readings(NamedTuple):
-    """The published values in one version of the view."""
+    """The published values in one state view."""
 
     metrics: Mapping[str, float]
     results: Mapping[str, object]
@@ -103,12 +103,12 @@ class Moment:
 
     @property
     def iteration(self) -> int:
-        """From 1, over the whole run, including the one under way."""
+        """The iteration, counted from 1 over the whole run. It includes the one under way."""
         return self._iteration
 
     @property
     def epoch(self) -> int:
-        """From 1, including the one under way."""
+        """The epoch, counted from 1. It includes the one under way."""
         return self._epoch.number
 
     @property
@@ -122,7 +122,7 @@ class Moment:
 
     @property
     def seconds(self) -> float:
-        """The time spent running, including that of the runs which this one carries on."""
+        """The time spent running, including that of the earlier runs which this one resumes."""
         return self._seconds
 
     @property
@@ -189,7 +189,7 @@ class Moment:
     def resource(self, scope: Resource[T, Never], /) -> T:
         """The value of a `scope`, or of a `during` on an iteration that it chose."""
         view = self._view
-        if type(view) is dict and scope in view:  # The usual case, on every iteration.
+        if type(view) is dict and scope in view:  # This shortcut serves most iterations.
             value: T = view[scope]  # type: ignore[assignment]  # a view's values are untyped
             return value
         return views.resource(view, scope)

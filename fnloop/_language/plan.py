@@ -70,7 +70,7 @@ AnyPlan: TypeAlias = Plan[Never, Never]
 
 @attrs.frozen(repr=False)
 class Composite(Plan[B_contra, O_contra]):
-    """No part or several. A single part stands for itself, so equal plans have one form."""
+    """A plan of no part or of several. A single part is its own plan, so equal plans are alike."""
 
     _parts: tuple[Plan[B_contra, O_contra], ...]
 
@@ -104,8 +104,8 @@ def _primitives_of(given: Plan[B, O]) -> Iterable[Plan[B, O]]:
         return given.parts
     if any(part is given for part in given.parts):
         raise TypeError(
-            f"A run cannot interpret a {type(given).__name__}, so it would do nothing. Build the "
-            "plan from fl.on, fl.fold and fl.scope, or return such plans from its `parts` property."
+            f"A run cannot interpret the class {type(given).__name__}, and would ignore it. Build "
+            "the plan from fl.on, fl.fold and fl.scope, or return such plans from its `parts`."
         )
     return joined_unchecked(given.parts).parts
 
@@ -246,7 +246,7 @@ _PRIMITIVES: Final = (Handler, Fold, Scope, During, CountSamples, Alone, MainOnl
 
 
 def active(plans: Sequence[AnyPlan]) -> Sequence[AnyPlan]:
-    """What is left of each plan in a run that starts with all of them."""
+    """Each plan, without the parts that an `alone` among them switches off."""
     marks = [part for each in plans for part in each.parts if isinstance(part, Alone)]
     if not marks:
         return plans

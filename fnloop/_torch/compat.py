@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
@@ -90,7 +91,7 @@ def set_module_versions(state: Mapping[str, Any], versions: Mapping[str, Any]) -
 
 
 def takes_step_hooks(optimizer: Optimizer) -> bool:
-    """A wrapper that never called `Optimizer.__init__` does not."""
+    """Whether hooks can be registered. A wrapper may never have called `Optimizer.__init__`."""
     return hasattr(optimizer, "_optimizer_step_post_hooks")
 
 
@@ -131,6 +132,15 @@ def forward_in_place_of_module(
 def store_of(group: dist.ProcessGroup) -> Store:
     """`ProcessGroup.get_group_store` exists only from torch 2.9."""
     return dist.distributed_c10d._get_process_group_store(group)
+
+
+def destroy_group(group: dist.ProcessGroup) -> None:
+    """Destroy a gloo group right after a collective, which may have failed."""
+    if torch.__version__ < "2.13":
+        # torch 2.6 joins gloo's threads while it holds the GIL. They need that to free the last
+        # collective's tensors, and would deadlock if they did not get it now.
+        time.sleep(0.5)
+    dist.destroy_process_group(group)
 
 
 def timeouts_of(group: dist.ProcessGroup) -> list[timedelta]:

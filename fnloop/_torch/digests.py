@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from fnloop._torch.nested import field_names
+from fnloop._torch.nested import children
 from fnloop._torch.ranks import local_part
 
 _SIMPLE = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
@@ -28,9 +28,7 @@ def digest(value: object, so_far: int = 0) -> int:
         return zlib.crc32(value.tobytes(), _framed((value.dtype.str, value.shape), so_far))
     if value is None or isinstance(value, _SIMPLE):
         return _framed(value, so_far)
-    inside = [getattr(value, name) for name in field_names(value)]
-    if isinstance(value, Mapping | tuple | list):
-        inside = [*(value.items() if isinstance(value, Mapping) else value)]
+    inside = value.items() if isinstance(value, Mapping) else (children(value) or {}).values()
     so_far = _framed([len(inside)], so_far)
     for item in inside:
         so_far = digest(item, so_far)
@@ -38,5 +36,5 @@ def digest(value: object, so_far: int = 0) -> int:
 
 
 def _framed(value: object, so_far: int) -> int:
-    """With an end, or 1 and 11 would read as 11 and 1."""
+    """Each value gets a terminator, or 1 and 11 would read the same as 11 and 1."""
     return zlib.crc32(f"{value!r};".encode(), so_far)

@@ -1,10 +1,13 @@
-"""Looking inside batches and outputs: tuples, lists, mappings, dataclasses and attrs classes."""
+"""Nested values such as batches: mappings, tuples, lists, dataclasses and attrs classes.
+
+`children` and `with_children` are the only functions that know these containers.
+"""
 
 import copy
 import dataclasses
 import numbers
 from collections import UserDict
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from itertools import islice
 from types import FunctionType, ModuleType, NoneType
 from typing import Any, Final, TypeVar, cast
@@ -26,9 +29,47 @@ _WITHOUT_TENSORS: Final = (
     ModuleType,
     torch.nn.Module,
 )
+_LEAVES: Final = (Tensor, np.ndarray, str, int, float)
 _DEEPEST: Final = 6
 _MOST_ITEMS: Final = 32
 """With `_DEEPEST`, how far to look into an object of unknown kind."""
+
+
+def children(value: object) -> Mapping[Any, Any] | None:
+    """What a container holds, by key, index or field name. For anything else it is `None`."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple | list):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=False))
+    names = [name for name in declared_fields(type(value)) if hasattr(value, name)]
+    return {name: getattr(value, name) for name in names} if names else None
+
+
+def with_children(value: Any, items: Mapping[Any, object]) -> object:
+    """A copy of a container with these children. A read-only mapping becomes a dict."""
+    if isinstance(value, MutableMapping):
+        # The items go into a copy, as subclasses such as BatchEncoding have state of their own.
+        changed = _copy_of(value)
+        for key, item in items.items():
+            changed[key] = item
+        return changed
+    if isinstance(value, Mapping):
+        return {**value, **items}
+    if isinstance(value, tuple | list):
+        return getattr(type(value), "_make", type(value))([*items.values()])
+    # The constructor is avoided, as it may validate, convert or lack some fields.
+    duplicate = copy.copy(value)
+    for name, item in items.items():
+        object.__setattr__(duplicate, name, item)
+    return duplicate
+
+
+def walk(value: object) -> Iterator[object]:
+    """The value, and then all that is nested in it."""
+    yield value
+    if not isinstance(value, _LEAVES):
+        for child in (children(value) or {}).values():
+            yield from walk(child)
 
 
 def map_tensors(fn: Callable[[Tensor], Tensor], value: T) -> T:
@@ -50,29 +91,18 @@ def _mapped(fn: Callable[[Tensor], Tensor], value: Any, to: object, depth: int) 
         return fn(value)
     if isinstance(value, _WITHOUT_TENSORS):
         return value
-    if isinstance(value, MutableMapping):
-        # Item by item into a copy, as subclasses such as BatchEncoding have state of their own.
-        changed = copy_of(value)
-        for key, item in value.items():
-            changed[key] = _mapped(fn, item, to, depth)
-        return changed
-    if to is not None and callable(getattr(value, "to", None)):
+    if (
+        to is not None
+        and callable(getattr(value, "to", None))
+        and not isinstance(value, MutableMapping)
+    ):
         return copy.copy(value).to(to)
-    if isinstance(value, (tuple, list)):
-        items = [_mapped(fn, item, to, depth) for item in value]
-        return getattr(type(value), "_make", type(value))(items)
-    if isinstance(value, Mapping):
-        return {key: _mapped(fn, item, to, depth) for key, item in value.items()}
-    names = field_names(value)
-    if not names and _holds_tensors(value, depth):  # Such as a distribution, or a model's cache.
-        names, depth = [*vars(value)], depth - 1
-    if not names:
+    items = children(value)
+    if items is None and _holds_tensors(value, depth):  # It may be a distribution, or a cache.
+        items, depth = vars(value), depth - 1
+    if items is None:
         return value
-    # Not through the constructor, which may validate, convert or lack some fields.
-    duplicate = copy.copy(value)
-    for name in names:
-        object.__setattr__(duplicate, name, _mapped(fn, getattr(value, name), to, depth))
-    return duplicate
+    return with_children(value, {key: _mapped(fn, item, to, depth) for key, item in items.items()})
 
 
 def _holds_tensors(value: object, depth: int) -> bool:
@@ -85,7 +115,7 @@ def _holds_tensors(value: object, depth: int) -> bool:
     return any(_holds_tensors(item, depth - 1) for item in islice(items, _MOST_ITEMS))
 
 
-def copy_of(mapping: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
+def _copy_of(mapping: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
     """A copy whose items can be set without changing the original, even if it wraps a dict."""
     duplicate = copy.copy(mapping)
     if not isinstance(mapping, dict | UserDict):
@@ -101,19 +131,14 @@ def declared_fields(kind: type) -> list[str]:
     return list(attrs.fields_dict(kind)) if attrs.has(kind) else []
 
 
-def field_names(value: object) -> list[str]:
-    """Those of an instance's fields that are set."""
-    return [name for name in declared_fields(type(value)) if hasattr(value, name)]
-
-
 def default_size(batch: object) -> int:
     """The first dimension that a batch's tensors share, or 1 for a plain number."""
     if type(batch) in (tuple, list) and len(pair := cast("list[Any]", batch)) == 2:
         x, y = pair
         if type(x) is Tensor is type(y) and (shared := x.shape[:1]) and shared == y.shape[:1]:
             return shared[0]
-    lengths: set[int] = set()
-    _collect_lengths((batch,), lengths)
+    arrays = (each for each in walk(batch) if isinstance(each, (Tensor, np.ndarray)))
+    lengths = {length for array in arrays for length in array.shape[:1]}
     if len(lengths) == 1:
         return lengths.pop()
     if not lengths and (batch is None or isinstance(batch, numbers.Number | Tensor)):
@@ -123,15 +148,3 @@ def default_size(batch: object) -> int:
         f"The size of a batch is needed, but this {type(batch).__name__} has {found}. "
         "Say how to count it with size=, as in fl.Loop(step, size=lambda batch: len(batch[0]))."
     )
-
-
-def _collect_lengths(items: Iterable[object], lengths: set[int]) -> None:
-    for item in items:
-        if isinstance(item, (Tensor, np.ndarray)):
-            lengths.update(item.shape[:1])
-        elif isinstance(item, (tuple, list)):
-            _collect_lengths(item, lengths)
-        elif isinstance(item, Mapping):
-            _collect_lengths(item.values(), lengths)
-        else:
-            _collect_lengths([getattr(item, name) for name in field_names(item)], lengths)

@@ -1,15 +1,14 @@
 """Reading a step's output: its loss, a number in it, and one output for several batches."""
 
-import copy
 import numbers
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from fnloop import _arguments as arguments
-from fnloop._torch.nested import copy_of, field_names
+from fnloop._torch.nested import children, with_children
 from fnloop._torch.scalars import widened
 
 T = TypeVar("T")
@@ -94,18 +93,8 @@ def _joined(values: Sequence[Any], weights: Sequence[float]) -> object:
         return sum(values[1:], values[0])
     if isinstance(last, list) and all(isinstance(item, str | int | float) for item in last):
         return [item for value in values for item in value]
-    if isinstance(last, tuple | list) and all(len(value) == len(last) for value in values):
-        items = [_joined(column, weights) for column in zip(*values, strict=True)]
-        return getattr(type(last), "_make", type(last))(items)
-    if isinstance(last, MutableMapping):
-        merged = copy_of(last)
-        for key in last:
-            if all(key in value for value in values):
-                merged[key] = _joined([value[key] for value in values], weights)
-        return merged
-    names = field_names(last)
-    duplicate = copy.copy(last) if names else last
-    for name in names:
-        column = [getattr(value, name) for value in values]
-        object.__setattr__(duplicate, name, _joined(column, weights))
-    return duplicate
+    columns = [children(value) or {} for value in values]
+    if not columns[-1] or (isinstance(last, tuple | list) and len({*map(len, columns)}) > 1):
+        return last
+    shared = [key for key in columns[-1] if all(key in column for column in columns)]
+    return with_children(last, {k: _joined([c[k] for c in columns], weights) for k in shared})

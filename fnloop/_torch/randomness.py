@@ -109,7 +109,8 @@ def _set_state(generator: PrivateGenerator, state: Any) -> None:
 
 
 def _accelerator_states() -> dict[str, list[Tensor]]:
-    kinds = ("cuda", "xpu", "mps", torch.device("privateuseone").type)  # The last is a plug-in's.
+    # The last is a backend such as "npu".
+    kinds = ("cuda", "xpu", "mps", torch.device("privateuseone").type)
     return {kind: states for kind in kinds if (states := _states_of(getattr(torch, kind, None)))}
 
 

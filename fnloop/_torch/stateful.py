@@ -55,7 +55,7 @@ def kept_objects(objects: Iterable[Stateful]) -> Iterator[None]:
             elif isinstance(held, Optimizer):
                 own = {id(each): each for each in parameters_of(held)}
                 parameters |= own
-                # Not through load_state_dict, which casts the state to each parameter's dtype.
+                # load_state_dict is avoided, as it casts the state to each parameter's dtype.
                 saved = copy.deepcopy((dict(held.state), held.param_groups), dict(own))
                 stack.callback(_put_back_optimizer, held, *saved)
             else:
@@ -82,7 +82,7 @@ def _keep_module(stack: ExitStack, module: nn.Module) -> None:
 
 
 def _keep_values(stack: ExitStack, tensor: Tensor) -> None:
-    # On the host, so that the trial has as much of the accelerator's memory as the real run.
+    # The copy is on the host, so that a trial has as much GPU memory as the real run.
     plain = type(tensor) in (Tensor, nn.Parameter)
     saved = tensor.detach().to("cpu", copy=True) if plain else tensor.detach().clone()
     stack.callback(_put_back_values, tensor, saved)
@@ -90,7 +90,7 @@ def _keep_values(stack: ExitStack, tensor: Tensor) -> None:
 
 def _put_back_values(tensor: Tensor, saved: Tensor) -> None:
     with torch.no_grad():
-        if tensor.shape != saved.shape:  # As quantisation's observers resize theirs.
+        if tensor.shape != saved.shape:  # Quantisation's observers resize their buffers.
             tensor.resize_(saved.shape)
         tensor.copy_(saved)
 

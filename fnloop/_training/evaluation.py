@@ -82,7 +82,8 @@ def evaluate(
         return parts
 
     def check_cut_epochs(moment: Moment) -> None:
-        if moment.epoch_length != sources.length_of(moment.data):  # An epoch is not a pass.
+        # Then an epoch ends in the middle of a pass.
+        if moment.epoch_length != sources.length_of(moment.data):
             _refuse_disturbing(name, data, moment.data)
 
     return plan(parts, on(Events.EPOCH_STARTED, check_cut_epochs, label=f"check {name}"))
@@ -111,7 +112,7 @@ def _evaluating(
     try:
         for model in models:
             model.eval()
-        # Not inference_mode: tensors that a model caches under it break a later backward pass.
+        # inference_mode is avoided: tensors cached under it break a later backward pass.
         with (
             torch.no_grad(),
             kept_random_state(sources.generators_of(data)),
@@ -136,7 +137,7 @@ def _modules(models: object) -> tuple[nn.Module, ...]:
 
 
 def _warn_of_unlisted(used: Sequence[nn.Module], models: Sequence[nn.Module]) -> None:
-    """Only if the step has nothing of the models, as it may hold others that it never calls."""
+    """Warn if the step uses none of the given models, but another one that is training."""
     listed = {id(module) for model in models for module in model.modules()}
     layers = [module for model in used for module in model.modules()]
     if listed.isdisjoint(map(id, layers)) and any(

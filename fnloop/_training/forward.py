@@ -57,7 +57,8 @@ def supervised(
             and x.is_cpu
             and y.is_cpu
         ):
-            prediction = model(x)  # Here the step may be so short that the rest would show.
+            # On the CPU a step may be so short that the checks below would slow it.
+            prediction = model(x)
             return tuple.__new__(Supervised, (loss_fn(prediction, y), prediction, y))
         if anchor is None or anchor.is_meta:
             device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device

@@ -108,7 +108,8 @@ def lr_finder(
     def judge(moment: Moment) -> tuple[Publish] | tuple[Publish, Stop]:
         first, _, smoothed, lowest = moment.state(losses)
         point = Publish({"lr_finder": {"rate": rate_at(moment), "loss": smoothed}})
-        if not smoothed <= lowest + _DIVERGED * max(abs(first), abs(lowest)):  # NaN too.
+        # This is true for NaN too.
+        if not smoothed <= lowest + _DIVERGED * max(abs(first), abs(lowest)):
             return point, Stop(f"the loss diverged at a rate of {rate_at(moment):.3g}")
         return (point, Stop("the sweep is complete")) if tried(moment) >= steps else (point,)
 
@@ -174,7 +175,8 @@ def _trial(
     had_workers = sources.has_live_workers(moment.data)
 
     def set_rate(rate: float) -> None:
-        for scheduler, state in schedulers:  # Held still, as some refuse to step past their end.
+        # Schedulers are rewound, as some refuse to step past their end.
+        for scheduler, state in schedulers:
             scheduler.load_state_dict(copy.deepcopy(state))
         set_rates(rate)
 

@@ -103,7 +103,7 @@ class _Meter:
             return tensor.detach()
 
         inputs = map_tensors(detached, inputs)
-        # Not reset on publishing: an epoch that a limit cut short may be carried on.
+        # Publishing does not reset it, as an epoch that a limit cut short may be resumed.
         if epoch != self._epoch:
             self._epoch = epoch
             self._metric.reset()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _SECONDS_BETWEEN_DRAWS: Final = 0.2
 _SECONDS_BETWEEN_LINES: Final = (30.0, 600.0)
-"""The first silence that gets a plain line, and the longest. In between they double."""
+"""The first and the longest gap between two plain lines. In between, the gaps double."""
 _METRICS_BY_DEFAULT: Final = 4
 
 
@@ -136,7 +136,7 @@ class _Bar(_Display):
     def _draw(self, moment: Moment, total: int | None) -> None:
         bar = self._bar
         if bar is None:
-            from tqdm.auto import tqdm  # Slow to import, and looks for a notebook.
+            from tqdm.auto import tqdm  # It is slow to import, as it looks for a notebook.
 
             self._bar = bar = tqdm(
                 desc=self._title(moment),

@@ -1,4 +1,4 @@
-"""Ending a run early: for want of progress, of time, or of a finite loss."""
+"""Ending a run early: early stopping, a time limit, and a loss that is not finite."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -76,7 +76,7 @@ def time_limit(seconds: float) -> Plan[object, object]:
         late = moment.seconds >= moment.resource(deadline)
         return Suspend(f"reached the time limit of {seconds:g} seconds") if late else None
 
-    # Only when the clock has moved, so that several ranks need not meet after every step.
+    # It fires only when the clock has moved, so that ranks need not synchronise on every step.
     when = Events.ITERATION_COMPLETED(every(seconds=1e-3)) | Events.EPOCH_COMPLETED
     return plan(deadline, on(when, check, label="time_limit"))
 

@@ -30,7 +30,7 @@ def throughput(*, samples: bool = True) -> Plan[object, object]:
     began = fold("throughput since", Events.EPOCH_STARTED, None, begin, stage=Stage.REPORT)
 
     def extend(marks: tuple[_Mark, ...], moment: Moment) -> tuple[_Mark, ...]:
-        # Attached in mid-epoch, it counts from the first iteration that it sees.
+        # If it was attached in mid-epoch, it counts from the first iteration that it sees.
         first, now = moment.state(began) or (marks[0] if marks else mark(moment)), mark(moment)
         if moment.world_size > 1 and torch.is_grad_enabled():
             # Ranks that train show the time that they agreed on before this step.

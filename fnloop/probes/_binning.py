@@ -53,7 +53,7 @@ def _summary(values: Tensor, bins: int) -> Tensor:
     if not clean:
         low = torch.stack([_finite(c.to(kind), math.inf).min() for c in chunks]).min()
         high = torch.stack([_finite(c.to(kind), -math.inf).max() for c in chunks]).max()
-    # Halves, as the span of two finite numbers can overflow.
+    # The ends are halved, as the span of two finite numbers can overflow.
     offset, half_span = low * -0.5, high * 0.5 - low * 0.5
     half_span = half_span.where(half_span > 0, 1.0)
     counts = torch.zeros(bins + 1, dtype=torch.int64, device=values.device)
@@ -63,7 +63,7 @@ def _summary(values: Tensor, bins: int) -> Tensor:
         if not clean:
             spoilt = ~chunk.isfinite()
             unit.masked_fill_(spoilt, 0.0)
-        # About an end of the range, one outlier would drown the variance in rounding.
+        # Moments are taken about the mean, or one outlier would drown the variance in rounding.
         centre = unit.mean() if centre is None else centre
         apart = unit - centre if clean else (unit - centre).masked_fill_(spoilt, 0.0)
         sums.append(torch.stack([apart.sum(), apart.square_().sum()]))
@@ -71,7 +71,7 @@ def _summary(values: Tensor, bins: int) -> Tensor:
         if clean:
             counts += index.to(torch.int16).bincount(minlength=bins + 1)
         else:
-            # Not histc, which waits for the device and is refused in deterministic mode.
+            # histc is avoided: it waits for the device, and is refused in deterministic mode.
             index = index.masked_fill_(spoilt, bins).long()
             counts.scatter_add_(0, index, counts.new_ones(()).expand_as(index))
     ends = torch.stack([low, high, cast("Tensor", centre)])

@@ -96,10 +96,10 @@ def log_grad_histograms(
         try:
             caught = moment.resource(held)
         except LookupError:
-            return []  # Attached while this step was under way.
+            return []  # The plan was attached while this step was under way.
         if not caught:
             return [Notice("log_grad_histograms() saw no gradients in a step. Is select= right?")]
-        # In the model's order, which all ranks share.
+        # The tags come in the model's order, which all ranks share.
         tags = [tag for tag, _ in selection.parameters() if tag in caught]
         return [*histograms(((f"grads/{tag}", caught[tag]) for tag in tags), bins)]
 

@@ -80,7 +80,7 @@ def _probe(
 
 
 def _tensor(value: Array) -> Tensor:
-    # A copy, as torch takes neither read-only arrays nor reversed ones.
+    # The array is copied, as torch takes neither read-only arrays nor reversed ones.
     return value if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
 
 
@@ -109,7 +109,7 @@ def _image(tag: str, given: Tensor, channels: str) -> list[Record | Notice]:
 
 
 def _grid(batch: Tensor) -> Tensor:
-    if len(batch) > 1:  # A gutter, or neighbours would run into each other.
+    if len(batch) > 1:  # The padding keeps neighbouring images apart.
         batch = torch.nn.functional.pad(batch, (0, 0, 1, 1, 1, 1))
     count, height, width, depth = batch.shape
     columns = min(count, 8)
@@ -133,7 +133,7 @@ def _drawn(tag: str, drawing: Figure, close: bool) -> Record | Notice:
         return Notice(f"{tag!r} is a {kind}, not a matplotlib figure. For axes, use axes.figure.")
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-    # Not savefig, which ClearML would capture and log a second time.
+    # savefig is avoided, as ClearML would capture it and log the figure a second time.
     own = drawing.canvas
     render: Callable[[], tuple[bytes, tuple[int, int]]] = FigureCanvasAgg(drawing).print_to_buffer
     try:

@@ -125,7 +125,7 @@ class _Reduced(_OfModel):
 
 
 def _norms(named: Named) -> dict[str, Tensor]:
-    """In float32 or wider, with one kernel for all tensors of a device and type."""
+    """Each tensor's norm in float32 or wider, with one kernel for each device and dtype."""
     norms: dict[str, Tensor] = {}
     groups: defaultdict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = defaultdict(dict)
     for tag, tensor in named:

@@ -21,7 +21,7 @@ from fnloop._logging.records import (
     Text,
     scalar_from,
 )
-from fnloop._torch.nested import field_names
+from fnloop._torch.nested import children
 from fnloop._torch.scalars import NonNumber, fetch, leaves
 
 O = TypeVar("O")
@@ -30,7 +30,7 @@ M_contra = TypeVar("M_contra", bound=Moment, contravariant=True)
 
 
 class OutputProbe(Probe[M_contra], Protocol[M_contra]):
-    """Has a second member, or mypy takes it for a generic function and cannot type the lambda."""
+    """A probe with a second member, without which mypy cannot infer the type of its lambda."""
 
     @property
     def fn(self) -> object: ...
@@ -143,10 +143,8 @@ class ClockFields(ProbeNeeds):
 
 def members(value: object) -> Mapping[object, object] | None:
     """The named parts of a mapping, named tuple, dataclass or attrs object."""
-    if isinstance(value, Mapping):
-        return value
-    names = getattr(value, "_fields", ()) if isinstance(value, tuple) else field_names(value)
-    return {name: getattr(value, name) for name in names} if names else None
+    unnamed = isinstance(value, tuple | list) and not getattr(value, "_fields", ())
+    return None if unnamed else children(value)
 
 
 def records_of(name: str, value: object) -> list[Record | Notice]:
@@ -170,7 +168,5 @@ def records_of(name: str, value: object) -> list[Record | Notice]:
 
 
 def _as_dicts(value: object) -> object:
-    parts = members(value)
-    if parts is None and isinstance(value, list | tuple):
-        parts = dict(enumerate(value))
+    parts = children(value)
     return value if parts is None else {key: _as_dicts(part) for key, part in parts.items()}

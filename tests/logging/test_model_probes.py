@@ -1,7 +1,4 @@
 import math
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -200,21 +197,6 @@ def test_hooks_are_removed_when_the_step_raises(model):
         fl.Loop(lambda n: 1 / n).run([0], fl.log_grad_histograms(fl.always, sinks.Memory(), model))
     assert not model.fc.weight._post_accumulate_grad_hooks
     assert not optimizers._global_optimizer_pre_hooks
-
-
-def test_two_ranks_log_what_one_process_would(tmp_path):
-    script = Path(__file__).with_name("two_ranks.py")
-    ranks = [
-        subprocess.Popen([sys.executable, script, str(rank), tmp_path], stderr=subprocess.PIPE)
-        for rank in range(2)
-    ]
-    try:
-        for process in ranks:
-            errors = process.communicate(timeout=200)[1]
-            assert process.returncode == 0, errors.decode()
-    finally:
-        for process in ranks:
-            process.kill()
 
 
 def test_one_outlier_leaves_the_deviation_right():

@@ -1,5 +1,6 @@
 """Real processes on gloo over loopback, kept alive from test to test as they are slow to start."""
 
+import faulthandler
 import importlib
 import multiprocessing
 import os
@@ -18,6 +19,7 @@ import fnloop as fl
 
 def serve(rank, size, store, pipe, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    faulthandler.enable()
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(rank)
@@ -83,6 +85,12 @@ def rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
+def allow_fsdp_on_the_cpu():
+    """In torch 2.6 FSDP2 runs only on GPUs, for want of these two methods."""
+    if not hasattr(torch.cpu.Stream, "record_event"):
+        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *arguments: None
+
+
 def wrapped(model, kind):
     """The model for several processes. With one, it stays as it is."""
     if not dist.is_initialized():
@@ -94,6 +102,7 @@ def wrapped(model, kind):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    allow_fsdp_on_the_cpu()
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     for layer in model.children():
         if isinstance(layer, torch.nn.Linear):

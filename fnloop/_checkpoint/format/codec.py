@@ -21,7 +21,7 @@ from torch import Tensor
 from fnloop import _arguments as arguments
 from fnloop import _moved as moved
 from fnloop._torch import compat
-from fnloop._torch.nested import declared_fields, field_names
+from fnloop._torch.nested import declared_fields, walk
 from fnloop._torch.ranks import is_sharded
 
 Path: TypeAlias = tuple[object, ...]
@@ -34,7 +34,7 @@ _ATOMS: Final = frozenset(
     {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 )
 _WIDEST_INT: Final = 2_000
-"""In bits. From 255 bytes on, pickle writes an integer in a way that torch does not read."""
+"""The most bits of a plain integer. torch cannot read how pickle writes 255 bytes or more."""
 _FACTORIES: Final = {kind.__name__: kind for kind in (int, float, str, list, dict, set, Counter)}
 _MAPPINGS: Final[dict[str, Any]] = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 _BUILDERS: Final[dict[str, Callable[[Any, Any], object]]] = {
@@ -193,16 +193,14 @@ def decode(
 
 def classes_in(value: object) -> Iterator[type]:
     """The types of a value and of all that it holds."""
-    yield type(value)
-    inside = [getattr(value, name) for name in field_names(value)]
-    if isinstance(value, dict | list | tuple | set | frozenset | deque):
-        inside += value.items() if isinstance(value, dict) else value
-    for item in inside:
-        yield from classes_in(item)
+    for each in walk(value):
+        yield type(each)
+        if isinstance(each, dict | set | frozenset | deque):  # `walk` leaves out keys and members.
+            yield from classes_in([*each])
 
 
 def _instance(name: str, kind: type, plain: Any) -> object:
-    """Built without calling any constructor that a file could name."""
+    """Rebuild an instance, without calling any constructor that a file could name."""
     if name == "enum" and issubclass(kind, enum.Enum):
         return kind(plain)
     if name == "namedtuple" and len(getattr(kind, "_fields", ())) == len(plain):
@@ -233,7 +231,7 @@ def _class_at(module: str, name: str) -> type:
         found = getattr(found, "__dict__", {}).get(part)
     if isinstance(found, type):
         return found
-    # A local class, or one whose script is now imported rather than run.
+    # The class may be a local one, or its script may now be imported rather than run.
     waiting: list[type] = [object]
     namesakes = []
     while waiting:

@@ -27,7 +27,7 @@ class DamagedError(ValueError):
 class File:
     path: Path
     contents: Mapping[str, Any]
-    """All but the reserved key. For a file that is not ours, the whole of it."""
+    """The user's objects by key. For another library's file, this is the whole of it."""
     ours: Mapping[str, Any]
     """What is under the reserved key, if anything."""
 
@@ -37,7 +37,7 @@ class File:
 
 
 def identity_in(ours: Mapping[str, Any]) -> str | None:
-    """That of the run which wrote the file."""
+    """The identity of the run that wrote the file."""
     return str(ours["ranks"][0]["run"]["identity"]) if ours else None
 
 

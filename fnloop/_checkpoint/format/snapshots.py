@@ -112,7 +112,7 @@ def decoded(data: Any, note: codec.Note, known: Iterable[type], moves: devices.M
 
 
 def _is_savable(name: str, result: object) -> bool:
-    """A result is no state: the run goes on the same without it."""
+    """Whether a published result can be saved. If not, warn: the run resumes without it."""
     try:
         codec.encode(result, (name,), lambda tensor, path: None)
     except codec.UnsavableError:
