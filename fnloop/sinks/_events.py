@@ -4,9 +4,11 @@ The field numbers are those of `event.proto`, `summary.proto` and `tensor.proto`
 """
 
 import functools
+import os
 import re
 import struct
 from collections.abc import Iterable
+from time import time_ns
 
 from fnloop._logging.records import Histogram, Image
 from fnloop.sinks._files import png
@@ -37,6 +39,12 @@ def _integer(number: int, value: int) -> bytes:
 
 def _string(number: int, text: str) -> bytes:
     return _field(number, text.encode(errors="backslashreplace"))
+
+
+def file_name() -> str:
+    """Readers go by name. This one sorts by time, and before a `SummaryWriter`'s of its second."""
+    seconds, fraction = divmod(time_ns(), 10**9)
+    return f"events.out.tfevents.{seconds:010}.-{fraction:09}.{os.getpid()}"
 
 
 def summary(time: float, step: int, values: bytes) -> bytes:

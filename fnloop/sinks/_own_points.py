@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
+
+from fnloop.sinks._tensorboard_compat import watch_summaries
 
 
 class OwnPoints:
@@ -13,8 +13,8 @@ class OwnPoints:
     def __init__(self, client: Any) -> None:
         self._idle = {"theirs": "-1"}
         self._notes = self._idle
-        self._file_writer: Callable[[], Any] = client._get_file_writer
-        client._get_file_writer, client._fnloop_points = self._watched, self
+        watch_summaries(client, self._note)
+        client._fnloop_points = self
 
     @staticmethod
     def of(client: object) -> OwnPoints:
@@ -31,19 +31,3 @@ class OwnPoints:
 
     def _note(self, step: int) -> None:
         self._notes["theirs"] = str(max(int(self._notes.get("theirs", -1)), step))
-
-    def _watched(self) -> object:
-        file = self._file_writer()
-        if "add_summary" not in vars(file):
-            file.add_summary = partial(self._add, file.add_summary)
-        return file
-
-    def _add(
-        self,
-        add: Callable[..., None],
-        summary: object,
-        global_step: int | None = None,
-        walltime: float | None = None,
-    ) -> None:
-        add(summary, global_step, walltime)
-        self._note(int(global_step or 0))

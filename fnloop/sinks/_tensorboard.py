@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Final
+from functools import partial
+from typing import TYPE_CHECKING, Final, cast
 
 import attrs
 
 from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
 from fnloop._logging.sink import Context, Entry, Outcome, Writer
 from fnloop.sinks import _events as events
+from fnloop.sinks import _tensorboard_compat as compat
+from fnloop.sinks import _tensorboard_uploads as uploads
 from fnloop.sinks._files import Appender, absolute
 from fnloop.sinks._own_points import OwnPoints
 from fnloop.sinks._trackers import Options, alone, assign, listing, path_parts
@@ -28,9 +31,10 @@ class TensorBoard:
     """Event files in a folder, for `tensorboard --logdir`.
 
     Args:
-        directory: A folder, or a URL that `SummaryWriter` can write to.
+        directory: A folder, or a URL that TensorBoard can read, such as `"s3://bucket/a"`.
         writer: A `SummaryWriter` of yours to use instead. It is left open.
         options: For `SummaryWriter`. With none, a local folder is written without it, and faster.
+            At a URL, `flush_secs` is the time between uploads, 30 seconds by default.
     """
 
     directory: str
@@ -62,6 +66,7 @@ class _EventWriter:
         self._context = context
         self._client = sink.writer
         self._file: Appender | None = None
+        self._uploader: uploads.EventUploader | None = None
         self._starts: dict[str, bytes] = {}
         self._top: int = int(context.notes.get("top", -1))
         self._tail = [bytes.fromhex(event) for event in context.notes.get("tail", "").split()]
@@ -69,16 +74,37 @@ class _EventWriter:
         self._watching: OwnPoints | None = None
         if sink.writer:
             self._watch(sink.writer)
-        if "theirs" in context.notes or sink._options.values or "://" in sink.directory:
+        uploads.complete_files(sink.directory, context.notes)
+        remote = "://" in sink.directory and not sink.directory.startswith("file://")
+        if remote and sink.writer:
+            context.warn(
+                "A SummaryWriter appends to its file, which at a URL can lose points or upload "
+                'the file for each. Give the sink the URL instead: sinks.TensorBoard("s3://b/a").'
+            )
+        elif remote:
+            self._start_uploads()
+        elif "theirs" in context.notes or sink._options.values or "://" in sink.directory:
             self._summary_writer()
         else:
-            # Readers go by name. This one sorts by time, and before a SummaryWriter's.
-            seconds, fraction = divmod(time.time_ns(), 10**9)
-            name = f"events.out.tfevents.{seconds:010}.-{fraction:09}.{os.getpid()}"
-            self._file = Appender(os.path.join(sink.directory, name))
+            self._file = Appender(os.path.join(sink.directory, events.file_name()))
             self._emit([events.version(time.time())])
         if context.resumed:
             self._rewind()
+
+    def _start_uploads(self) -> None:
+        options = self._sink._options.values
+        suffix = str(options.get("filename_suffix", ""))
+        seconds = cast("float", options.get("flush_secs", uploads.SECONDS_BETWEEN_UPLOADS))
+        self._sort_after_the_last_summary_writer()
+        self._uploader = uploads.EventUploader(self._sink.directory, suffix, seconds, self._context)
+        try:
+            if options:  # Its constructor checks them.
+                self._summary_writer()
+        except Exception:
+            self._uploader.finish()
+            raise
+        if (step := options.get("purge_step")) is not None:
+            self._emit([events.restart(time.time(), cast("int", step))])
 
     @property
     def client(self) -> SummaryWriter:
@@ -96,12 +122,19 @@ class _EventWriter:
         if self._client is None:
             from torch.utils.tensorboard import SummaryWriter
 
-            # Readers go by name, and two of its names from one second may sort either way.
-            notes = self._context.notes
-            time.sleep(min(max(int(notes.get("second", 0)) + 1 - time.time(), 0), 1))
-            self._client = self._sink._options.call(SummaryWriter, self._sink.directory)
-            notes["second"] = str(int(time.time()))
+            make = partial(self._sink._options.call, SummaryWriter)
+            if self._uploader:
+                self._client = compat.redirected(make, self._uploader)
+            else:
+                self._sort_after_the_last_summary_writer()
+                self._client = make(self._sink.directory)
+                self._context.notes["second"] = str(int(time.time()))
         return self._client
+
+    def _sort_after_the_last_summary_writer(self) -> None:
+        """Readers go by name, and two names from one second may sort either way."""
+        second = int(self._context.notes.get("second", 0))
+        time.sleep(min(max(second + 1 - time.time(), 0), 1))
 
     def _rewind(self) -> None:
         last = max(self._context.written.values(), default=-1)
@@ -157,21 +190,19 @@ class _EventWriter:
         return values
 
     def _emit(self, encoded: list[bytes]) -> None:
-        if self._client is None and self._file is not None:
+        if self._uploader:
+            self._uploader.write(encoded)
+        elif self._client is None and self._file is not None:
             self._file.append(events.framed(encoded))
-            return
-        from tensorboard.compat.proto.event_pb2 import Event
-
-        client = self._summary_writer()
-        file = getattr(client, "_get_file_writer")().event_writer  # noqa: B009 - unannotated
-        for event in encoded:
-            file.add_event(Event.FromString(event))
-        file.flush()
+        else:
+            compat.add_events(self._summary_writer(), encoded)
 
     def close(self, outcome: Outcome, /) -> None:
         if self._watching is not None:
             self._watching.end()
         if self._file is not None:
             self._file.close()
-        if self._client is not None and self._sink.writer is None:
+        if self._uploader:
+            self._uploader.finish()
+        elif self._client is not None and self._sink.writer is None:
             self._client.close()

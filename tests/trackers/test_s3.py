@@ -1,4 +1,4 @@
-"""Checkpoints at an fsspec URL, against moto's S3 server."""
+"""Checkpoints and TensorBoard's files at a URL, against moto's S3 server."""
 
 import json
 import os
@@ -9,8 +9,8 @@ import uuid
 
 import fsspec
 import pytest
-from models import assert_identical
-from trackers.common import ROOT, at_step
+from models import assert_identical, curves
+from trackers.common import ROOT, at_step, train
 from trackers.services import Server
 from trackers.stored import BEST, job, latest, suspend_at, weights_in
 
@@ -30,7 +30,7 @@ job(sys.argv[1], at_step(12, lambda: (print("waiting", flush=True), sys.stdin.re
 
 
 @pytest.fixture(scope="module")
-def s3(tmp_path_factory):
+def moto(tmp_path_factory):
     command = (sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", "{port}")
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
@@ -42,8 +42,13 @@ def s3(tmp_path_factory):
         patch.setattr(fsspec.config, "conf", {})
         with Server(tmp_path_factory.mktemp("moto"), *command) as server:
             patch.setenv("AWS_ENDPOINT_URL", server.url)
-            # Its own instance, so that the store's cache of listings cannot hide anything.
-            yield fsspec.filesystem("s3", use_listings_cache=False)
+            yield server
+
+
+@pytest.fixture(scope="module")
+def s3(moto):
+    # Its own instance, so that the store's cache of listings cannot hide anything.
+    return fsspec.filesystem("s3", use_listings_cache=False)
 
 
 @pytest.fixture
@@ -142,3 +147,15 @@ def test_a_failed_upload_raises_and_loses_nothing(s3, bucket, url, unbroken):
 def test_a_missing_bucket_is_refused_before_the_first_step(s3):
     with pytest.raises(FileNotFoundError, match="s3://missing/a cannot hold checkpoints"):
         job("s3://missing/a", at_step(1, pytest.fail))
+
+
+# TensorBoard reaches s3:// through boto3 if that is installed, and s3a:// always through s3fs.
+@pytest.mark.parametrize("scheme", ["s3", "s3a"])
+def test_tensorboard_uploads_seldom_and_resumes(moto, bucket, scheme):
+    board = fl.sinks.TensorBoard(f"{scheme}://{bucket}/board")
+    saving = fl.checkpoint("saves", {}, resume=True, when=fl.Events.ITERATION_COMPLETED(fl.at(100)))
+    with pytest.raises(ZeroDivisionError):
+        train(board, saving, at_step(150, lambda: 1 / 0), steps=200)
+    train(board, saving, steps=200)
+    assert curves(board.directory) == {"loss": [(step, step / 2) for step in range(1, 201)]}
+    assert (moto.folder / "server.log").read_text().count(f"PUT /{bucket}/board/events") == 4
