@@ -14,6 +14,7 @@ import attrs
 
 from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
 from fnloop._logging.sink import Context, Entry, Outcome, Writer
+from fnloop.sinks import _mlflow_compat as compat
 from fnloop.sinks import _trackers as trackers
 from fnloop.sinks._trackers import Call, Calls, Options
 
@@ -32,11 +33,12 @@ _SECONDS_FOR_LATE_FILES: Final = 20.0
 
 @attrs.frozen(init=False)
 class MLflow:
-    """An MLflow run. With no arguments it is the active run, if there is one.
+    """An MLflow run. With no arguments it is the active run or `MLFLOW_RUN_ID`, if there is one.
 
     Args:
         tracking_uri: A server or database. The default is MLflow's own setting.
-        experiment: The name of a new run's experiment, which is created if need be.
+        experiment: The name of a new run's experiment, which is created if need be. The default
+            is MLflow's own setting.
         name: Of a new run.
         run_id: A run of yours to use instead. It is left running.
         options: For `MlflowClient.create_run`, such as `tags`.
@@ -81,11 +83,14 @@ class _RunWriter(Calls):
         trackers.require_server("MLflow", sink.tracking_uri or mlflow.get_tracking_uri(), remedy)
         self.client = mlflow.MlflowClient(sink.tracking_uri)
         active = mlflow.active_run() if sink == MLflow() else None
-        theirs = active.info.run_id if active else sink.run_id
+        theirs = active.info.run_id if active else sink.run_id or self._from_the_environment(sink)
         self._owned = theirs is None
         earlier = context.notes.get("run_id")
         self._id = context.notes["run_id"] = theirs or self._reopen(earlier) or self._start(sink)
-        data = self.client.get_run(self._id).data
+        run = self.client.get_run(self._id)
+        if sink.tracking_uri:
+            compat.send_files_to(sink.tracking_uri, self._id, run.info.artifact_uri)
+        data = run.data
         self._parameters = dict(data.params)
         self._late: dict[Future[None], str] = {}
         self._stalled = False
@@ -94,27 +99,60 @@ class _RunWriter(Calls):
         stored = data.to_proto().metrics if self._id == earlier else ()
         self._stored = {metric.key: metric.step for metric in stored}
 
+    def _from_the_environment(self, sink: MLflow) -> str | None:
+        """The run that `mlflow run` or a scheduler has made, unless the sink describes another."""
+        run_id = os.environ.get("MLFLOW_RUN_ID")
+        wanted = sink == MLflow(sink.tracking_uri)
+        return run_id if wanted and run_id and self._can_continue(run_id) else None
+
     def _reopen(self, run_id: str | None) -> str | None:
-        if run_id is not None:
-            try:
-                self.client.update_run(run_id, status="RUNNING")
-            except Exception as error:
-                if getattr(error, "error_code", None) != "RESOURCE_DOES_NOT_EXIST":
-                    raise
-                self.context.warn(
-                    f"MLflow has no run {run_id} to continue, so starts a new one. "
-                    "To continue it, name the tracking server that holds it."
-                )
-                return None
+        if run_id is None or not self._can_continue(run_id):
+            return None
+        self.client.update_run(run_id, status="RUNNING")
         return run_id
 
+    def _can_continue(self, run_id: str) -> bool:
+        try:
+            deleted = self.client.get_run(run_id).info.lifecycle_stage == "deleted"
+        except Exception as error:
+            if getattr(error, "error_code", None) != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            self.context.warn(
+                f"MLflow has no run {run_id} to continue, so starts a new one. "
+                "To continue it, name the tracking server that holds it."
+            )
+            return False
+        if deleted:
+            self.context.warn(
+                f"MLflow's run {run_id} is deleted, so a new one starts. "
+                f"To get its points back: mlflow runs restore --run-id {run_id}"
+            )
+        return not deleted
+
     def _start(self, sink: MLflow) -> str:
-        experiment = os.environ.get("MLFLOW_EXPERIMENT_ID", "0")
+        run = sink._options.call(self.client.create_run, self._experiment(sink), run_name=sink.name)
+        return run.info.run_id
+
+    def _experiment(self, sink: MLflow) -> str:
+        """The sink's own, or the one that `mlflow.start_run` would choose."""
+        import mlflow
+
+        # An id from MLflow's global settings means nothing in another store.
+        same_store = sink.tracking_uri in (None, mlflow.get_tracking_uri())
+        if not sink.experiment and same_store and (chosen := compat.chosen_experiment()):
+            return chosen
         if name := sink.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME"):
             found = self.client.get_experiment_by_name(name)
-            experiment = found.experiment_id if found else self.client.create_experiment(name)
-        run = sink._options.call(self.client.create_run, experiment, run_name=sink.name)
-        return run.info.run_id
+            if found and found.lifecycle_stage == "deleted":
+                raise ValueError(
+                    f"MLflow's experiment {name!r} is deleted. Name another, or restore it with: "
+                    f"mlflow experiments restore --experiment-id {found.experiment_id}"
+                )
+            return found.experiment_id if found else self.client.create_experiment(name)
+        given = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if experiment := given or (compat.default_experiment() if same_store else "0"):
+            return experiment
+        raise ValueError(f"This MLflow has no default experiment. Name one, as in {_EXAMPLE}")
 
     def calls(self, entries: Sequence[Entry]) -> Iterable[Call]:
         from mlflow.entities import Metric

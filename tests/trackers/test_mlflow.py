@@ -1,17 +1,22 @@
 import math
+import os
 import re
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import mlflow
 import pytest
+from mlflow.tracking import fluent
+from mlflow.tracking.default_experiment import registry
 from trackers.common import HALVES, at_step, curve, logging, pixels, python, train
 from trackers.services import Server, free_port
 
 import fnloop as fl
 from fnloop import Events, sinks, testing
 from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
+from fnloop.sinks import _mlflow_compat as compat
 
 OUTCOMES = {"FINISHED": "finished", "FAILED": "failed", "KILLED": "interrupted"}
 
@@ -180,3 +185,87 @@ def test_a_slow_artifact_store_loses_no_file(database):
     notes = [logging(sink, Text("note", "hello"), step=step) for step in range(1, 5)]
     train(sink, link, fl.on(Events.STARTED, slow_down), *notes)
     assert sorted(step for step, record in read(sink) if record.tag == "note") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("store", ["database", "server"])
+def test_resuming_a_deleted_run_starts_a_new_one(store, request):
+    place = request.getfixturevalue(store)
+    sink = sinks.MLflow(getattr(place, "url", place), experiment="deleted run")
+    saving = fl.checkpoint("saved", {}, resume=True)
+    client, deleted = train(sink, saving, at_step(3, fl.Suspend))
+    client.delete_run(deleted)
+    with pytest.warns(fl.LoopWarning, match=f"{deleted} is deleted.*mlflow runs restore"):
+        train(sink, saving)
+    assert curve(read(sink)) == HALVES[3:]
+    assert client.get_run(deleted).info.lifecycle_stage == "deleted"
+
+
+def test_a_deleted_experiment_is_named_with_the_remedy(database):
+    client = mlflow.MlflowClient(database)
+    client.delete_experiment(client.create_experiment("gone"))
+    with pytest.raises(ValueError, match=r"'gone' is deleted.*mlflow experiments restore"):
+        train(sinks.MLflow(database, experiment="gone"), at_step(1, pytest.fail))
+
+
+def test_the_run_in_the_environment_is_used_unless_a_new_one_is_described(database, monkeypatch):
+    client = mlflow.MlflowClient(database)
+    monkeypatch.setenv("MLFLOW_RUN_ID", run_id := client.create_run("0").info.run_id)
+    assert train(sinks.MLflow(database))[1] == run_id
+    run = client.get_run(run_id)
+    assert (run.info.status, run.data.metrics) == ("RUNNING", {"loss": 3.0})
+    assert train(sinks.MLflow(database, name="another"))[1] != run_id
+
+
+def test_a_run_in_the_environment_that_the_store_lacks(database, monkeypatch):
+    monkeypatch.setenv("MLFLOW_RUN_ID", "0" * 32)
+    with pytest.warns(fl.LoopWarning, match="has no run 0{32}"):
+        client, run_id = train(sinks.MLflow(database))
+    assert client.get_run(run_id).info.status == "FINISHED"
+
+
+@pytest.fixture
+def experiment_of(database, monkeypatch):
+    """Trains with MLflow's global settings, which are restored afterwards."""
+
+    def name(sink):
+        client, run_id = train(sink)
+        return client.get_experiment(client.get_run(run_id).info.experiment_id).name
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", database)
+    monkeypatch.setattr(fluent, "_active_experiment_id", None)
+    with mock.patch.dict(os.environ):
+        yield name
+
+
+def test_the_private_names_that_the_sink_uses_exist(experiment_of):
+    chosen = mlflow.set_experiment("private names")
+    assert compat.chosen_experiment() == chosen.experiment_id
+    assert compat.default_experiment() == registry.get_experiment_id()
+
+
+def test_the_private_names_for_an_older_clients_files_exist(server, monkeypatch):
+    monkeypatch.setattr(mlflow, "__version__", "2.22.0")
+    sink = sinks.MLflow(server.url, experiment="older")
+    train(sink, logging(sink, Text("note", "hello")))
+    assert (1, Text("note", "hello")) in read(sink)
+
+
+def test_the_experiment_is_chosen_in_mlflows_order(experiment_of):
+    assert experiment_of(sinks.MLflow()) == "Default"
+    os.environ["MLFLOW_EXPERIMENT_NAME"] = "from the environment"
+    assert experiment_of(sinks.MLflow()) == "from the environment"
+    mlflow.set_experiment("set in code")
+    assert experiment_of(sinks.MLflow()) == "set in code"
+    assert experiment_of(sinks.MLflow(experiment="given")) == "given"
+
+
+def test_the_platforms_default_experiment_is_used(experiment_of, server, monkeypatch):
+    """A Databricks notebook gives its experiment through such a provider."""
+    notebook = mlflow.MlflowClient().create_experiment("notebook")
+    provider = mock.Mock(in_context=lambda: True, get_experiment_id=lambda: notebook)
+    monkeypatch.setattr(registry, "_default_experiment_provider_registry", [provider])
+    assert experiment_of(sinks.MLflow()) == "notebook"
+    assert experiment_of(sinks.MLflow(server.url)) == "Default"
+    provider.get_experiment_id = lambda: None
+    with pytest.raises(ValueError, match=r"no default experiment\. Name one"):
+        train(sinks.MLflow())

@@ -11,9 +11,12 @@ class Param:
 
 class Experiment:
     experiment_id: str
+    lifecycle_stage: str
 
 class RunInfo:
     run_id: str
+    artifact_uri: str
+    lifecycle_stage: str
 
 @type_check_only
 class _ProtoRunData:
