@@ -6,12 +6,14 @@ import html
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Final
+from weakref import WeakKeyDictionary
 
 import attrs
 
 from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
 from fnloop._logging.sink import Context, Entry, Outcome, Writer
 from fnloop.sinks import _trackers as trackers
+from fnloop.sinks import _wandb_compat as compat
 from fnloop.sinks._trackers import Call, Calls, Options
 
 if TYPE_CHECKING:
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
 _STEP: Final = "global_step"
 """A value that the charts use as their axis, as W&B's own step cannot go back."""
 _EXIT_CODE: Final = {"finished": 0, "failed": 1, "interrupted": 255}
+_OPEN_ROWS: Final[WeakKeyDictionary[Run, int]] = WeakKeyDictionary()
+"""The step of each run's last row that was left uncommitted. The run outlives the writer."""
 
 
 @attrs.frozen(init=False)
@@ -73,6 +77,10 @@ class _HistoryWriter(Calls):
         )
         context.notes["run_id"] = self.client.id
         self._keys: dict[str, str] = {}
+        # The caller may log with step=, so our rows must keep their place among theirs.
+        # In these two modes W&B counts no steps.
+        self.direct = not self._owned and self.client.settings.mode not in ("shared", "disabled")
+        self._wandb_step = compat.step_reader(self.client) if self.direct else None
 
     def calls(self, entries: Sequence[Entry]) -> Iterable[Call]:
         for entry in entries:
@@ -93,7 +101,20 @@ class _HistoryWriter(Calls):
                 row[self._keys[record.tag]] = _value(record)
             except (ValueError, TypeError) as error:  # The rest of the row is sound.
                 self.refused(f"records of {record.tag!r}", error)
-        self.client.log(row)
+        if self._wandb_step:
+            self._log_beside_the_caller(step, self._wandb_step(), row)
+        else:
+            self.client.log(row)
+
+    def _log_beside_the_caller(self, step: int, current: int, row: dict[str, object]) -> None:
+        """Each commit advances W&B's step, which must not pass ours: it drops a lower `step=`."""
+        run = self.client
+        if _OPEN_ROWS.get(run) == current != step:  # This row would overwrite the open one.
+            run.log({}, commit=True)
+            current += 1
+        run.log(row, commit=current != step)
+        if current == step:
+            _OPEN_ROWS[run] = step
 
     def close(self, outcome: Outcome, /) -> None:
         if self._owned:

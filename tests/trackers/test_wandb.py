@@ -3,15 +3,17 @@ import json
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import wandb
-from trackers.common import HALVES, at_step, curve, logging, pixels, train
+from trackers.common import HALVES, ROOT, at_step, curve, logging, pixels, train
 
-from fnloop import sinks, testing
+import fnloop as fl
+from fnloop import probes, sinks, testing
 from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
+from fnloop.sinks import _wandb_compat as compat
 
 SETTINGS = {
     "x_disable_stats": True,
@@ -35,7 +37,16 @@ def folders(name):
 
 
 def inspect(folder, kind):
-    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", folder]
+    # Older clients lack this command, so their files are read with the newest.
+    command = [
+        ROOT / ".venv-trackers/bin/python",
+        "-m",
+        "wandb",
+        "leet",
+        "inspect",
+        "--json",
+        folder,
+    ]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     return [row[kind] for row in map(json.loads, lines) if row["type"] == kind]
 
@@ -97,6 +108,43 @@ def test_the_callers_run_is_left_running(named):
     assert curve(stored, "afterwards") == [(7, 1.0)]
 
 
+def test_wandbs_step_is_read_without_asking_its_service():
+    with wandb.init(project="tests", dir=os.path.abspath("mine"), settings=SETTINGS) as mine:
+        step = compat.step_reader(mine)
+        mine.log({"a": 1}, step=5)
+        mine.log({"b": 1})
+        assert step() == mine.step == 6
+        with mock.patch.dict(vars(mine), _interface=None):
+            assert step() == 6
+
+
+def test_the_callers_run_may_be_disabled():
+    with wandb.init(mode="disabled", settings=SETTINGS) as mine:
+        assert train(sinks.WandB(run=mine))[0] is mine
+
+
 def test_a_wrong_option_fails_before_the_first_step():
     with pytest.raises(TypeError, match="entitty"):
         train(offline("run", entitty="me"), at_step(1, pytest.fail))
+
+
+@pytest.mark.parametrize("stage", [fl.Stage.REACT, fl.Stage.REPORT], ids=["before", "after"])
+@pytest.mark.parametrize("period", [1, 4])
+def test_the_callers_own_steps_are_kept(stage, period):
+    def own(moment):
+        link.flush(moment)  # As if the steps were slow.
+        mine.log({"mine": moment.iteration}, step=moment.iteration)
+
+    with wandb.init(project="tests", dir=os.path.abspath("mine"), settings=SETTINGS) as mine:
+        link = sinks.connect(sink := sinks.WandB())
+        step = fl.Events.ITERATION_COMPLETED
+        logs = [fl.log(step, sink, probes.output(float), prefix=prefix) for prefix in "ab"]
+        loop = fl.Loop(float).using(link, *logs, fl.on(step(fl.every(period)), own, stage=stage))
+        loop.run(range(4), start=loop.run(range(4)), epochs=2)
+        mine.log({"last": 1}, step=8)
+    rows = [history["item"] for history in inspect(folders("mine")[0], "history")]
+    assert [row["mine"] for row in rows if "mine" in row] == [*range(period, 9, period)]
+    assert rows[-1]["last"] == 1
+    for tag in ("a/output", "b/output"):
+        points = [(row["global_step"], row[tag]) for row in rows if tag in row]
+        assert points == [(n + 1, n % 4) for n in range(8)]
