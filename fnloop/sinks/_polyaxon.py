@@ -17,6 +17,7 @@ import attrs
 from fnloop import _arguments as arguments
 from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
 from fnloop._logging.sink import Context, Entry, Outcome, Writer
+from fnloop.sinks import _polyaxon_compat as compat
 from fnloop.sinks import _trackers as trackers
 from fnloop.sinks._files import png
 from fnloop.sinks._polyaxon_uploads import take_over
@@ -100,7 +101,7 @@ class _RunWriter(Calls):
     def _reopen(self) -> None:
         run = self.client
         run.start()
-        if getattr(run, "_is_offline", False):
+        if compat.is_offline(run):
             return
         self._set_status("running", "Resumed", force=True)  # Or an ended run stays ended.
         # The client uploads whole files, so on a new machine it would replace the curves so far.
@@ -121,7 +122,7 @@ class _RunWriter(Calls):
     def _set_status(self, status: str, reason: str, *, force: bool) -> None:
         """In the client's queue, behind all that it has yet to send, and waited for."""
         run, run_id = self.client, self.context.notes["run_id"]
-        if run_id and not getattr(run, "_is_offline", False):
+        if run_id and not compat.is_offline(run):
             body = {"condition": {"type": status, "status": True, "reason": reason}, "force": force}
             run.client.runs_v1.create_run_status(
                 run.owner, run.project, run_id, body, async_req=True
@@ -132,9 +133,8 @@ class _RunWriter(Calls):
         if parameters := trackers.parameters_in(entries):
             values = {_name(tag): _as_json(value) for tag, value in parameters}
             yield "parameters", partial(self.client.log_inputs, False, False, **values)
-        # The client has no public flush, and would keep the records for ten seconds.
-        if events := getattr(self.client, "_event_logger", None):
-            yield "records", events.flush
+        if flush := compat.event_flusher(self.client):
+            yield "records", flush
 
     def _log(self, entry: Entry, record: Record) -> None:
         run, name, step = self.client, _name(record.tag), entry.step

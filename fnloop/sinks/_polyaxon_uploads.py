@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
+from fnloop.sinks import _polyaxon_compat as compat
+
 if TYPE_CHECKING:
     from traceml.tracking import Run
 
@@ -21,7 +23,7 @@ def take_over(run: Run, warn: Callable[[str], None]) -> Uploader | None:
 
     That thread takes a file for sent after a connection error, and dies of any other error.
     """
-    theirs = getattr(run, "_sidecar", None)
+    theirs = compat.sidecar(run)
     if theirs is None:
         return None
     if isinstance(theirs, Uploader):
@@ -29,7 +31,8 @@ def take_over(run: Run, warn: Callable[[str], None]) -> Uploader | None:
         return theirs
     if theirs.is_alive():
         theirs.close()
-    ours = run._sidecar = Uploader(run, warn)
+    ours = Uploader(run, warn)
+    compat.replace_sidecar(run, ours)
     return ours
 
 
@@ -45,6 +48,9 @@ class Uploader:
         self._sent: dict[Path, tuple[int, int]] = {}
         self._thread = threading.Thread(target=self._serve, name="fnloop uploads", daemon=True)
         self._thread.start()
+
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
 
     def close(self) -> None:
         if self.closed.is_set():

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ import fnloop as fl
 from fnloop import Events, probes, sinks, testing
 from fnloop._logging import writer_thread as pump
 from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
+from fnloop.sinks import _polyaxon_compat as compat
 from fnloop.sinks import _polyaxon_uploads as uploads
 
 QUIET = dict.fromkeys(("track_code", "track_env", "track_logs", "collect_resources"), False)
@@ -86,9 +88,12 @@ def parameters(inputs):
 
 
 def served(run, names=("loss",)):
-    for name, series in run.get_metrics(list(names), force=True).items():
+    # The oldest client's get_metrics() fails its own check of the names.
+    where = run.namespace, run.owner, run.project, run.run_uuid
+    query = {"kind": "metric", "names": ",".join(names), "orient": "dict", "force": True}
+    for series in run.client.runs_v1.get_run_events(*where, **query).data:
         for step, value in zip(series["data"]["step"], series["data"]["metric"], strict=True):
-            yield step, Scalar(name, math.nan if value is None else value)
+            yield step, Scalar(series["name"], math.nan if value is None else value)
 
 
 def test_contract_offline(tmp_path):
@@ -291,6 +296,23 @@ def test_the_callers_run_is_flushed_and_left_running(tmp_path, monkeypatch):
     assert curve(read(tmp_path)) == HALVES
     assert curve(read(tmp_path), "val__top_5") == [(1, 1.0)]
     mine.end()
+
+
+def test_the_private_names_that_the_sink_uses_exist(api, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    offline = Run(project="tests", is_offline=True, artifacts_path=str(tmp_path), **QUIET)
+    offline.log_metric("loss", 1.0, 1)
+    compat.event_flusher(offline)()
+    assert (compat.is_offline(offline), curve(read(tmp_path))) == (True, [(1, 1.0)])
+    offline.end()
+
+    run = Run(project=online(api, "private").project, client=api, **QUIET)
+    assert not compat.is_offline(run)
+    assert compat.sidecar(run).is_alive()
+    compat.sidecar(run).close()
+    compat.replace_sidecar(run, ours := Mock())
+    run.end()
+    ours.close.assert_called_with()
 
 
 def test_the_exception_hook_is_left_alone(tmp_path):

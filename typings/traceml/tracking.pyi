@@ -24,7 +24,6 @@ class _Response:
     def raise_for_status(self) -> None: ...
 
 class Run:
-    _sidecar: object
     client: _Client
     owner: str
     project: str
