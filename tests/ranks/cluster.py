@@ -1,6 +1,7 @@
 """Real processes on gloo over loopback, kept alive from test to test as they are slow to start."""
 
 import faulthandler
+import functools
 import importlib
 import multiprocessing
 import os
@@ -85,10 +86,18 @@ def rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
 
-def allow_fsdp_on_the_cpu():
-    """In torch 2.6 FSDP2 runs only on GPUs, for want of these two methods."""
-    if not hasattr(torch.cpu.Stream, "record_event"):
-        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *arguments: None
+def adapted_to_the_cpu(fully_shard):
+    """In torch 2.6 FSDP2 is meant for GPUs. This supplies what it lacks on the CPU."""
+
+    def averaged(output, input, group, op):  # gloo's reduce-scatter sums, whatever the op.
+        dist.distributed_c10d.reduce_scatter_tensor(output, input, group=group)
+        if op == dist.ReduceOp.AVG:
+            output /= group.size()
+
+    dist.reduce_scatter_tensor = averaged
+    torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *arguments: None
+    # Autograd would take a second all-gather for a change of the weights.
+    return functools.partial(fully_shard, reshard_after_forward=False)
 
 
 def wrapped(model, kind):
@@ -102,7 +111,8 @@ def wrapped(model, kind):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    allow_fsdp_on_the_cpu()
+    if device == "cpu" and torch.__version__ < "2.7":
+        fully_shard = adapted_to_the_cpu(fully_shard)
     mesh = init_device_mesh(device, (dist.get_world_size(),))
     for layer in model.children():
         if isinstance(layer, torch.nn.Linear):
