@@ -87,6 +87,7 @@ class Retention:
         self._keep = keep
         self.entries = [entry for entry in entries(store) if entry.prefix == prefix]
         self._damaged: list[Entry] = []
+        self._undeleted: set[str] = set()
         if isinstance(store, Folder):
             shards.remove(store.path, prefix, but=[entry.name for entry in self.entries])
 
@@ -116,6 +117,7 @@ class Retention:
         """Count a new file in, and return those that it replaces once it is written."""
         new = entry_of(name)
         assert new is not None
+        self._undeleted -= {name}
         ranked = sorted({*self.entries, new})
         self.entries, surplus = ranked[: self._keep], ranked[self._keep :]
         # A damaged file may yet be repaired by hand, so it stays until a later one exists.
@@ -124,6 +126,19 @@ class Retention:
         return [entry.name for entry in surplus if entry != new]
 
     def remove(self, name: str) -> None:
-        self.store.remove(name)
-        if isinstance(self.store, Folder):
-            shards.remove(self.store.path, name)
+        """Delete a file. In a folder, also try again those that could not be deleted before."""
+        if not isinstance(self.store, Folder):
+            self.store.remove(name)
+            return
+        for each in sorted({name, *self._undeleted}):
+            try:
+                self.store.remove(each)
+                shards.remove(self.store.path, each)
+                self._undeleted -= {each}
+            except PermissionError as error:  # Windows cannot delete a file that is open.
+                if each not in self._undeleted:
+                    self._undeleted |= {each}
+                    arguments.warn(
+                        f"{each} cannot be deleted from {self.store} ({error}). The run goes on, "
+                        "and tries again after later saves. Close any program that has it open."
+                    )

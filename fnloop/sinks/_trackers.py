@@ -134,7 +134,9 @@ def listing(context: Context, parameters: Iterable[Parameter]) -> str:
 def hooks_kept() -> Iterator[None]:
     """Undo a client's changes to how signals, exits and uncaught errors are handled."""
     main = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in signal.Signals if main}
+    # On Windows `Signals` includes CTRL_C_EVENT, which is 0 and has no handler to ask for.
+    numbers = [number for number in signal.Signals if number.name.startswith("SIG")]
+    handlers = {number: signal.getsignal(number) for number in numbers if main}
     hooks = sys.excepthook, sys.exit
     try:
         yield

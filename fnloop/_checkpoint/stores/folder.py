@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ import attrs
 from fnloop import _arguments as arguments
 
 PARTIAL: Final = ".partial"
+SECONDS_FOR_A_READER: Final = 10.0
 
 
 @runtime_checkable
@@ -111,7 +113,7 @@ class Folder:
                 write(file)
                 file.flush()
                 os.fsync(file.fileno())
-            partial.replace(self.path / name)
+            _replace(partial, self.path / name)
         finally:
             partial.unlink(missing_ok=True)
         sync_folder(self.path)
@@ -121,6 +123,20 @@ class Folder:
 
     def remove(self, name: str, /) -> None:
         (self.path / name).unlink(missing_ok=True)
+
+
+def _replace(new: Path, target: Path) -> None:
+    """Windows refuses this while either file is open, as in a virus scanner. So wait a little."""
+    limit = time.monotonic() + SECONDS_FOR_A_READER
+    while True:
+        try:
+            new.replace(target)
+            return
+        except PermissionError as error:
+            if time.monotonic() > limit:
+                error.add_note(f"fnloop: close any program that has {target} open.")
+                raise
+        time.sleep(0.1)
 
 
 def sync_folder(path: Path) -> None:
