@@ -80,6 +80,16 @@ def test_messages_leave_out_a_password():
     assert str(remote.store_at("memory://me:secret@host/a/?token=secret")) == "memory://host/a"
 
 
+@pytest.mark.parametrize("scheme", ["az", "abfs", "abfss"])
+def test_azure_gets_a_file_under_its_own_name(scheme, monkeypatch):
+    root, uploads = f"/{uuid.uuid4().hex}", []
+    monkeypatch.setattr("fsspec.core.url_to_fs", lambda url: (MEMORY, root))
+    monkeypatch.setattr(MEMORY, "put_file", lambda local, target: uploads.append(target))
+    store = remote.store_at(f"{scheme}://runs@account.dfs.core.windows.net/a")
+    store.save("a.pt", lambda file: file.write(b"a"), {})
+    assert uploads == [f"{root}/a.pt"]
+
+
 class Shoebox:
     def __init__(self, folder):
         self.folder, self.held, self.calls = folder, {}, []

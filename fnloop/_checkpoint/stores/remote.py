@@ -27,7 +27,7 @@ Place: TypeAlias = str | os.PathLike[str] | Store
 """A folder, an fsspec URL or a `Store`."""
 
 HEARTBEAT_SECONDS = 5.0
-_ATOMIC_UPLOADS: Final = {"s3", "s3a", "gs", "gcs", "az", "abfs"}
+_ATOMIC_UPLOADS: Final = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss"}
 
 
 def store_at(to: Place) -> Store:
