@@ -8,6 +8,7 @@ import numpy as np
 
 from fnloop import _arguments as arguments
 from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text, plain
+from fnloop._deadlines import Deadline
 from fnloop._logging.sink import Context, Sink
 from fnloop._logging.writer_thread import WriterThread
 from fnloop._torch.digests import digest
@@ -45,7 +46,8 @@ class OpenSink:
         written = {tag: step for tag, (step, _, _) in self._latest.items()}
         context = Context(dict(start["notes"]), saved is not None, written, warn)
         with kept_random_state():  # Clients draw names from the global generators.
-            self.writer = sink.open(context)
+            deadline = Deadline(type(sink).__name__, "opening")
+            self.writer = deadline.call(lambda: sink.open(context), in_this_thread=True)
         if not all(callable(getattr(self.writer, name, None)) for name in ("write", "close")):
             raise TypeError(
                 f"{start['kind']}.open() must return a writer, with write(entries) and "

@@ -2,9 +2,11 @@
 
 import copy
 import threading
+import time
 from collections import deque
 from typing import Final
 
+from fnloop import _deadlines as deadlines
 from fnloop._logging.batch import Batch, Row, count
 from fnloop._logging.sink import Context, Outcome, Writer
 
@@ -42,8 +44,10 @@ class WriterThread:
         self._wake = threading.Event()
         self._progress = threading.Condition()
         self._direct = bool(getattr(writer, "direct", False))
+        self._batch_began = 0.0
+        self._thread = threading.Thread(target=self._serve, name=f"fnloop {label}", daemon=True)
         if not self._direct:
-            threading.Thread(target=self._serve, name=f"fnloop {label}", daemon=True).start()
+            self._thread.start()
 
     def put(self, row: Row) -> None:
         weight = row[0]
@@ -92,7 +96,13 @@ class WriterThread:
         if self._error:  # It is between tries, and can still mark the run as ended.
             with self._progress:
                 self._progress.wait_for(lambda: self._closed, SECONDS_TO_FLUSH)
-        if lost := self._records_in - self._records_stored:
+        lost = self._records_in - self._records_stored
+        if not self._closed:
+            # A client that took every record may only be slow, so it gets more time at exit.
+            dead = bool(self._batch) or deadlines.is_signalled()
+            seconds = deadlines.SECONDS_TO_CLEAN_UP if dead else deadlines.timeout()
+            deadlines.give_up(self._label, deadlines.stack_of(self._thread), seconds)
+        if lost:
             why = f" The last error was {self._error}." if self._error else ""
             self._context.warn(
                 f"{self._label} dropped {lost} of {self._records_in} records.{why} "
@@ -101,15 +111,18 @@ class WriterThread:
         elif not self._closed:
             self._context.warn(
                 f"{self._label} is slow to close, and does so in the background. "
-                "If its run stays open, end it in the tracker."
+                "If its run stays open, end it in the tracker. At exit it gets up to "
+                f"{deadlines.timeout():g} seconds more, which {deadlines.VARIABLE} sets."
             )
 
     def _progressed(self) -> bool:
         def done() -> tuple[int, int]:  # One batch, or closing, may upload many files.
             return self._records_stored, getattr(self._writer, "_files_sent", 0)
 
-        before = done()
-        return self._progress.wait_for(lambda: self._closed or done() > before, SECONDS_TO_RECOVER)
+        before, seconds = done(), SECONDS_TO_RECOVER
+        if self._batch and deadlines.is_signalled():  # The time that it has been stuck counts.
+            seconds = max(SECONDS_TO_FLUSH, seconds - (time.monotonic() - self._batch_began))
+        return self._progress.wait_for(lambda: self._closed or done() > before, seconds)
 
     def _serve(self) -> None:
         first, longest = SECONDS_BETWEEN_TRIES
@@ -148,6 +161,7 @@ class WriterThread:
         return True
 
     def _take_batch(self) -> None:
+        self._batch_began = time.monotonic()
         queue, rows, total = self._queue, self._batch.rows, 0
         while queue and total < BATCH:
             rows.append(row := queue.popleft())
@@ -180,7 +194,10 @@ class WriterThread:
 
     def _close(self, outcome: Outcome) -> None:
         try:
-            self._writer.close(outcome)
+            deadline = deadlines.Deadline(self._label, "closing")
+            deadline.call(lambda: self._writer.close(outcome), in_this_thread=True)
+            if self._abandoned:  # It answers again.
+                deadlines.given_up.pop(self._label, None)
         except Exception as error:
             self._context.warn(
                 f"{self._label} could not end its run: {error!r}. "

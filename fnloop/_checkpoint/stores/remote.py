@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, BinaryIO, ClassVar, Final, TypeAlias
 
 from fnloop import _arguments as arguments
 from fnloop._checkpoint.stores.folder import PARTIAL, Folder, Store, in_use
+from fnloop._checkpoint.stores.timeouts import TimedStore
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -32,11 +33,11 @@ _ATOMIC_UPLOADS: Final = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss"}
 
 def store_at(to: Place) -> Store:
     if isinstance(to, Store) and not isinstance(to, type):
-        return to
+        return to if isinstance(to, Folder) else TimedStore(to)
     path = os.fspath(to) if isinstance(to, os.PathLike) else to
     arguments.text(path, "The place for checkpoints", '"runs/a", "s3://bucket/a" or a Store')
     if "://" in str(path) and not str(path).startswith("file://"):
-        return Remote(str(path))
+        return TimedStore(Remote(str(path)))
     return Folder(Path(str(path).removeprefix("file://")).expanduser().absolute())
 
 
@@ -68,7 +69,7 @@ class Remote:
         seeded = random.getstate()
         self._files, root = url_to_fs(url)
         random.setstate(seeded)  # Importing a driver may draw from it, as s3fs does through rich.
-        self._root = root.rstrip("/")
+        self._url, self._root = url, root.rstrip("/")
         self._atomic = url.partition("://")[0] in _ATOMIC_UPLOADS
         self._shown = re.sub(r"(?<=://)[^/@:]*:[^/]*@", "", url).partition("?")[0].rstrip("/")
         self._leases: list[_Lease] = []
@@ -106,6 +107,19 @@ class Remote:
                 f"Another run has taken over {self}: both began at once, or this one was out of "
                 "reach for a while. Let that one go on, or give each a folder of its own."
             )
+
+    def _probe(self) -> None:
+        """Return if the service answers."""
+        self._spare_files.invalidate_cache(self._root)
+        with suppress(FileNotFoundError):
+            self._spare_files.ls(self._root, detail=False)
+
+    @functools.cached_property
+    def _spare_files(self) -> AbstractFileSystem:
+        """A client of its own for probes, as an upload can occupy all connections of the other."""
+        from fsspec.core import url_to_fs
+
+        return url_to_fs(self._url, skip_instance_cache=True)[0]
 
     def names(self) -> list[str]:
         self._files.invalidate_cache(self._root)
