@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
+import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Final, Literal
@@ -14,11 +15,12 @@ import attrs
 from fnloop import _arguments as arguments
 from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
 from fnloop._logging.sink import Context, Entry, Outcome, Writer
+from fnloop.sinks import _clearml_compat as compat
 from fnloop.sinks import _trackers as trackers
 from fnloop.sinks._trackers import Call, Calls, Options
 
 if TYPE_CHECKING:
-    from clearml import Task
+    from clearml import Task, _Event
 
 _EXAMPLE: Final = 'sinks.ClearML("examples", "digits")'
 _CAPTURED_TWICE: Final = ("tensorboard", "tensorflow", "matplotlib", "pytorch")
@@ -122,6 +124,7 @@ class _Reporter(Calls):
             )
         context.notes["run_id"] = self.client.id
         self._logger = self.client.get_logger()
+        self._file_prefix = secrets.randbits(32) + 1
 
     def _start(self, sink: ClearML) -> Task:
         from clearml import Task
@@ -145,28 +148,35 @@ class _Reporter(Calls):
         if earlier and not Task.is_offline():
             # With True in place of 0, ClearML would shift all steps by the last one.
             given |= {"reuse_last_task_id": earlier, "continue_last_task": 0}
-        seed = getattr(Task, "_random_seed", None)
-        Task.set_random_seed(None)  # Or Task.init seeds every generator with 1337.
-        try:
-            with trackers.hooks_kept():
-                return Options(given).call(
-                    Task.init,
-                    project_name=sink.project,
-                    task_name=sink.name,
-                    task_type=sink.task_type,
-                    reuse_last_task_id=False,
-                    auto_connect_arg_parser=False,
-                    auto_connect_streams=False,
-                )
-        finally:
-            Task.set_random_seed(seed)
+        with compat.no_seeding(), trackers.hooks_kept():
+            return Options(given).call(
+                Task.init,
+                project_name=sink.project,
+                task_name=sink.name,
+                task_type=sink.task_type,
+                reuse_last_task_id=False,
+                auto_connect_arg_parser=False,
+                auto_connect_streams=False,
+            )
 
     def calls(self, entries: Sequence[Entry]) -> Iterable[Call]:
-        yield from trackers.each(entries, self._report, Parameter)
+        events: list[_Event] = []
+        yield from trackers.each(entries, partial(self._collect, events), Parameter)
+        yield "records", partial(self._send, events)
         if parameters := trackers.parameters_in(entries):
             values = {f"General/{tag}": value for tag, value in parameters}
             yield "parameters", partial(self.client.update_parameters, values)
-        yield "records", partial(self.client.flush, wait_for_uploads=True)
+
+    def _collect(self, events: list[_Event], entry: Entry, record: Record) -> None:
+        with compat.diverted(self.client, events):
+            self._report(entry, record)
+
+    def _send(self, events: list[_Event]) -> None:
+        if errors := compat.send(self.client, events, self._file_prefix):
+            self.context.warn(
+                f"ClearML could not upload images, and drops them: {errors[0]!r:.200}. "
+                "Check that its file server can be reached."
+            )
 
     def _report(self, entry: Entry, record: Record) -> None:
         logger, step = self._logger, entry.step

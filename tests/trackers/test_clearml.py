@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from clearml import Task
@@ -16,6 +17,7 @@ from trackers.common import HALVES, at_step, curve, pixels, python, train
 import fnloop as fl
 from fnloop import Events, probes, sinks, testing
 from fnloop.probes import Histogram, Image, Parameter, Scalar, Text
+from fnloop.sinks import _clearml_compat as compat
 
 
 @pytest.fixture
@@ -175,3 +177,19 @@ def test_a_stub_in_place_of_a_task_is_refused(offline, monkeypatch):
     monkeypatch.setenv("CLEARML_PROC_MASTER_ID", "1:")
     with pytest.raises(RuntimeError, match="stub that drops everything"):
         train(offline())
+
+
+def test_the_private_names_in_use_still_exist(own_task):
+    own_task.upload_artifact("notes", {"a": 1}, wait_on_upload=True)
+    compat.forget_upload(own_task, "notes")
+    assert own_task._artifacts_manager._task_artifact_list == []
+    seed = Task._random_seed
+    with compat.no_seeding():
+        assert Task._random_seed is None
+    assert Task._random_seed == seed
+    with compat.diverted(own_task, collected := []):
+        own_task.get_logger().report_image("a", "b", 1, image=np.zeros((2, 2, 3), np.uint8))
+    assert len(collected) == 1
+    assert compat.send(own_task, collected, 0xABCDE) == []
+    [event] = events(own_task.get_offline_mode_folder())
+    assert "a_b_abcde" in event["url"]
