@@ -20,6 +20,7 @@ from fnloop._checkpoint import retention
 from fnloop._checkpoint.stores.folder import Folder, in_use
 from fnloop._checkpoint.stores.remote import downloads
 from fnloop.sinks import _clearml as sink
+from fnloop.sinks import _clearml_compat as compat
 from fnloop.sinks import _clearml_tasks as clearml_tasks
 from fnloop.sinks import _trackers as trackers
 
@@ -38,6 +39,8 @@ class _Slot(NamedTuple):
     name: str
     serial: int
     """Tells the later of two saves of one name, should a crash leave both."""
+    by_name: bool
+    """Whether the run that saved it found its files by project and name, and so had seen all."""
 
 
 class AnyTask(Protocol):
@@ -71,6 +74,8 @@ class ClearMLStore:
         self._output_uri = None if output_uri is None else _absolute(output_uri)
         self._reserved: dict[str, list[Task]] = {}
         """The tasks found for each reservation, so that a save need not search again."""
+        self._file_server: str | None = None
+        """An address at the service that the latest upload or download used."""
 
     def __str__(self) -> str:
         source = self._source
@@ -83,7 +88,10 @@ class ClearMLStore:
         """ClearML has no locks, so this keeps apart only the runs on one machine."""
         from clearml.config import get_cache_dir
 
-        identity = hashlib.sha256(str(self).encode()).hexdigest()[:16]
+        named = isinstance(self._source, clearml_tasks.Named)
+        # Clones share a name, and one machine may run several.
+        agents = clearml_tasks.agents_task_id() if named else None
+        identity = hashlib.sha256((agents or str(self)).encode()).hexdigest()[:16]
         locks = Folder(Path(get_cache_dir(), "fnloop", identity))
         with ExitStack() as stack:
             try:
@@ -99,11 +107,13 @@ class ClearMLStore:
                     f"Another task is running, and not {self}. Close it first, or keep the "
                     "checkpoints in it with fl.ClearMLStore()."
                 )
-            tasks = self._find()
+            tasks = self._find(to_write=True)
             if self._output_uri:
                 clearml_tasks.require_writable(self._output_uri)
-            if prefix == retention.LATEST and not isinstance(self._source, clearml_tasks.Named):
-                _warn_of_namesakes(tasks[0])
+            if not named:
+                clearml_tasks.require_editable(tasks[0])
+                if prefix == retention.LATEST:
+                    _warn_of_namesakes(tasks[0])
             self._reserved[prefix] = tasks
             stack.callback(self._reserved.pop, prefix)
             yield
@@ -126,16 +136,16 @@ class ClearMLStore:
             local = Path(folder, f"{key}.pt")
             with local.open("wb") as file:
                 write(file)
-            self._upload(task, key, local, {**metadata, "name": name, "serial": serial})
+            by_name = isinstance(self._source, clearml_tasks.Named)
+            notes = {**metadata, "name": name, "serial": serial, "by_name": by_name}
+            self._upload(task, key, local, notes)
             # ClearML reports success even if its server refused the entry.
             if (key, serial) not in [(slot.key, slot.serial) for slot in _slots([task])]:
                 raise OSError(
                     f"ClearML did not record {name} in {self}. Its log has the cause. Check that "
                     "its server can be reached, and that you may edit the task."
                 )
-            for slot in before:
-                if slot.name == name:
-                    _free(slot)
+            self._free(before, name)
 
     def fetch(self, name: str, /) -> Path:
         """A local copy, which lasts until the process ends."""
@@ -143,6 +153,7 @@ class ClearMLStore:
         if not found:
             raise FileNotFoundError(f"There is no {name} in {self}. Choose one of {self.names()}.")
         artifact = max(found, key=lambda slot: slot.serial).artifact
+        self._file_server = artifact.url
         # ClearML caches by URL, and a slot's URL has held other files.
         cached = artifact.get_local_copy(extract_archive=False, force_download=True)
         if cached is None:
@@ -153,11 +164,32 @@ class ClearMLStore:
         return Path(shutil.copyfile(cached, Path(tempfile.mkdtemp(dir=downloads().name), name)))
 
     def remove(self, name: str, /) -> None:
-        """Delete the artifact and its file, if there is one."""
+        """Delete the artifact and its file, if there is one and it is this store's to delete."""
         with _editing:
-            for slot in _slots(self._tasks()):
-                if slot.name == name:
-                    _free(slot)
+            self._free(_slots(self._tasks()), name)
+
+    def _free(self, slots: list[_Slot], name: str) -> None:
+        for slot in slots:
+            if slot.name == name and self._owns(slot):
+                _delete(slot)
+
+    def _owns(self, slot: _Slot) -> bool:
+        """A task that only shares the name may be another experiment's, or be running elsewhere."""
+        if not isinstance(self._source, clearml_tasks.Named):
+            return True
+        running = self._source.running()
+        if running and running.id == slot.task.id:
+            return True
+        return slot.by_name and slot.task.is_offline()  # Offline, each resumption is a new task.
+
+    def _probe(self) -> None:
+        """Return if the services answer. The client retries for as long as one does not."""
+        from clearml import StorageManager, Task
+
+        if not Task.is_offline():
+            Task.get_project_id("fnloop")
+        if address := self._file_server:
+            StorageManager.exists_file(address)
 
     def _sinks_task(self) -> Task | None:
         """If the store was given a sink by name: its task, which has to be running."""
@@ -175,12 +207,15 @@ class ClearMLStore:
 
     def _upload(self, task: Task, key: str, local: Path, metadata: Mapping[str, object]) -> None:
         with ExitStack() as stack:
+            stack.enter_context(clearml_tasks.reopened(task))
             if self._output_uri and self._output_uri != task.output_uri:
                 stack.callback(setattr, task, "output_uri", task.output_uri)
                 task.output_uri = self._output_uri
+            place = task.output_uri or task.get_logger().get_default_upload_destination()
+            self._file_server = f"{place}/{key}"
             task.upload_artifact(key, local, metadata=metadata, wait_on_upload=True)
 
-    def _find(self) -> list[Task]:
+    def _find(self, *, to_write: bool = False) -> list[Task]:
         from clearml import Task
 
         source, running = self._source, clearml_tasks.running_task()
@@ -191,14 +226,18 @@ class ClearMLStore:
             return [Task.get_task(task_id=source)]
         if not isinstance(source, clearml_tasks.Named):
             return [source]
-        if running and not running.running_locally():
-            return []  # An agent's task is a clone, or is itself the one that is restarted.
+        if agents := clearml_tasks.agents_task_id():
+            # It is a clone, whose template has the same name, or is itself being restarted.
+            return [running or Task.get_task(task_id=agents)]
         if source.offline and not (running or Task.is_offline()):
             Task.set_offline(True)  # As the sink is about to.
             sink._Reporter.switched_offline = True
-        return [
+        found = [
             task for task in clearml_tasks.namesakes(source.project, source.name) if _slots([task])
         ]
+        # A clone is another experiment, so no run here resumes from it. It can still be read.
+        local = [task for task in found if not clearml_tasks.is_an_agents(task)]
+        return local if local or to_write else found
 
     def _tasks(self) -> list[Task]:
         """Those that hold files, or will."""
@@ -229,7 +268,8 @@ def _warn_of_namesakes(task: Task) -> None:
     project = task.get_project_name()
     if not project or not task.running_locally() or _slots([task]):
         return
-    if earlier := _slots(clearml_tasks.namesakes(project, task.name)):
+    namesakes = clearml_tasks.namesakes(project, task.name)
+    if earlier := _slots(each for each in namesakes if not clearml_tasks.is_an_agents(each)):
         arguments.warn(
             f"The ClearML task {task.id} has no checkpoints, so this run begins anew, though "
             f"{earlier[0].task.id} of the same name has some. To carry that on, pass "
@@ -244,7 +284,8 @@ def _slots(tasks: Iterable[Task]) -> list[_Slot]:
         for key, artifact in task.artifacts.items():
             notes = artifact.metadata if _SLOT.fullmatch(key) else {}
             if "name" in notes and "serial" in notes:
-                found.append(_Slot(task, key, artifact, notes["name"], int(notes["serial"])))
+                serial, by_name = int(notes["serial"]), notes.get("by_name") == "True"
+                found.append(_Slot(task, key, artifact, notes["name"], serial, by_name))
     return found
 
 
@@ -256,12 +297,11 @@ def _free_key(task: Task, name: str) -> str:
     return next(key for n in itertools.count() if (key := f"fnloop-{stem}-{n}") not in taken)
 
 
-def _free(slot: _Slot) -> None:
-    # With each upload the client records all its earlier ones again, deleted or not.
-    uploads = slot.task._artifacts_manager._task_artifact_list
-    uploads[:] = [each for each in uploads if each.key != slot.key]
-    # A file that is gone already is no reason to end the run.
-    slot.task.delete_artifacts([slot.key], raise_on_errors=False)
+def _delete(slot: _Slot) -> None:
+    compat.forget_upload(slot.task, slot.key)
+    with clearml_tasks.reopened(slot.task):
+        # A file that is gone already is no reason to end the run.
+        slot.task.delete_artifacts([slot.key], raise_on_errors=False)
     if slot.key in slot.task.artifacts:
         raise OSError(
             f"ClearML did not delete {slot.name} from the task {slot.task.id}. Its log has the "

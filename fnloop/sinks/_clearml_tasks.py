@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Final, NamedTuple
 
@@ -61,6 +63,50 @@ def running_task() -> Task | None:
 
     task = Task.current_task()
     return task if task is not None and isinstance(task.id, str) else None  # Not ClearML's stub.
+
+
+def agents_task_id() -> str | None:
+    """The task that an agent runs in this process. It is known before `Task.init`."""
+    from clearml.config import get_remote_task_id
+
+    return get_remote_task_id() or None
+
+
+def is_an_agents(task: Task) -> bool:
+    """The server takes this tag away from a task that is cloned or enqueued."""
+    return not task.is_offline() and "development" not in (task.get_system_tags() or ())
+
+
+def require_editable(task: Task) -> str:
+    """The status that the task ended with, or "" if it is open."""
+    status = "" if task.is_offline() else task.get_status()
+    if status in ("closed", "publishing", "published"):
+        raise PermissionError(
+            f"The ClearML task {task.id} is {status}, so its files cannot change. Keep the "
+            "checkpoints in a new task, and pass this one's latest file as start=."
+        )
+    if status not in ("completed", "stopped", "failed"):
+        return ""
+    if agents_task_id() not in (None, task.id):
+        raise PermissionError(
+            f"The ClearML task {task.id} is {status}, and is not the one that this agent runs. "
+            f"To keep each clone's checkpoints in its own task, pass the sink: {_EXAMPLE}"
+        )
+    return status
+
+
+@contextmanager
+def reopened(task: Task) -> Iterator[None]:
+    """The server refuses to change the artifacts of a task that has ended."""
+    if not (status := require_editable(task)):
+        yield
+        return
+    end = {"completed": task.mark_completed, "stopped": task.stopped, "failed": task.mark_failed}
+    task.mark_started(force=True)
+    try:
+        yield
+    finally:
+        end[status](force=True)
 
 
 def require_server() -> None:

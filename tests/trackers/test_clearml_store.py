@@ -143,6 +143,14 @@ def test_a_new_task_of_the_same_name_does_not_begin_anew_in_silence(start_task, 
     assert_identical(state, unbroken)
 
 
+def test_another_experiment_of_the_same_name_keeps_its_files(start_task, tracker):
+    job(fl.ClearMLStore(other := start_task()), suspend_at(7))
+    other.close()
+    before = fl.ClearMLStore(other.id).names()
+    assert job(fl.ClearMLStore(tracker), sinks.connect(tracker))[1][0] == 8
+    assert fl.ClearMLStore(other.id).names() == before
+
+
 def test_saving_again_removing_and_fetching(start_task, name):
     task = start_task()
     task.upload_artifact("mine", {"a": 1}, metadata={"name": "x", "serial": 1}, wait_on_upload=True)
