@@ -20,7 +20,7 @@ from queue import SimpleQueue
 from types import FrameType
 from typing import Final, NamedTuple, TypeVar
 
-from fnloop._checkpoint import signals
+from fnloop import _signals as signals
 
 T = TypeVar("T")
 
@@ -40,12 +40,6 @@ def timeout() -> float:
         if float(text) > 0:
             return float(text)
     raise ValueError(f"{VARIABLE} is {text!r}. Set it to a positive number of seconds, or to inf.")
-
-
-def is_signalled() -> bool:
-    """Whether a run has put off a signal that is to end the process."""
-    watch = signals.Watch.current
-    return bool(watch and watch.received)
 
 
 class _Interrupted(BaseException):
@@ -122,7 +116,7 @@ class Deadline:
         # Ticks are counted instead of reading a clock, which runs on while a job is suspended.
         while not self._done.wait(tick):
             self._waited += tick
-            limit = min(self._seconds, SECONDS_AFTER_A_SIGNAL if is_signalled() else math.inf)
+            limit = min(self._seconds, SECONDS_AFTER_A_SIGNAL if signals.pending() else math.inf)
             if self._waited - self._alive_at > limit + self._extra:
                 return True
         return False

@@ -17,23 +17,18 @@ from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Ending
 from fnloop._language.clock import Status
-
-_handling: SignalService | None = None
-"""The service whose handlers are installed. A process has only one handler for each signal."""
+from fnloop._signals import SignalHandlers, pending
 
 
 class SignalService(Service):
-    """Suspends the run on the first signal. The earlier handlers take any second one at once.
+    """Suspends the run on a signal, and raises the matching exit once the run has saved.
 
     It is also a context manager, which keeps the handlers installed until the last write is done.
     """
 
     def __init__(self, cursor: DataCursor, ranks: Coordinator) -> None:
         self._cursor, self._ranks = cursor, ranks
-        self._run: Run | None = None
-        self._earlier: dict[int, Any] = {}
-        self._process = os.getpid()
-        self._received = 0
+        self._handlers = SignalHandlers()
         self._agreed = 0
         """The signal that any rank has received."""
         self.exit: BaseException | None = None
@@ -45,7 +40,7 @@ class SignalService(Service):
 
     def request(self) -> int:
         self._follow_plans()
-        return self._received and 1 << self._received
+        return self._handlers.received and 1 << self._handlers.received
 
     def ending(self, request: int) -> Ending:
         return Ending(Status.SUSPENDED, f"received {signal.Signals(request.bit_length() - 1).name}")
@@ -55,19 +50,20 @@ class SignalService(Service):
 
     def recover(self, error: Exception) -> Literal["retry", "boundary"] | None:
         """A signal to the whole process group kills a loader's workers, perhaps in mid-fetch."""
-        if not (_handling and _handling._received and sources.has_workers(self._cursor.data)):
+        signalled = pending()
+        if not (signalled and sources.has_workers(self._cursor.data)):
             return None
         self._cursor.forget_iterator()
-        if _handling is self and not self._ranks.in_lockstep:
+        if signalled is self._handlers and not self._ranks.in_lockstep:
             return "boundary"
         # An evaluation must finish, and other ranks wait for this batch.
         self._cursor.seek(in_epoch=True)
-        _handling._ignore_dead_workers()
+        signalled.ignore_dead_workers()
         return "retry"
 
     def finish(self, result: Result) -> None:
         if self._specs():  # A signal may have come during the last write.
-            self._agreed = max(self._agreed, *self._ranks.gather(self._received))
+            self._agreed = max(self._agreed, *self._ranks.gather(self._handlers.received))
 
     def close(self, error: BaseException | None) -> None:
         if error is None and self._agreed:
@@ -79,59 +75,20 @@ class SignalService(Service):
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        self._uninstall()
-        self._run = None
-        if error is None and self._received:  # It came while the scopes closed.
-            raise _exit_for(self._received)
+        self._handlers.uninstall()
+        if error is None and self._handlers.received:  # It came while the scopes closed.
+            raise _exit_for(self._handlers.received)
 
     def _specs(self) -> list[CheckpointSpec]:
-        active = self._run.plans.specs if self._run else ()
-        return [spec for spec in active if isinstance(spec, CheckpointSpec)]
+        return [spec for spec in self._run.plans.specs if isinstance(spec, CheckpointSpec)]
 
     def _follow_plans(self) -> None:
-        if self._received:
+        if self._handlers.received:
             return
-        if wanted := {number for spec in self._specs() for number in spec.signals}:
-            self._install(wanted - self._earlier.keys())
+        if wanted := [number for spec in self._specs() for number in spec.signals]:
+            self._handlers.install(wanted, self._run.bus.interrupt)
         else:
-            self._uninstall()
-
-    def _install(self, numbers: Iterable[int]) -> None:
-        """Only the main thread gets signals, and only the outermost run that asks for them."""
-        global _handling
-        if threading.current_thread() is threading.main_thread() and _handling in (None, self):
-            for number in numbers:
-                _handling = self
-                self._earlier[number] = signal.signal(number, self._handle)
-
-    def _uninstall(self) -> None:
-        global _handling
-        while self._earlier:
-            number, handler = self._earlier.popitem()
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        if _handling is self:
-            _handling = None
-
-    def _handle(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._process:
-            # A forked child, such as a loader's worker, waits for its parent to end it.
-            if number == signal.SIGTERM:
-                self._uninstall()
-                signal.raise_signal(number)
-            return
-        self._received = number
-        for each, handler in self._earlier.items():
-            default = signal.default_int_handler if each == signal.SIGINT else signal.SIG_DFL
-            signal.signal(each, handler if callable(handler) else default)
-        self._ignore_dead_workers()
-        if self._run:
-            self._run.bus.interrupt()
-
-    def _ignore_dead_workers(self) -> None:
-        """Replace torch's SIGCHLD handler, which would raise in the middle of the step."""
-        if hasattr(signal, "SIGCHLD") and threading.current_thread() is threading.main_thread():
-            earlier = signal.signal(signal.SIGCHLD, lambda number, frame: None)
-            self._earlier.setdefault(signal.SIGCHLD, earlier)
+            self._handlers.uninstall()
 
 
 def _exit_for(number: int) -> BaseException:

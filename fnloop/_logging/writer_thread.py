@@ -7,6 +7,7 @@ from collections import deque
 from typing import Final
 
 from fnloop import _deadlines as deadlines
+from fnloop import _signals as signals
 from fnloop._logging.batch import Batch, Row, count
 from fnloop._logging.sink import Context, Outcome, Writer
 
@@ -99,7 +100,7 @@ class WriterThread:
         lost = self._records_in - self._records_stored
         if not self._closed:
             # A client that took every record may only be slow, so it gets more time at exit.
-            dead = bool(self._batch) or deadlines.is_signalled()
+            dead = bool(self._batch) or signals.pending() is not None
             seconds = deadlines.SECONDS_TO_CLEAN_UP if dead else deadlines.timeout()
             deadlines.give_up(self._label, deadlines.stack_of(self._thread), seconds)
         if lost:
@@ -120,7 +121,7 @@ class WriterThread:
             return self._records_stored, getattr(self._writer, "_files_sent", 0)
 
         before, seconds = done(), SECONDS_TO_RECOVER
-        if self._batch and deadlines.is_signalled():  # The time that it has been stuck counts.
+        if self._batch and signals.pending():  # The time that it has been stuck counts.
             seconds = max(SECONDS_TO_FLUSH, seconds - (time.monotonic() - self._batch_began))
         return self._progress.wait_for(lambda: self._closed or done() > before, seconds)
 

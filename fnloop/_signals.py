@@ -1,0 +1,69 @@
+"""Handlers that note a signal instead of ending the process. A process has one set of them."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+_installed: SignalHandlers | None = None
+
+
+def pending() -> SignalHandlers | None:
+    """The installed handlers, if they have received a signal that is yet to end the process."""
+    return _installed if _installed and _installed.received else None
+
+
+class SignalHandlers:
+    """Notes the first signal, and puts the earlier handlers back so that a second acts at once."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._notify: Callable[[], None] | None = None
+        self._earlier: dict[int, Any] = {}
+        self._process = os.getpid()
+
+    def install(self, numbers: Iterable[int], notify: Callable[[], None]) -> None:
+        """This does nothing outside the main thread, or if an outer run has installed its own."""
+        global _installed
+        if _on_main_thread() and _installed in (None, self):
+            _installed, self._notify = self, notify
+            for number in set(numbers) - self._earlier.keys():
+                self._earlier[number] = signal.signal(number, self._handle)
+
+    def uninstall(self) -> None:
+        global _installed
+        while self._earlier:
+            number, handler = self._earlier.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._notify = None
+        if _installed is self:
+            _installed = None
+
+    def ignore_dead_workers(self) -> None:
+        """Replace torch's SIGCHLD handler, which would raise in the middle of the step."""
+        if hasattr(signal, "SIGCHLD") and _on_main_thread():
+            earlier = signal.signal(signal.SIGCHLD, lambda number, frame: None)
+            self._earlier.setdefault(signal.SIGCHLD, earlier)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._process:
+            # A forked child, such as a loader's worker, waits for its parent to end it.
+            if number == signal.SIGTERM:
+                self.uninstall()
+                signal.raise_signal(number)
+            return
+        self.received = number
+        for each, handler in self._earlier.items():
+            default = signal.default_int_handler if each == signal.SIGINT else signal.SIG_DFL
+            signal.signal(each, handler if callable(handler) else default)
+        self.ignore_dead_workers()
+        if self._notify:
+            self._notify()
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
