@@ -26,7 +26,7 @@ test-long: .venv/has-dev
 	$(BIN)/pytest tests/laws --hypothesis-profile=long --timeout=0
 
 soak: .venv/has-dev
-	PYTHONPATH=tests $(BIN)/python -m checkpoints.soak
+	PYTHONPATH=tests $(BIN)/python -m checkpoint.soak
 
 bench: .venv/has-bench
 	PYTHONPATH=tests $(BIN)/python -m benchmarks $(ONLY)

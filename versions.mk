@@ -5,8 +5,8 @@ torch-for-2.6 := 2.6.0=cpu_generic*
 torch-for-2.14 := 2.14.1=cpu_*
 # Each torch has its own annotations, and the type checks are against those of 2.13.
 OTHER_TORCH := --ignore=tests/test_typing.py -k "not mypy"
-QUICK := tests/release tests/test_compat.py tests/test_demo.py tests/ranks/test_resuming.py \
-	tests/checkpoints/test_format.py tests/shipped/test_steps.py
+QUICK := tests/release tests/torch_helpers/test_compat.py tests/test_demo.py tests/distributed/test_resuming.py \
+	tests/checkpoint/test_format.py tests/training/test_steps.py
 
 .PHONY: test-versions test-oldest-torch
 .PRECIOUS: .venv-torch-%/has-torch .venv-torch-%/has-dev

@@ -4,7 +4,7 @@ from ._checkpoint.plans import before_save, checkpoint, keep_best
 from ._checkpoint.reading import best_checkpoint, latest_checkpoint, load_checkpoint
 from ._checkpoint.since import since
 from ._checkpoint.specs import Save
-from ._checkpoint.stores.folder import Store
+from ._checkpoint.stores.protocol import Store
 from ._data.loader import loader
 from ._data.wrappers import epochwise, grouped
 from ._interpreter.handles import Handle

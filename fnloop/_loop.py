@@ -229,5 +229,5 @@ def _is_over(start: Result, limits: Limits, saved_limits: Limits | None) -> bool
     else:
         return False
     if ranks.world()[0] == 0:
-        arguments.warn(f"No step was taken: the run to carry on {why}.")
+        arguments.warn(f"No step was taken: the run to resume {why}.")
     return True

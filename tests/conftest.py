@@ -2,8 +2,8 @@ import os
 
 import pytest
 import torch
+from distributed.cluster import Cluster
 from hypothesis import HealthCheck, settings
-from ranks.cluster import Cluster
 
 untimed = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("quick", untimed, max_examples=100, derandomize=True)

@@ -74,7 +74,7 @@ def train(out: Path, iterations: int, sample_every: int) -> fl.Result:
         fl.ema(generator, average, decay=0.99),
         fl.log(Events.ITERATION_COMPLETED(every(10)), board, probes.metrics()),
         fl.log(now_and_then, board, probes.image("samples", samples)),
-        # The random state and the place in the data are saved too, without being named.
+        # The random state and the position in the data are saved too, without being named.
         fl.checkpoint(
             out,
             {

@@ -1,6 +1,6 @@
 """Balance Gymnasium's CartPole with REINFORCE, until the recent episodes earn a given reward.
 
-There is no data set. A batch is the seed of an episode, and the step plays it and learns from it.
+There is no dataset. A batch is the seed of an episode, and the step plays it and learns from it.
 """
 
 import argparse

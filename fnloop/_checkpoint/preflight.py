@@ -18,7 +18,8 @@ from fnloop import _arguments as arguments
 from fnloop._checkpoint import objects
 from fnloop._checkpoint.format import codec
 from fnloop._checkpoint.specs import CheckpointSpec
-from fnloop._checkpoint.stores.folder import Folder, Store
+from fnloop._checkpoint.stores.folder import Folder
+from fnloop._checkpoint.stores.protocol import Store
 from fnloop._data import sources
 from fnloop._distributed import ddp
 from fnloop._interpreter.config import RunConfig

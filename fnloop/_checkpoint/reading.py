@@ -14,16 +14,16 @@ from fnloop._torch.stateful import Stateful, is_stateful
 
 
 def latest_checkpoint(to: Place) -> Path:
-    """The newest sound file of a `checkpoint` plan. From a remote store, it is a local copy."""
+    """The newest intact file of a `checkpoint` plan. From a remote store, it is a local copy."""
     store = store_at(to)
     found = [entry for entry in retention.entries(store) if entry.prefix == retention.LATEST]
     if not found:
         raise FileNotFoundError(f"{store} holds no checkpoint. Name the folder of fl.checkpoint.")
-    return retention.first_sound(store, found)[1].path
+    return retention.first_intact(store, found)[1].path
 
 
 def best_checkpoint(to: Place, metric: str | None = None) -> Path:
-    """The best sound file of a `keep_best` plan. Name the metric if several share the store."""
+    """The best intact file of a `keep_best` plan. Name the metric if several share the store."""
     store = store_at(to)
     found = [entry for entry in retention.entries(store) if entry.prefix != retention.LATEST]
     if metric is not None:
@@ -38,7 +38,7 @@ def best_checkpoint(to: Place, metric: str | None = None) -> Path:
             f"{store} holds the best files of several metrics: {', '.join(kinds)}. "
             'Name one, as in fl.best_checkpoint(to, "val/loss").'
         )
-    return retention.first_sound(store, found)[1].path
+    return retention.first_intact(store, found)[1].path
 
 
 def load_checkpoint(

@@ -36,7 +36,7 @@ def resume(
 ) -> Result:
     if not file.ours:
         raise ValueError(
-            f"{file.path} holds no run to carry on, only objects. Load those with "
+            f"{file.path} holds no run to resume, only objects. Load those with "
             "fl.load_checkpoint(path, state), and run without start=."
         )
     rank, world_size = ranks.world()

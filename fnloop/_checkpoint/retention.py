@@ -8,7 +8,8 @@ from urllib.parse import quote
 from fnloop import _arguments as arguments
 from fnloop._arguments import Mode
 from fnloop._checkpoint.format import files, shards
-from fnloop._checkpoint.stores.folder import Folder, Store
+from fnloop._checkpoint.stores.folder import Folder
+from fnloop._checkpoint.stores.protocol import Store
 
 LATEST: Final = "iteration-"
 _NAME: Final = re.compile(
@@ -37,7 +38,7 @@ def name_for(prefix: str, iteration: int, score: float) -> str:
 
 
 def entry_of(name: str) -> Entry | None:
-    """`None` for a file that is not one of ours."""
+    """Parse a file's name. It gives `None` for a file that is not one of fnloop's."""
     found = _NAME.fullmatch(name)
     if found is None:
         return None
@@ -52,7 +53,7 @@ def entries(store: Store) -> list[Entry]:
     return sorted(filter(None, map(entry_of, store.names())))
 
 
-def first_sound(
+def first_intact(
     store: Store, candidates: list[Entry], damaged: list[Entry] | None = None
 ) -> tuple[Entry, files.File]:
     """The first of the candidates that loads. If none does, that is an error."""
@@ -91,13 +92,13 @@ class Retention:
         if isinstance(store, Folder):
             shards.remove(store.path, prefix, but=[entry.name for entry in self.entries])
 
-    def newest_sound(self) -> tuple[str, files.File]:
-        entry, file = first_sound(self.store, self.entries, self._damaged)
+    def newest_intact(self) -> tuple[str, files.File]:
+        entry, file = first_intact(self.store, self.entries, self._damaged)
         self.entries = self.entries[self.entries.index(entry) :]
         return entry.name, file
 
     def owner(self) -> str | None:
-        """The identity of the run that wrote the first sound file. Those before it lose rank."""
+        """The identity of the run that wrote the first intact file. Damaged ones are set aside."""
         while self.entries:
             try:
                 file = files.read(self.store.fetch(self.entries[0].name))

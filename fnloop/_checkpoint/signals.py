@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import signal
-import threading
-from collections.abc import Iterable
-from types import FrameType
-from typing import Any, Literal
+from typing import Literal
 
 from fnloop._checkpoint.specs import CheckpointSpec
 from fnloop._data import sources

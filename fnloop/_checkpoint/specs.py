@@ -7,7 +7,7 @@ import attrs
 
 from fnloop import _arguments as arguments
 from fnloop._arguments import Mode
-from fnloop._checkpoint.stores.folder import Store
+from fnloop._checkpoint.stores.protocol import Store
 from fnloop._language.clock import Clock
 from fnloop._language.commands import Request
 from fnloop._language.plan import Plan, ServiceSpec

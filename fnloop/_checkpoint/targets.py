@@ -79,7 +79,7 @@ class CheckpointTarget:
         """The newest intact file, if that is ahead of the given start."""
         name, file = None, None
         if self.retention and self.entries and (begun is None or self.entries[0].iteration > begun):
-            name, file = self.retention.newest_sound()
+            name, file = self.retention.newest_intact()
         name = collectives.gather(name)[0]
         if name and file is None:
             # Rank 0 has verified the shards. The file itself may be this rank's own download.
@@ -101,7 +101,7 @@ class CheckpointTarget:
                 "files, or resume that run with fl.checkpoint(..., resume=True)."
             )
         raise FileExistsError(
-            f"{found}. To carry that on, add the checkpoint before the run, with resume=True and "
+            f"{found}. To resume it, add the checkpoint before the run, with resume=True and "
             "without start=. To begin anew, name another folder."
         )
 
@@ -142,7 +142,7 @@ def find_start(
 
     if not targets and file.contents and file.ours:
         arguments.warn(
-            f"The run carries on from {file.path}, but no plan says which objects take "
+            f"The run resumes from {file.path}, but no plan says which objects take "
             f"{[*file.contents]}, so none is loaded. Add fl.checkpoint(to, state, resume=True)."
         )
     held = {key: each for target in owners for key, each in target.spec.objects.items()}

@@ -60,7 +60,7 @@ def loader(
     length = sources.length_of(dataset)
     if isinstance(dataset, IterableDataset | str) or length is None or not _is_indexed(dataset):
         raise TypeError(
-            f"fl.loader needs a data set with a length and an index, got "
+            f"fl.loader needs a dataset with a length and an index, got "
             f"{arguments.shown(dataset)}. For a stream use torch's DataLoader, which resumes by "
             f"replay. For example: {example}"
         )
@@ -158,7 +158,7 @@ class _Batches:
 
 
 class _Seeded(Dataset[Any], sources.Relay):
-    """The user's data set, loading a whole batch at a time."""
+    """The user's dataset, loading a whole batch at a time."""
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], object]) -> None:
         self.dataset = dataset
@@ -179,7 +179,7 @@ class _Seeded(Dataset[Any], sources.Relay):
     def __getitems__(self, order: _Order) -> object:
         if type(self.dataset) is TensorDataset and self._stacks:
             return [tensor[order.indices] for tensor in self.dataset.tensors]
-        if order.epoch != self._epoch:  # A persistent worker has its own copy of the data set.
+        if order.epoch != self._epoch:  # A persistent worker has its own copy of the dataset.
             self._epoch = order.epoch
             for piece in sources.pieces(self.dataset):
                 sources.tell_epoch(piece, order.epoch)

@@ -24,7 +24,7 @@ def why_inexact(data: object) -> str | None:
     if isinstance(holder, sources.Seekable):
         if sources.has_workers(data) and sources.generators_of(getattr(holder, "dataset", None)):
             return (
-                "the data set has a random generator of its own, of which each worker has a copy. "
+                "the dataset has a random generator of its own, of which each worker has a copy. "
                 "Draw from the global generators, which fl.loader seeds for each sample."
             )
         return None
@@ -105,7 +105,7 @@ def _skipping(
                 seed_globals(_UNLIKELY_SEED)
     if found < seen and strict:
         raise ValueError(
-            f"The run to carry on had taken {seen} batches from its data, but this data has only "
+            f"The run to resume had taken {seen} batches from its data, but this data has only "
             f"{found}. Pass the same data, or begin anew: without start=, or in a new folder."
         )
     return batches, first, after_the_first

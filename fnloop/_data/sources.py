@@ -75,7 +75,7 @@ def require_iterable(data: object, example: str) -> None:
 
 def no_batches() -> ValueError:
     return ValueError(
-        "The data has no batches. Check that the data set is not empty, that a generator has not "
+        "The data has no batches. Check that the dataset is not empty, that a generator has not "
         "been used up, and that drop_last=True does not drop the only batch. "
         "For example: DataLoader(dataset, batch_size=32, drop_last=False)"
     )
@@ -94,7 +94,7 @@ def is_one_shot(data: object) -> bool:
 
 
 def pieces(data: object) -> Iterator[object]:
-    """The data, then the loaders, samplers and data sets inside it, each once."""
+    """The data, then the loaders, samplers and datasets inside it, each once."""
     if type(data) in FIXED:
         yield data
         return

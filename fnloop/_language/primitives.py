@@ -218,7 +218,7 @@ def scope(
     Args:
         factory: Called anew for each run.
         name: The value's `state_dict`, if it has one, is saved under this name and restored when
-            the run is carried on. Unique in a run.
+            the run is resumed. Unique in a run.
         key: Scopes with equal keys share one value, also with inner runs. It opens when first
             needed, and closes with the outermost run.
         label: Shown in tables and errors, in place of the factory's name.

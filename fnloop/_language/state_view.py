@@ -1,6 +1,6 @@
 """An immutable mapping that takes a new version in constant time.
 
-A view is a dict that nobody changes, or the first changes in a `Journal`. Every fold makes a
+A state view is a dict that nobody changes, or the first changes in a `Journal`. Every fold makes a
 version for the handlers after it, so copying a dict each time would be quadratic in their number.
 
 Its keys are folds (to a `Folded`), scopes (to their value) and names (to a final value).

@@ -19,7 +19,7 @@ def count(row: Row) -> int:
 
 
 def _entry(row: Row) -> Entry:
-    new = tuple.__new__  # Twice as fast as the named tuples' own constructors.
+    new = tuple.__new__  # This is twice as fast as the named tuples' own constructors.
     records = [
         row[at + 1] if row[at] is None else new(Scalar, row[at : at + 2])
         for at in range(3, len(row), 2)

@@ -20,7 +20,7 @@ from fnloop._language.events import Events
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Resource, Stage, plan
 from fnloop._language.primitives import on, scope
-from fnloop._logging.open_sink import OpenSink, Saved, blank, settled
+from fnloop._logging.open_sink import OpenSink, Saved, blank, frozen_copy
 from fnloop._logging.records import Notice, Record, Scalar
 from fnloop._logging.sink import Outcome, Sink
 
@@ -28,25 +28,25 @@ C = TypeVar("C")
 C_co = TypeVar("C_co", covariant=True, default=object)
 
 
-class _Hub(AbstractContextManager["_Hub"]):
+class _OpenSinks(AbstractContextManager["_OpenSinks"]):
     """All sinks of an outermost run. It is restored before any of them opens."""
 
     def __init__(self) -> None:
-        self._outlets: dict[Sink, OpenSink] = {}
+        self._sinks: dict[Sink, OpenSink] = {}
         self._saved: list[Saved] = []
         self._taken: set[int] = set()
         self._said: set[str] = set()
         self._status: Status | None = None
-        self.news: deque[str] = deque()
+        self.warnings: deque[str] = deque()
         """Warnings that wait for the training thread, where filters can make them errors."""
 
-    def outlet(self, sink: Sink) -> OpenSink:
-        if sink not in self._outlets:
-            self._outlets[sink] = OpenSink(sink, self._find(blank(sink)), self.note)
-        return self._outlets[sink]
+    def open_sink(self, sink: Sink) -> OpenSink:
+        if sink not in self._sinks:
+            self._sinks[sink] = OpenSink(sink, self._find(blank(sink)), self.note)
+        return self._sinks[sink]
 
     def _find(self, own: Saved) -> Saved | None:
-        """The saved sink of this class whose place ends most alike, so that folders can move."""
+        """Find the saved sink of this class whose place ends most alike, as folders may move."""
         ranked = []
         for index, saved in enumerate(self._saved):
             pairs = zip(reversed(saved["place"]), reversed(own["place"]), strict=False)
@@ -63,17 +63,17 @@ class _Hub(AbstractContextManager["_Hub"]):
     def note(self, message: str) -> None:
         if message not in self._said:
             self._said.add(message)
-            self.news.append(message)
+            self.warnings.append(message)
 
-    def tell(self) -> None:
-        while self.news:
-            arguments.warn(self.news.popleft())
+    def emit_warnings(self) -> None:
+        while self.warnings:
+            arguments.warn(self.warnings.popleft())
 
     def state_dict(self) -> dict[str, list[Saved]]:
-        for outlet in self._outlets.values():
-            outlet.pump.flush()
+        for each in self._sinks.values():
+            each.thread.flush()
         unopened = [saved for index, saved in enumerate(self._saved) if index not in self._taken]
-        return {"sinks": [outlet.saved() for outlet in self._outlets.values()] + unopened}
+        return {"sinks": [each.saved() for each in self._sinks.values()] + unopened}
 
     def load_state_dict(self, state: dict[str, list[Saved]]) -> None:
         self._saved = state["sinks"]
@@ -85,11 +85,11 @@ class _Hub(AbstractContextManager["_Hub"]):
         trace: TracebackType | None,
     ) -> None:
         outcome = self._outcome(error)
-        for outlet in self._outlets.values():
-            outlet.pump.finish(outcome)
-        for outlet in self._outlets.values():
-            outlet.pump.join()
-        self.tell()
+        for each in self._sinks.values():
+            each.thread.finish(outcome)
+        for each in self._sinks.values():
+            each.thread.join()
+        self.emit_warnings()
 
     def note_status(self, status: Status) -> None:
         self._status = status
@@ -106,16 +106,21 @@ class _Hub(AbstractContextManager["_Hub"]):
 
 
 @functools.cache
-def _hub() -> Resource[_Hub, object]:
-    return scope(lambda moment: _Hub(), name="fnloop.sinks", key=_Hub, on_end=_Hub.note_status)
+def _open_sinks() -> Resource[_OpenSinks, object]:
+    return scope(
+        lambda moment: _OpenSinks(),
+        name="fnloop.sinks",
+        key=_OpenSinks,
+        on_end=_OpenSinks.note_status,
+    )
 
 
 @attrs.frozen
-class Line:
-    """One plan's way to its sinks, in one run. Only rank 0 has outlets."""
+class SinkGroup:
+    """The sinks of one log plan in one run. They are open only on rank 0, and empty elsewhere."""
 
-    hub: _Hub
-    outlets: Sequence[OpenSink]
+    all_sinks: _OpenSinks
+    members: Sequence[OpenSink]
     nested: bool
 
     def write(
@@ -126,46 +131,46 @@ class Line:
             if type(item) is Scalar and type(item[1]) is float:
                 records.append(Scalar(stem + item[0], item[1]) if stem else item)
             elif isinstance(item, Notice):
-                self.hub.note(item.message)
+                self.all_sinks.note(item.message)
             else:
-                record = settled(item)
+                record = frozen_copy(item)
                 records.append(record._replace(tag=stem + record.tag) if stem else record)
-        for outlet in self.outlets:
-            outlet.write(step, records, at)
-        if self.hub.news:
-            self.hub.tell()
+        for each in self.members:
+            each.write(step, records, at)
+        if self.all_sinks.warnings:
+            self.all_sinks.emit_warnings()
 
     def warn(self, messages: Iterable[str]) -> None:
-        if self.outlets:
+        if self.members:
             for message in messages:
-                self.hub.note(message)
-            self.hub.tell()
+                self.all_sinks.note(message)
+            self.all_sinks.emit_warnings()
 
 
 def holding(
     sinks: Sequence[Sink], at_the_end: Callable[[Moment], None] | None = None
-) -> tuple[Resource[Line, object], Plan[object, object]]:
-    """The scope of a line to these sinks, and the plan that it works in."""
+) -> tuple[Resource[SinkGroup, object], Plan[object, object]]:
+    """The scope that holds these sinks as a group, and the whole plan that it needs."""
 
-    def opened(moment: Moment) -> AbstractContextManager[Line]:
-        hub = moment.resource(_hub())
-        outlets = [hub.outlet(sink) for sink in sinks if moment.rank == 0]
-        hub.tell()
-        return nullcontext(Line(hub, outlets, nested=moment.parent is not None))
+    def opened(moment: Moment) -> AbstractContextManager[SinkGroup]:
+        all_sinks = moment.resource(_open_sinks())
+        members = [all_sinks.open_sink(sink) for sink in sinks if moment.rank == 0]
+        all_sinks.emit_warnings()
+        return nullcontext(SinkGroup(all_sinks, members, nested=moment.parent is not None))
 
     names = ", ".join(type(sink).__name__ for sink in sinks)
     held = scope(opened, label=names)
     if at_the_end is None:
-        return held, plan(_hub(), held)
+        return held, plan(_open_sinks(), held)
     ending = on(Events.COMPLETED, at_the_end, label=f"end {names}", stage=Stage.REPORT)
-    return held, plan(_hub(), held, ending)
+    return held, plan(_open_sinks(), held, ending)
 
 
 @attrs.frozen(eq=False, repr=False)
 class Connection(Plan[object, object], Generic[C_co]):
     """A plan that holds a sink open, and gives its native client. Build one with `connect`."""
 
-    _held: Resource[Line, object]
+    _held: Resource[SinkGroup, object]
     _plan: Plan[object, object]
 
     @property
@@ -174,22 +179,22 @@ class Connection(Plan[object, object], Generic[C_co]):
 
     def client(self, at: Moment | Result, /) -> C_co:
         """The tracker's own object, such as a ClearML `Task`."""
-        return cast("C_co", self._outlet(at).writer.client)
+        return cast("C_co", self._first_sink(at).writer.client)
 
     def run_id(self, at: Moment | Result, /) -> str | None:
         """The tracker's name for the run, if it has one."""
-        return self._outlet(at).pump.notes.get("run_id")
+        return self._first_sink(at).thread.notes.get("run_id")
 
     def flush(self, at: Moment, /) -> None:
         """Wait a few seconds at most for what was logged to be stored."""
-        for outlet in at.resource(self._held).outlets:
-            outlet.pump.flush()
+        for each in at.resource(self._held).members:
+            each.thread.flush()
 
-    def _outlet(self, at: Moment | Result) -> OpenSink:
-        outlets = at.resource(self._held).outlets
-        if not outlets:
+    def _first_sink(self, at: Moment | Result) -> OpenSink:
+        members = at.resource(self._held).members
+        if not members:
             raise LookupError("Sinks open on rank 0 only. Ask only if moment.rank == 0.")
-        return outlets[0]
+        return members[0]
 
     def __repr__(self) -> str:
         return f"connect({self._held.label})"

@@ -72,26 +72,28 @@ def log(
     held, upkeep = holding(sinks, report_unmatched)
 
     def measure(moment: Moment) -> None:
-        line = moment.resource(held)
+        group = moment.resource(held)
         # Where the axis stands still, a running value would take the final one's step.
-        still = axis == "epochs" or (line.nested and isinstance(axis, str))
+        still = axis == "epochs" or (group.nested and isinstance(axis, str))
         records: list[Record | Notice] = []
         # Other ranks write nothing, but a probe may need them all for a collective.
-        for probe in others if still or not line.outlets else probes:
+        for probe in others if still or not group.members else probes:
             found = probe(moment)
             try:
                 records += found
             except TypeError:
                 arguments.instance(found, Iterable, "What a probe returns", "records", _RECORDS)
                 raise
-        if line.outlets:
-            step = moment.iteration if axis == "iterations" and not line.nested else step_of(moment)
-            line.write(step, records, stem, moment.seconds)
+        if group.members:
+            step = (
+                moment.iteration if axis == "iterations" and not group.nested else step_of(moment)
+            )
+            group.write(step, records, stem, moment.seconds)
 
     def write_final(moment: Published) -> None:
-        line = moment.resource(held)
-        if line.outlets and any(probe.selects(moment.name) for probe in metrics):
-            line.write(step_of(moment), [Scalar(moment.name, moment.value)], stem, None)
+        group = moment.resource(held)
+        if group.members and any(probe.selects(moment.name) for probe in metrics):
+            group.write(step_of(moment), [Scalar(moment.name, moment.value)], stem, None)
 
     label = f"log to {', '.join(type(sink).__name__ for sink in sinks)}"
     reads = [name for probe in metrics for name in probe.names]

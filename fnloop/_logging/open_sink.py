@@ -7,8 +7,8 @@ from typing import Final, TypedDict
 import numpy as np
 
 from fnloop import _arguments as arguments
-from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text, plain
 from fnloop._deadlines import Deadline
+from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text, plain
 from fnloop._logging.sink import Context, Sink
 from fnloop._logging.writer_thread import WriterThread
 from fnloop._torch.digests import digest
@@ -53,10 +53,10 @@ class OpenSink:
                 f"{start['kind']}.open() must return a writer, with write(entries) and "
                 f"close(outcome), got {arguments.shown(self.writer)}."
             )
-        self.pump = WriterThread(type(sink).__name__, self.writer, context)
+        self.thread = WriterThread(type(sink).__name__, self.writer, context)
 
     def write(self, step: int, records: Sequence[Record], at: float | None) -> None:
-        """`at` is the time of the event that measured them, or `None` for a final value."""
+        """Queue records. `at` is the time of their event, or `None` for a final value."""
         if step != self._step:
             self._step, self._began_at = step, at
         latest = self._latest
@@ -73,10 +73,10 @@ class OpenSink:
                 fresh += admitted if isinstance(admitted, Scalar) else (None, admitted)
                 weight += _weight(admitted)
         if fresh:
-            self.pump.put((weight, step, time.time(), *fresh))
+            self.thread.put((weight, step, time.time(), *fresh))
 
     def _admit(self, step: int, record: Record, expected: bool) -> Record | None:
-        """A later event may well repeat a tag. Within one event, or if final, it is `expected`."""
+        """Drop a repeated point. With `expected`, warn if its value differs from the first."""
         arguments.text(record.tag, "A record's tag", 'probes.Scalar("loss", 0.5)')
         if isinstance(record, Parameter):
             before = self._parameters.get(record.tag)
@@ -86,7 +86,7 @@ class OpenSink:
         seen = self._latest.get(record.tag)
         if seen and seen[1] != kind:  # Most trackers would merge the two.
             return self._admit(step, record._replace(tag=f"{record.tag}/{kind.lower()}"), expected)
-        value = _gist(record)
+        value = _summary(record)
         if not seen or seen[0] != step:
             self._latest[record.tag] = (step, kind, value)
             return record
@@ -100,13 +100,13 @@ class OpenSink:
 
     def saved(self) -> Saved:
         state = self._blank.copy()
-        state["notes"] = dict(self.pump.notes)
+        state["notes"] = dict(self.thread.notes)
         state["latest"] = dict(self._latest)
         state["parameters"] = dict(self._parameters)
         return state
 
 
-def settled(record: object) -> Record:
+def frozen_copy(record: object) -> Record:
     """The record with its value as it is now, in plain types that nothing else can change."""
     match record:
         case Scalar(tag, value):
@@ -137,7 +137,7 @@ def settled(record: object) -> Record:
     )
 
 
-def _gist(record: Scalar | Histogram | Image | Text) -> float:
+def _summary(record: Scalar | Histogram | Image | Text) -> float:
     if isinstance(record, Histogram):
         return record.mean + record.std
     return record.value if isinstance(record, Scalar) else float(digest(record))

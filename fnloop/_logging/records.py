@@ -1,4 +1,4 @@
-"""The language between probes, which measure, and sinks, which store."""
+"""The records that probes measure and sinks store."""
 
 import enum
 import functools

@@ -1,6 +1,6 @@
 """All uses of torch's private names, and of features that differ between its versions.
 
-`tests/test_compat.py` fails when one of these names goes away.
+`tests/torch_helpers/test_compat.py` fails when one of these names goes away.
 """
 
 from __future__ import annotations

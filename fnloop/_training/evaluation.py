@@ -184,6 +184,6 @@ def _refuse_disturbing(name: str, data: object, training_data: object) -> None:
         if id(piece) in in_training and _has_one_place(piece):
             raise ValueError(
                 f"The evaluation {name!r} reads the training loader in mid-epoch, which would "
-                "lose its place in the pass. Give it a loader of its own: "
+                "lose its position in the pass. Give it a loader of its own: "
                 "DataLoader(train_loader.dataset, batch_size=...)."
             )

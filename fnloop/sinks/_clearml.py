@@ -95,7 +95,7 @@ class _Disabled:
 
 class _Reporter(Calls):
     switched_offline = False
-    """That is never undone here, as ClearML would at once contact its server."""
+    """Whether a sink has switched ClearML offline. Undoing that would contact the server."""
 
     def __init__(self, sink: ClearML, context: Context) -> None:
         from clearml import Task

@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, BinaryIO, Final, NamedTuple, Protocol, cast
 
 from fnloop import _arguments as arguments
 from fnloop._checkpoint import retention
-from fnloop._checkpoint.stores.folder import Folder, in_use
+from fnloop._checkpoint.stores.folder import Folder
+from fnloop._checkpoint.stores.protocol import in_use
 from fnloop._checkpoint.stores.remote import downloads
 from fnloop.sinks import _clearml as sink
 from fnloop.sinks import _clearml_compat as compat
@@ -119,7 +120,7 @@ class ClearMLStore:
             yield
 
     def names(self) -> list[str]:
-        """Those of the complete files."""
+        """The names of the complete files."""
         return sorted({slot.name for slot in _slots(self._tasks())})
 
     def save(
@@ -230,7 +231,7 @@ class ClearMLStore:
             # It is a clone, whose template has the same name, or is itself being restarted.
             return [running or Task.get_task(task_id=agents)]
         if source.offline and not (running or Task.is_offline()):
-            Task.set_offline(True)  # As the sink is about to.
+            Task.set_offline(True)  # The sink is about to do the same.
             sink._Reporter.switched_offline = True
         found = [
             task for task in clearml_tasks.namesakes(source.project, source.name) if _slots([task])
@@ -240,7 +241,7 @@ class ClearMLStore:
         return local if local or to_write else found
 
     def _tasks(self) -> list[Task]:
-        """Those that hold files, or will."""
+        """The tasks that hold this store's files, or will."""
         reserved = [*self._reserved.values()]
         found = reserved[0] if reserved else self._find()
         source = self._source
@@ -272,7 +273,7 @@ def _warn_of_namesakes(task: Task) -> None:
     if earlier := _slots(each for each in namesakes if not clearml_tasks.is_an_agents(each)):
         arguments.warn(
             f"The ClearML task {task.id} has no checkpoints, so this run begins anew, though "
-            f"{earlier[0].task.id} of the same name has some. To carry that on, pass "
+            f"{earlier[0].task.id} of the same name has some. To resume it, pass "
             f"sinks.ClearML({project!r}, {task.name!r}) or that id to fl.ClearMLStore."
         )
 

@@ -25,7 +25,7 @@ class Named(NamedTuple):
     offline: bool
 
     def running(self) -> Task | None:
-        """Files in a task of another name would never be found again."""
+        """The running task, if it has this name. Files in another would never be found again."""
         task = running_task()
         if task is None or not task.running_locally():
             return task

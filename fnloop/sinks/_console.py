@@ -29,7 +29,7 @@ class Console:
 
 
 class _Printer:
-    direct = True  # So that its lines keep their place among the program's own.
+    direct = True  # Its lines then keep their order among the program's own.
 
     def __init__(self, stream: TextIO) -> None:
         self.client = stream

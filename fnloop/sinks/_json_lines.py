@@ -85,7 +85,7 @@ class _LineWriter:
 
     def _comes_again(self, line: bytes) -> bool:
         if not line.startswith(self._start):
-            return self._start.startswith(line)  # Torn by a kill.
+            return self._start.startswith(line)  # A kill has cut this line short.
         try:
             row = json.loads(line)
             written = self._context.written

@@ -25,7 +25,7 @@ _EXAMPLE: Final = 'sinks.MLflow("sqlite:///mlflow.db", experiment="digits")'
 _STATUS: Final = {"finished": "FINISHED", "failed": "FAILED", "interrupted": "KILLED"}
 _METRICS_IN_A_CALL: Final = 1000
 _SECONDS_FOR_A_FILE: Final = 2.0
-"""After that its upload goes on beside the other records."""
+"""After this time, an artifact's upload goes on beside the other records."""
 _MOST_LATE_FILES: Final = 3
 _SECONDS_FOR_LATE_FILES: Final = 20.0
 """With the three waits above, this stays within what the end of a run allows a tracker."""

@@ -8,7 +8,7 @@ from fnloop.sinks._tensorboard_compat import watch_summaries
 
 
 class OwnPoints:
-    """Stays on its writer, as points come between runs too, and `close()` renews its file."""
+    """The highest step that users wrote. It stays on its writer, for points between runs."""
 
     def __init__(self, client: Any) -> None:
         self._idle = {"theirs": "-1"}

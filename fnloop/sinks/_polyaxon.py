@@ -103,7 +103,8 @@ class _RunWriter(Calls):
         run.start()
         if compat.is_offline(run):
             return
-        self._set_status("running", "Resumed", force=True)  # Or an ended run stays ended.
+        # Otherwise an ended run would stay ended.
+        self._set_status("running", "Resumed", force=True)
         # The client uploads whole files, so on a new machine it would replace the curves so far.
         events = f"{run.get_artifacts_path()}/events"
         if self.context.written and not any(files for _, _, files in os.walk(events)):
@@ -120,7 +121,7 @@ class _RunWriter(Calls):
                     shutil.copytree(found, events, dirs_exist_ok=True)
 
     def _set_status(self, status: str, reason: str, *, force: bool) -> None:
-        """In the client's queue, behind all that it has yet to send, and waited for."""
+        """Queue the call behind all that the client has yet to send, and wait for it."""
         run, run_id = self.client, self.context.notes["run_id"]
         if run_id and not compat.is_offline(run):
             body = {"condition": {"type": status, "status": True, "reason": reason}, "force": force}

@@ -118,7 +118,7 @@ class _EventWriter:
         self._watching.begin(self._context.notes)
 
     def _summary_writer(self) -> SummaryWriter:
-        """Once there is one, all goes through it: TensorBoard may follow only the newest file."""
+        """The `SummaryWriter`. Once it exists all events use it, as readers follow one file."""
         if self._client is None:
             from torch.utils.tensorboard import SummaryWriter
 

@@ -99,7 +99,7 @@ class _HistoryWriter(Calls):
                 self._keys[record.tag] = _key(record.tag)
             try:
                 row[self._keys[record.tag]] = _value(record)
-            except (ValueError, TypeError) as error:  # The rest of the row is sound.
+            except (ValueError, TypeError) as error:  # The rest of the row is valid.
                 self.refused(f"records of {record.tag!r}", error)
         if self._wandb_step:
             self._log_beside_the_caller(step, self._wandb_step(), row)

@@ -2,7 +2,7 @@
 
 import torch
 from benchmarks.measuring import in_turns, median, ratio, report, timed
-from ranks.cluster import Cluster
+from distributed.cluster import Cluster
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset

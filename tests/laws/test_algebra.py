@@ -6,9 +6,9 @@ import operator
 import pickle
 
 import pytest
-from core.kit import STEP, nothing, record, reply, run
 from hypothesis import given
 from hypothesis import strategies as st
+from kit import STEP, nothing, record, reply, run
 
 import fnloop as fl
 from fnloop import Tick, always, at, every, never

@@ -4,9 +4,9 @@ from collections import Counter
 from contextlib import nullcontext
 
 import pytest
-from core.kit import EPOCH, EVERYTHING, STEP, Stream, nothing
 from hypothesis import given
 from hypothesis import strategies as st
+from kit import EPOCH, EVERYTHING, STEP, Stream, nothing
 
 import fnloop as fl
 from fnloop import Clock, Events, Tick

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 import pytest
-from core.kit import EVERYTHING, STEP
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from kit import EVERYTHING, STEP
 from laws.reference import Reference, Spec
 
 import fnloop as fl

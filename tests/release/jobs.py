@@ -17,7 +17,7 @@ import attrs
 import numpy as np
 import torch
 import torch.distributed as dist
-from ranks.cluster import rank, weights, wrapped
+from distributed.cluster import rank, weights, wrapped
 from release.detaching import as_a_lambda
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from tensorboard.util.tensor_util import make_ndarray

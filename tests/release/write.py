@@ -21,7 +21,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-from ranks.cluster import Cluster
+from distributed.cluster import Cluster
 from release import jobs, values
 from release.stored import FIXTURES
 

@@ -1,48 +1,21 @@
-"""The `Store` protocol, and the store that is a local folder."""
+"""The store that is a local folder."""
 
 import errno
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, Final, Protocol, runtime_checkable
+from typing import BinaryIO, Final
 
 import attrs
 
 from fnloop import _arguments as arguments
+from fnloop._checkpoint.stores.protocol import in_use
 
 PARTIAL: Final = ".partial"
 SECONDS_FOR_A_READER: Final = 10.0
-
-
-@runtime_checkable
-class Store(Protocol):
-    """Where checkpoints go. `save` and `remove` are called from a background thread."""
-
-    def reserve(self, prefix: str, /) -> AbstractContextManager[object]:
-        """Hold the names that begin so for one run. Raise if another live run holds them."""
-
-    def names(self) -> Iterable[str]:
-        """Those of the complete files."""
-
-    def save(
-        self, name: str, write: Callable[[BinaryIO], None], metadata: Mapping[str, object], /
-    ) -> None:
-        """Store what `write` writes: all of it, or nothing, leaving any earlier file as it was."""
-
-    def fetch(self, name: str, /) -> Path:
-        """A local file with that content."""
-
-    def remove(self, name: str, /) -> None: ...
-
-
-def in_use(store: object) -> RuntimeError:
-    return RuntimeError(
-        f"Another live run, or another plan of this one, keeps its checkpoints in {store}. "
-        "Wait for it to end, or give this one a folder of its own."
-    )
 
 
 _locked: set[Path] = set()

@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, ClassVar, Final, TypeAlias
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint.stores.folder import PARTIAL, Folder, Store, in_use
+from fnloop._checkpoint.stores.folder import PARTIAL, Folder
+from fnloop._checkpoint.stores.protocol import Store, in_use
 from fnloop._checkpoint.stores.timeouts import TimedStore
 
 if TYPE_CHECKING:

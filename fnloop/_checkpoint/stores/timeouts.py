@@ -8,7 +8,7 @@ from typing import BinaryIO, Final, TypeVar, cast
 
 from fnloop import _arguments as arguments
 from fnloop import _deadlines as deadlines
-from fnloop._checkpoint.stores.folder import Store
+from fnloop._checkpoint.stores.protocol import Store
 from fnloop._deadlines import Deadline
 
 T = TypeVar("T")

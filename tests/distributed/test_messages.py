@@ -1,0 +1,114 @@
+"""The errors and warnings of several ranks that no other test meets. Each must name its remedy."""
+
+import os
+from re import escape
+
+import pytest
+import torch
+from distributed.cluster import rank, wrapped
+from models import forward_of, linear, samples, sgd_step
+
+import fnloop as fl
+from fnloop import Events, sinks
+
+BATCH = samples(4)
+
+
+def refused(kind, remedy):
+    return pytest.raises(kind, match=escape(remedy))
+
+
+class Overstated:
+    def __len__(self):
+        return 3
+
+    def __iter__(self):
+        return iter([1.0, 2.0])
+
+
+def short_of_its_length():
+    with refused(ValueError if rank() else RuntimeError, "Correct its __len__"):
+        fl.Loop(float).run(Overstated() if rank() else [1.0, 2.0, 3.0])
+
+
+def test_data_that_ends_short_of_its_length_on_one_rank(two):
+    two(short_of_its_length)
+
+
+class Total:
+    def reset(self):
+        self.total = 0.0
+
+    def update(self, value):
+        self.total += value
+
+    def compute(self):
+        return self.total
+
+
+def with_a_plain_metric():
+    with pytest.warns(fl.LoopWarning, match=escape("Use torchmetrics or fl.fold(merge=)")):
+        fl.Loop(float).run([1.0], fl.metric("total", Total(), lambda out: (out,)))
+
+
+def test_a_metric_that_cannot_be_joined(two):
+    two(with_a_plain_metric)
+
+
+def asking_for_the_client():
+    link = sinks.connect(sinks.Memory())
+    result = fl.Loop(float).run([1.0], link)
+    if rank():
+        with refused(LookupError, "Ask only if moment.rank == 0"):
+            link.client(result)
+
+
+def test_a_sinks_client_on_another_rank(two):
+    two(asking_for_the_client)
+
+
+def with_uneven_groups():
+    step = sgd_step(wrapped(linear(), "fsdp"))
+    with refused(ValueError, "Use fl.loader, which gives the ranks equal numbers of batches"):
+        fl.Loop(step).run(fl.grouped([BATCH] * (1 + rank()), 2))
+
+
+def test_a_sharded_model_with_uneven_groups(two):
+    two(with_uneven_groups)
+
+
+def saving_shards(to):
+    model = wrapped(linear(), "fsdp")
+    state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+    step = fl.train_step(forward_of(model), *state.values())
+    fl.Loop(step).run([BATCH], fl.checkpoint(to, state, resume=True))
+
+
+def shards_at_a_url():
+    with refused(ValueError, "Name a folder that all ranks share"):
+        saving_shards("memory://shards")
+
+
+def test_shards_at_a_url(two):
+    two(shards_at_a_url)
+
+
+def shards_in(*folders):
+    with refused(OSError, "Check that every rank can write there"):
+        saving_shards(folders[rank()])
+
+
+def test_shards_that_one_rank_cannot_write(two, tmp_path):
+    (tmp_path / "file").touch()
+    two(shards_in, tmp_path / "saved", tmp_path / "file" / "saved")
+
+
+def rank_1_dies():
+    dying = fl.on(Events.ITERATION_COMPLETED, lambda moment: os._exit(1) if moment.rank else None)
+    fl.Loop(float).run([1.0, 2.0], dying)
+
+
+def test_a_rank_that_dies_without_a_word(two):
+    with refused(AssertionError, "Rank 1: It died") as raised:
+        two(rank_1_dies)
+    assert "Look in its output for the cause, then start all ranks again" in str(raised.value)
