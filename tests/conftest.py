@@ -5,6 +5,9 @@ import torch
 from distributed.cluster import Cluster
 from hypothesis import HealthCheck, settings
 
+import fnloop as fl
+from fnloop import Events, sinks
+
 untimed = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("quick", untimed, max_examples=100, derandomize=True)
 settings.register_profile("long", untimed, max_examples=2_000, derandomize=False, print_blob=True)
@@ -43,3 +46,18 @@ def gpus():
 @pytest.fixture(params=["two", "three", pytest.param("gpus", marks=pytest.mark.gpu)])
 def cluster(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def measured():
+    """What probes give at the last of three steps, by tag."""
+
+    def measure(*probes, step=float, plans=(), **keywords):
+        memory = sinks.Memory()
+        log = fl.log(Events.ITERATION_COMPLETED, memory, *probes, **keywords)
+        fl.Loop(step).run([1, 2, 3], *plans, log)
+        return {
+            record.tag: record[1] if len(record) == 2 else record for _, record in memory.records
+        }
+
+    return measure
