@@ -6,7 +6,7 @@ from ._checkpoint.since import since
 from ._checkpoint.specs import Save
 from ._checkpoint.stores.protocol import Store
 from ._data.loader import loader
-from ._data.wrappers import epochwise, grouped
+from ._data.wrappers import epochwise, grouped, replayed
 from ._interpreter.handles import Handle
 from ._interpreter.result import Point, Result
 from ._language.clock import Clock, Limits, Status, Tick
@@ -149,6 +149,7 @@ __all__ = [
     "profile",
     "progress",
     "published",
+    "replayed",
     "require_finite",
     "schedule",
     "schedule_value",

@@ -17,7 +17,7 @@ from fnloop._checkpoint.generators import GeneratorService
 from fnloop._checkpoint.manager import CheckpointManager
 from fnloop._checkpoint.signals import SignalService
 from fnloop._checkpoint.specs import CheckpointSpec
-from fnloop._checkpoint.targets import Start
+from fnloop._checkpoint.start import Start
 from fnloop._checks import metrics, triggers
 from fnloop._checks.data import require_enough
 from fnloop._checks.metrics import refuse_misspelt
@@ -173,10 +173,8 @@ class Loop(Tabular, Generic[B, O]):
             flatten=leaves,
         )
         with nullcontext() if self._distributed else ranks.Alone():
-            parts = active([joined_unchecked((self.plan, self.attached, config.extra_plan))])[
-                0
-            ].parts
-            return _wire_and_run(config, parts, start, self._attachments)
+            whole = joined_unchecked((self.plan, self.attached, config.extra_plan))
+            return _wire_and_run(config, active([whole])[0].parts, start, self._attachments)
 
     def _table(self) -> Table:
         return joined_unchecked((self.plan, self.attached))._table()
@@ -205,9 +203,8 @@ def _wire_and_run(
                 return Run(config, cursor, coordinator, services).execute(attachments)
         except BaseException as error:
             if error is signals.exit:
-                coordinator.gather(
-                    None
-                )  # The first to exit has the launcher signal the rest again.
+                # The ranks leave together, as the first exit has the launcher signal the others.
+                coordinator.gather(None)
             else:
                 coordinator.abort(error)
             raise

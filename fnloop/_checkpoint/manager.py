@@ -8,9 +8,11 @@ from contextlib import ExitStack
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import preflight, restore, save, since, targets
+from fnloop._checkpoint import preflight, restore, save, since
 from fnloop._checkpoint.specs import BeforeSave, CheckpointSpec, Save, specs_in
-from fnloop._checkpoint.targets import CheckpointTarget
+from fnloop._checkpoint.start import Found, Start, find_start
+from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects
+from fnloop._checkpoint.unlisted import UnlistedObjects
 from fnloop._checkpoint.writer import AsyncWriter
 from fnloop._data import replay
 from fnloop._distributed import collectives
@@ -34,11 +36,11 @@ class CheckpointManager(Service):
     def __init__(self) -> None:
         self._targets: list[CheckpointTarget] = []
         self._writer = AsyncWriter()
-        self._first_step: preflight.Stepped | None = None
+        self._unlisted: UnlistedObjects | None = None
+        self._awaits_a_step = False
+        self._data_at_the_start: dict[str, object] | None = None
 
-    def find_start(
-        self, config: RunConfig, parts: Sequence[AnyPlan], start: targets.Start
-    ) -> targets.Found | None:
+    def find_start(self, config: RunConfig, parts: Sequence[AnyPlan], start: Start) -> Found | None:
         """Reserve the stores, and load the objects if the run resumes from a file."""
         specs = dict.fromkeys(part for part in parts if isinstance(part, CheckpointSpec))
         if ranks.world()[1] > 1:
@@ -51,14 +53,15 @@ class CheckpointManager(Service):
                 )
         for spec in specs:
             self._targets.append(CheckpointTarget(spec))
-        return targets.find_start(self._targets, config, parts, start)
+        self._data_at_the_start = restore.description(config) if specs else None
+        return find_start(self._targets, config, parts, start)
 
     def open(self, run: Run) -> None:
         self._run = run
         for target in self._targets:
             self._prepare(target)
         if self._latest():
-            self._first_step = preflight.Stepped()
+            self._watch_unlisted()
             if (why := replay.why_inexact(run.config.data)) and ranks.world()[0] == 0:
                 arguments.warn(f"This run may not resume bit for bit: {why}")
 
@@ -69,13 +72,18 @@ class CheckpointManager(Service):
         self._writer.check()
         self._follow_attachments()
         self._look_at_the_first_step()
+        if self._unlisted:
+            self._unlisted.check_optimizers()
         self._take_commands()
         return sum(target.is_due() << index for index, target in enumerate(self._targets))
 
     def at_boundary(self, request: int, end: Ending | None) -> None:
-        # For a suspended run, the save at the end follows at once.
-        if not (end and end.status is Status.SUSPENDED):
+        if end and end.status is Status.SUSPENDED:
+            return  # The save at the end follows at once.
+        if request:
             self._save(self._chosen(request), self._run.snapshot(), None)
+        for target in self._targets if end else ():
+            target.end_of_training()
 
     def finish(self, result: Result) -> None:
         due = self.request()
@@ -106,8 +114,8 @@ class CheckpointManager(Service):
             for target in self._targets:
                 stack.callback(target.close)
             stack.callback(self._writer.close)
-            if self._first_step:
-                self._first_step.close()
+            if self._unlisted:
+                self._unlisted.close()
 
     def _latest(self) -> list[CheckpointTarget]:
         return [target for target in self._targets if not target.spec.ranking]
@@ -134,23 +142,29 @@ class CheckpointManager(Service):
         preflight.require_ready(spec.store)
         preflight.require_savable(spec, run.snapshot(), run.config.data)
         if not spec.ranking:
-            preflight.require_complete(spec, run.config, run.plans.parts())
             preflight.warn_of_cudnn_dropout(spec)
             preflight.settle_gradient_sums(spec, run.config)
 
+    def _watch_unlisted(self) -> None:
+        if self._unlisted:
+            self._unlisted.close()
+        specs = [target.spec for target in self._latest()]
+        self._unlisted = UnlistedObjects(self._run, specs) if specs else None
+        self._awaits_a_step, self._watched_from = bool(specs), self._run.clock.iteration
+
     def _look_at_the_first_step(self) -> None:
         """Check again after the first step, as some state, such as Adam's, exists only then."""
-        run, stepped = self._run, self._first_step
-        if stepped and run.clock.iteration == run.config.start.clock.iteration:
+        run = self._run
+        if self._awaits_a_step and run.clock.iteration == self._watched_from:
             run.bus.interrupt()
-        elif stepped:
-            self._first_step = None
-            stepped.close()
+        elif self._awaits_a_step and self._unlisted:
+            self._awaits_a_step = False
+            self._unlisted.after_the_first_step()
             for target in self._latest():
-                stepped.require_listed_in(target.spec)
                 preflight.require_savable(target.spec, run.snapshot(), run.config.data)
 
     def _follow_attachments(self) -> None:
+        before = self._latest()
         specs = [spec for spec in self._run.plans.specs if isinstance(spec, CheckpointSpec)]
         for target in [target for target in self._targets if target.spec not in specs]:
             self._writer.wait()
@@ -160,9 +174,14 @@ class CheckpointManager(Service):
             self._targets.append(target := CheckpointTarget(spec))
             target.refuse_another_runs_files(self._run.config.start.identity, None)
             self._prepare(target)
+        if self._latest() != before:
+            self._watch_unlisted()
 
     def _save(self, chosen: list[CheckpointTarget], snapshot: Snapshot, end: Ending | None) -> None:
         self._writer.wait()
+        chosen = self._with_companions(chosen)
+        if self._unlisted and any(not target.spec.ranking for target in chosen):
+            self._unlisted.check(thorough=end is not None)
         for hook in [spec for spec in self._run.plans.specs if isinstance(spec, BeforeSave)]:
             for target in chosen:
                 hook.fn(dict(target.spec.objects), snapshot.clock)
@@ -173,17 +192,33 @@ class CheckpointManager(Service):
             # But a restart that finds no run to resume would take them for another run's.
             empty = collectives.gather([not target.entries for target in self._targets])[0]
             first = [t for t, e in zip(self._targets, empty, strict=True) if e and t.spec.resume]
+        data = restore.description(self._run.config)
+        first = self._with_companions(first)
+        unsaved = [target for target in self._latest() if not target.entries]
         writes = []
         for target in dict.fromkeys([*first, *best, *chosen]):
             header = {
                 "status": end and end.status.value,
                 "reason": str(end.reason) if end else "it was saved under way",
                 "limits": attrs.asdict(self._run.config.limits),
-                "data": restore.description(self._run.config),
+                "data": data,
+                "data_at_first": target.data or self._data_at_the_start or data,
                 "settings": target.settings,
+                "schedules": target.schedules,
+                "first_of_several": len(unsaved) == len(self._latest()) > 1,
                 "owed": {each.prefix: each.pending_score for each in best if target in first},
             }
             writes.append(save.staged_write(target, self._writer, snapshot, header))
         for target in chosen:
             target.pending_score = None
-        self._writer.submit(writes, self._run.bus.interrupt)
+        # No file goes before all are written, so the plans always have an iteration in common.
+        work = [*(each.save for each in writes), *(each.remove_replaced for each in writes)]
+        self._writer.submit(work, self._run.bus.interrupt)
+
+    def _with_companions(self, chosen: list[CheckpointTarget]) -> list[CheckpointTarget]:
+        """Add the plans that have other objects, as a run resumes with all from one boundary."""
+        saving = [target for target in chosen if not target.spec.ranking]
+        for target in self._latest() if saving else ():
+            if not have_all_objects(saving, [target]):
+                saving.append(target)
+        return [*dict.fromkeys([*chosen, *saving])]

@@ -14,17 +14,22 @@ from fnloop._checkpoint import devices
 from fnloop._checkpoint.format import codec, shards
 from fnloop._checkpoint.format.files import RESERVED, File
 from fnloop._torch import compat
+from fnloop._torch.randomness import ListedGenerator, PrivateGenerator
 from fnloop._torch.ranks import is_sharded
 from fnloop._torch.stateful import Stateful, parameters_of, require_stateful
 
 
 def named(state: Mapping[str, object], example: str) -> dict[str, Stateful]:
     arguments.instance(state, Mapping, "The state", "a dict of named objects", example)
-    for key, value in state.items():
+    held = {
+        key: ListedGenerator(value) if isinstance(value, PrivateGenerator) else value
+        for key, value in state.items()
+    }
+    for key, value in held.items():
         require_stateful(value, f"state[{arguments.text(key, 'A key of the state', example)!r}]")
     if RESERVED in state:
         raise ValueError(f"The key {RESERVED!r} is reserved. Give that object another.")
-    return cast("dict[str, Stateful]", dict(state))
+    return cast("dict[str, Stateful]", held)
 
 
 def state_of(held: Stateful) -> object:
@@ -33,7 +38,9 @@ def state_of(held: Stateful) -> object:
     if not isinstance(held, nn.Module) or not isinstance(state, dict):
         return state
     wrappers = _wrappers(held)
-    bare = OrderedDict((_bare(key, wrappers), value) for key, value in state.items())
+    # A lazy layer has no values before its first batch.
+    shaped = ((key, value) for key, value in state.items() if not nn.parameter.is_lazy(value))
+    bare = OrderedDict((_bare(key, wrappers), value) for key, value in shaped)
     versions = (compat.module_versions(state) or {}).items()
     compat.set_module_versions(bare, {_bare(key, wrappers): value for key, value in versions})
     return bare
@@ -43,8 +50,16 @@ def buffers_of(model: nn.Module) -> dict[str, Tensor]:
     """The model's unsharded buffers, under their keys in the file."""
     wrappers = _wrappers(model)
     return {
-        _bare(key, wrappers): each for key, each in model.named_buffers() if not is_sharded(each)
+        _bare(key, wrappers): each
+        for key, each in model.named_buffers()
+        if not (is_sharded(each) or nn.parameter.is_lazy(each))
     }
+
+
+def bare_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Each submodule under its path without wrappers, which the module inside a wrapper gets."""
+    wrappers = _wrappers(model)
+    return [*{_bare(path, wrappers): module for path, module in model.named_modules()}.items()]
 
 
 def with_states(file: File, states: Mapping[str, tuple[object, codec.Note]]) -> File:
@@ -163,6 +178,7 @@ def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDi
     keys = {_bare(key, wrappers): key for key in live}
     if keys.keys().isdisjoint(found):  # Another library may have saved the DDP wrapper.
         found = {key.removeprefix("module."): value for key, value in found.items()}
+    found |= {k: live[keys[k]] for k in keys.keys() - found if nn.parameter.is_lazy(live[keys[k]])}
     misfits = {key: "is not in the model" for key in found if key not in keys}
     misfits |= {key: "is not in the file" for key in keys if key not in found}
     for key in keys.keys() & found.keys():
@@ -194,7 +210,7 @@ def _shape_late_buffers(model: nn.Module, saved: Mapping[str, object], wrappers:
         quantising = type(module).__module__.startswith("torch.ao.quantization")
         for name, ours in [*compat.buffers_of(module).items()]:
             theirs = saved.get(_bare(f"{path}.{name}".lstrip("."), wrappers))
-            if not isinstance(theirs, Tensor):
+            if not isinstance(theirs, Tensor) or (ours is not None and nn.parameter.is_lazy(ours)):
                 continue
             if ours is None or (ours.shape != theirs.shape and (quantising or not ours.numel())):
                 setattr(module, name, theirs.to(device if ours is None else ours.device, copy=True))
@@ -221,6 +237,21 @@ def _require_same_groups(where: str, optimizer: Optimizer, saved: Any) -> None:
             f"The parameter groups of {where} had {before} parameters, and now have {now}. Build "
             "the optimizer as before; for a group that is added during the run, use fl.since."
         )
+    saved_names, names = (
+        [_unwrapped(name) for group in each for name in group.get("param_names", ())]
+        for each in groups
+    )
+    # Other names altogether are a renaming, which says nothing of the order.
+    if saved_names != names and sorted(saved_names) == sorted(names):
+        was, name = next(pair for pair in zip(saved_names, names, strict=True) if len({*pair}) > 1)
+        raise ValueError(
+            f"The parameters of {where} were in another order: {name} is where {was} was, and "
+            "would get its state. Give the optimizer its parameters in the same order as before."
+        )
+
+
+def _unwrapped(name: str) -> str:
+    return _bare(name, set()).removeprefix("module.")
 
 
 def _load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -33,14 +33,16 @@ def checkpoint(
 
     Args:
         to: A folder, an fsspec URL or a `Store`.
-        state: The model, optimizer, scheduler and so on, each under its key in the file.
+        state: The model, optimizer, scheduler and so on, each under its key in the file. A random
+            generator may be among them, though those that the run can reach are saved anyway.
         resume: Whether to resume from the newest file. `False` refuses an occupied folder.
         when: When to save. The file is taken at the next boundary.
         keep: How many files to keep.
         signals: Those that save and exit, besides SIGTERM and Ctrl-C.
         changes: What to do if the optimizer's settings, the keys or the data's length differ from
             the saved run's. Both "ignore" and "apply" go on: with the saved settings, or the new.
-        unsaved: Optimizers, schedulers, scalers and averages that are left out on purpose.
+            A scheduler's changed settings get a warning in place of a refusal.
+        unsaved: Objects that the run changes, and that are left out on purpose.
     """
     example = 'fl.checkpoint("runs/a", {"model": model, "optimizer": optimizer}, resume=True)'
     arguments.instance(resume, bool, "resume", "True or False", example)

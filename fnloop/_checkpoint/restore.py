@@ -7,12 +7,13 @@ import attrs
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import devices, gradients, objects, settings, since
+from fnloop._checkpoint import devices, gradients, objects, schedules, settings, since
 from fnloop._checkpoint.format import codec, snapshots
 from fnloop._checkpoint.format.files import File
-from fnloop._checkpoint.specs import Changes
+from fnloop._checkpoint.targets import CheckpointTarget
 from fnloop._data import sources
 from fnloop._data.cursor import DataPosition
 from fnloop._distributed import collectives
@@ -22,67 +23,58 @@ from fnloop._interpreter.snapshot import Snapshot
 from fnloop._language.clock import Status
 from fnloop._language.plan import AnyPlan, Fold
 from fnloop._language.readings import Reader
-from fnloop._torch import ranks
+from fnloop._torch import metric_attributes, ranks
 from fnloop._torch.find_state import schedulers_within
 from fnloop._torch.stateful import Stateful
 
 
 def resume(
     file: File,
+    files: Mapping[CheckpointTarget, File],
     config: RunConfig,
     parts: Sequence[AnyPlan],
-    held: Mapping[str, Stateful],
-    changes: Changes,
 ) -> Result:
+    """`file` has the run's own state. Each target's objects come from its own in `files`."""
     if not file.ours:
         raise ValueError(
             f"{file.path} holds no run to resume, only objects. Load those with "
             "fl.load_checkpoint(path, state), and run without start=."
         )
     rank, world_size = ranks.world()
-    saved_ranks = file.ours["ranks"]
-    own = saved_ranks[rank if rank < len(saved_ranks) else 0]
+    saved_ranks = len(file.ours["ranks"])
+    regrouped = saved_ranks != world_size
     folds = [part for part in parts if isinstance(part, Fold)]
     known = {kind for fold in folds for kind in codec.classes_in(fold.initial)}
-    moves = devices.Moves(own.get("devices", {}), held)
-    snapshot = snapshots.decoded(own["run"], own["note"], known, moves)
-    regrouped = len(saved_ranks) != world_size
+    loads = [_Load(target, own_file, regrouped) for target, own_file in files.items()]
+    moves = loads[0].moves if loads else devices.Moves({}, {})
+    for load in loads[1:]:
+        moves.known = load.moves.known | moves.known
+    snapshot = snapshots.decoded(_own_part(file)["run"], _own_part(file)["note"], known, moves)
 
-    _require_same_classes(file, held)
-    in_data = _changes_in_data(file.ours["data"], config, regrouped)
-    in_settings = {
-        key: settings.changes(each, file.ours["settings"][key], _saved_settings(file, key))
-        for key, each in held.items()
-        if isinstance(each, Optimizer) and key in file.ours["settings"]
-    }
-    differences = [
-        *(f"{key!r} is not in the file" for key in held if key not in file.contents),
-        *(f"in {key!r}, {change}" for key, found in in_settings.items() for change in found),
-        *in_data,
-    ]
-    if differences and changes == "refuse":
+    in_data = _changes_in_data(file.ours, config, regrouped)
+    differences = [each for load in loads for each in load.differences()]
+    if not loads or loads[0].changes == "refuse":
+        differences += in_data
+    if differences:
         raise ValueError(
             f"This run differs from the one saved in {file.path}: {'; '.join(differences)}. "
             'To go on all the same, pass fl.checkpoint(..., changes="apply") for the new settings, '
             'or changes="ignore" for the saved ones. To begin anew, name another folder.'
         )
 
-    since.make_changes_again(parts, snapshot.scopes, held.values())
-    if not regrouped:
-        file = objects.with_states(file, own["objects"])
-    objects.load(file, {key: each for key, each in held.items() if key in file.contents}, moves)
-    if changes == "apply":
-        for key, found in in_settings.items():
-            if isinstance(optimizer := held[key], Optimizer):
-                settings.apply(found, optimizer, schedulers_within(held.values()))
+    held = [*{id(each): each for load in loads for each in load.held.values()}.values()]
+    since.make_changes_again(parts, snapshot.scopes, held)
+    new_schedules = _new_schedules(loads, held)
+    for load in loads:
+        load.load_objects(moves)
+        load.target.data = None if in_data else file.ours.get("data_at_first")
+    for load in loads:
+        load.apply_settings(held)
+    for schedule, changed in new_schedules:
+        schedule.apply(changed)
     if regrouped:
-        _warn_of_other_ranks(len(saved_ranks), world_size, config.data)
-        snapshot = snapshot if rank < len(saved_ranks) else attrs.evolve(snapshot, services={})
-    else:
-        _load_own_buffers(own["buffers"], held)
-        for key, saved in own["gradients"].items():
-            if isinstance(owner := held.get(key), Optimizer):
-                gradients.restore(owner, saved)
+        _warn_of_other_ranks(saved_ranks, world_size, config.data)
+        snapshot = snapshot if rank < saved_ranks else attrs.evolve(snapshot, services={})
     if regrouped or in_data:
         snapshot = _on_other_data(snapshot, config)
 
@@ -92,6 +84,94 @@ def resume(
     return Result(
         status, file.ours["reason"], snapshot, view, Reader(config.flatten).readings(view)
     )
+
+
+class _Load:
+    """One plan's objects, and the file that they are loaded from."""
+
+    def __init__(self, target: CheckpointTarget, file: File, regrouped: bool) -> None:
+        self.target, self.file, self._regrouped = target, file, regrouped
+        self.held, self.changes = target.spec.objects, target.spec.changes
+        self.moves = devices.Moves(_own_part(file).get("devices", {}), self.held)
+        _require_same_classes(file, self.held)
+        self._in_settings = {
+            key: settings.changes(each, file.ours["settings"][key], _saved_settings(file, key))
+            for key, each in self.held.items()
+            if isinstance(each, Optimizer) and key in file.ours["settings"]
+        }
+
+    def differences(self) -> list[str]:
+        """What the plan refuses to resume with."""
+        missing = [f"{k!r} is not in the file" for k in self.held if k not in self.file.contents]
+        changed = [f"in {k!r}, {each}" for k, found in self._in_settings.items() for each in found]
+        return [*missing, *changed] if self.changes == "refuse" else []
+
+    def load_objects(self, moves: devices.Moves) -> None:
+        own, held = _own_part(self.file), self.held
+        file = self.file if self._regrouped else objects.with_states(self.file, own["objects"])
+        objects.load(file, {key: each for key, each in held.items() if key in file.contents}, moves)
+        for key, saved in own.get("modules", {}).items():
+            if key in self.target.modules:
+                self.target.modules[key].load(saved)
+        if self._regrouped:
+            return
+        _load_own_buffers(own["buffers"], held)
+        for key, saved in own["gradients"].items():
+            if isinstance(owner := held.get(key), Optimizer):
+                gradients.restore(owner, saved)
+        for key, (plain, note) in own.get("metrics", {}).items():
+            if key in held:
+                metric_attributes.restore(held[key], codec.decode(plain, note, device=moves.target))
+
+    def apply_settings(self, everything: Sequence[object]) -> None:
+        """Keep the script's new settings, or else remember those of the original run."""
+        target, ours = self.target, self.file.ours
+        if self.changes == "apply":
+            for key, found in self._in_settings.items():
+                if isinstance(optimizer := self.held[key], Optimizer):
+                    settings.apply(found, optimizer, schedulers_within(everything))
+            return
+        target.settings |= {k: v for k, v in ours["settings"].items() if k in target.settings}
+        for key, each in self.held.items():
+            if isinstance(each, LRScheduler):
+                target.schedules[key] = ours.get("schedules", {}).get(key) or schedules.of(each)
+
+
+def _new_schedules(
+    loads: Sequence[_Load], held: Sequence[object]
+) -> list[tuple[schedules.NewSchedule, list[schedules.Change]]]:
+    """Warn of schedulers with other settings than the saved ones, or return what to apply."""
+    to_apply: dict[Optimizer, list[schedules.Change]] = {}
+    for load in loads:
+        file = load.file
+        for key, each in load.held.items():
+            if not (isinstance(each, LRScheduler) and key in file.contents):
+                continue
+            at_first = file.ours.get("schedules", {}).get(key)
+            changed = schedules.changes(each, at_first, file.contents[key])
+            if changed and load.changes == "apply":
+                to_apply.setdefault(each.optimizer, []).extend(changed)
+            elif changed and load.changes == "refuse" and ranks.world()[0] == 0:
+                arguments.warn(
+                    f"In the scheduler {key!r}, {'; '.join(c.description for c in changed)}. The "
+                    "run goes on from the saved schedule. For the rates that the new one would "
+                    'have had, pass fl.checkpoint(..., changes="apply"); to keep the saved one '
+                    'without this warning, changes="ignore".'
+                )
+    listed = [each for each in held if isinstance(each, LRScheduler)]
+    chained = {id(inner) for each in listed for inner in schedulers_within([each])[1:]}
+    outer = [each for each in listed if id(each) not in chained]
+    return [
+        (schedules.NewSchedule([each for each in outer if each.optimizer is optimizer]), changed)
+        for optimizer, changed in to_apply.items()
+    ]
+
+
+def _own_part(file: File) -> Mapping[str, Any]:
+    """What this rank saved. A rank that the saved run did not have takes rank 0's."""
+    saved: Sequence[Mapping[str, Any]] = file.ours["ranks"]
+    rank = ranks.world()[0]
+    return saved[rank if rank < len(saved) else 0]
 
 
 def description(config: RunConfig) -> dict[str, object]:
@@ -115,14 +195,18 @@ def _require_same_classes(file: File, held: Mapping[str, Stateful]) -> None:
             )
 
 
-def _changes_in_data(saved: Mapping[str, object], config: RunConfig, regrouped: bool) -> list[str]:
+def _changes_in_data(ours: Mapping[str, Any], config: RunConfig, regrouped: bool) -> list[str]:
     # Rank 0's data counts, as that was saved, and as all ranks must come to one decision.
     now = collectives.gather(description(config))[0]
     expected_to_differ = ("length", "batch_size") if regrouped else ()
+    # A dataset whose length varies by epoch begins a new process as it began the first.
+    saved, at_first = ours["data"], ours.get("data_at_first", ours["data"])
     return [
         f"the data's {key} was {saved[key]} and is now {now[key]}"
         for key in now
-        if key in saved and saved[key] != now[key] and key not in expected_to_differ
+        if key in saved
+        and key not in expected_to_differ
+        and now[key] not in (saved[key], at_first.get(key, saved[key]))
     ]
 
 

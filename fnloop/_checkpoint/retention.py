@@ -87,15 +87,28 @@ class Retention:
         self.prefix = prefix
         self._keep = keep
         self.entries = [entry for entry in entries(store) if entry.prefix == prefix]
-        self._damaged: list[Entry] = []
+        self._set_aside: list[Entry] = []
         self._undeleted: set[str] = set()
         if isinstance(store, Folder):
             shards.remove(store.path, prefix, but=[entry.name for entry in self.entries])
 
     def newest_intact(self) -> tuple[str, files.File]:
-        entry, file = first_intact(self.store, self.entries, self._damaged)
+        entry, file = first_intact(self.store, self.entries, self._set_aside)
         self.entries = self.entries[self.entries.index(entry) :]
         return entry.name, file
+
+    def at(self, iteration: int) -> tuple[str, files.File] | None:
+        name = name_for(self.prefix, iteration, 0.0)
+        try:
+            return name, files.read(self.store.fetch(name))
+        except files.DamagedError as error:
+            arguments.warn(f"{error} Going on from an earlier iteration instead.")
+            return None
+
+    def set_aside(self, iteration: int) -> None:
+        """Leave the later files out of the count, until the run has passed them."""
+        self._set_aside += [entry for entry in self.entries if entry.iteration > iteration]
+        self.entries = [entry for entry in self.entries if entry.iteration <= iteration]
 
     def owner(self) -> str | None:
         """The identity of the run that wrote the first intact file. Damaged ones are set aside."""
@@ -104,7 +117,7 @@ class Retention:
                 file = files.read(self.store.fetch(self.entries[0].name))
                 return files.identity_in(file.ours) or "not fnloop"
             except files.DamagedError as error:
-                self._damaged.append(self.entries.pop(0))
+                self._set_aside.append(self.entries.pop(0))
                 arguments.warn(f"{error} Otherwise the next file takes its place.")
         return None
 
@@ -122,8 +135,8 @@ class Retention:
         ranked = sorted({*self.entries, new})
         self.entries, surplus = ranked[: self._keep], ranked[self._keep :]
         # A damaged file may yet be repaired by hand, so it stays until a later one exists.
-        surplus += [entry for entry in self._damaged if entry.iteration <= new.iteration]
-        self._damaged = [entry for entry in self._damaged if entry not in surplus]
+        surplus += [entry for entry in self._set_aside if entry.iteration <= new.iteration]
+        self._set_aside = [entry for entry in self._set_aside if entry not in surplus]
         return [entry.name for entry in surplus if entry != new]
 
     def remove(self, name: str) -> None:

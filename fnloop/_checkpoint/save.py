@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,8 +19,15 @@ from fnloop._checkpoint.targets import CheckpointTarget
 from fnloop._checkpoint.writer import AsyncWriter
 from fnloop._distributed import collectives
 from fnloop._interpreter.snapshot import Snapshot
-from fnloop._torch import ranks
+from fnloop._torch import metric_attributes, ranks
 from fnloop._torch.digests import digest
+
+
+class Write(NamedTuple):
+    """What is left of a save for the background."""
+
+    save: Callable[[], object]
+    remove_replaced: Callable[[], object] = lambda: None
 
 
 def staged_write(
@@ -28,8 +35,8 @@ def staged_write(
     writer: AsyncWriter,
     snapshot: Snapshot,
     header: Mapping[str, object],
-) -> Callable[[], object]:
-    """Copy the state now, and return the function that writes it. All ranks call this together."""
+) -> Write:
+    """Copy the state now, to be written later. All ranks call this together."""
     spec, retention, score = target.spec, target.retention, target.pending_score or 0.0
     iteration = snapshot.clock.iteration
     run, note = snapshots.encoded(snapshot)
@@ -40,6 +47,12 @@ def staged_write(
         "buffers": _own_buffers(spec),
         "objects": _own_states(spec),
         "gradients": {key: each.copies() for key, each in target.unused_gradients.items()},
+        "modules": {key: each.state() for key, each in target.modules.items()},
+        "metrics": {
+            key: codec.encode(found, (key,))
+            for key, held in spec.objects.items()
+            if (found := metric_attributes.of(held))
+        },
     }
     by_rank = collectives.gather(own)
     sharded: dict[str, Tensor] = {}
@@ -59,7 +72,7 @@ def staged_write(
     name = "" if retention is None else name_for(retention.prefix, iteration, score)
     finish_shards = _begin_shards(spec, name, sharded) if sharded else lambda: None
     if retention is None:
-        return finish_shards
+        return Write(finish_shards)
 
     _drop_repeated_buffers(by_rank, contents)
     classes = {
@@ -81,13 +94,19 @@ def staged_write(
             retention.store.save(name, lambda file: files.write(file, contents, ours), metadata)
             if manifest and isinstance(retention.store, Folder):
                 shards.remove(retention.store.path, name, but=[manifest["folder"]])
-            for old in replaced:
-                retention.remove(old)
         except Exception as error:
             error.add_note(f"fnloop: raised while writing {name} to {retention.store}")
             raise
 
-    return write
+    def remove_replaced() -> None:
+        for old in replaced:
+            try:
+                retention.remove(old)
+            except Exception as error:
+                error.add_note(f"fnloop: raised while removing {old} from {retention.store}")
+                raise
+
+    return Write(write, remove_replaced)
 
 
 def _begin_shards(

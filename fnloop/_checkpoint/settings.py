@@ -70,14 +70,14 @@ def apply(found: list[Change], optimizer: Optimizer, schedulers: Iterable[object
     rebased = {change.group: change for change in found if change.key == "initial_lr"}
     for index, key, _, value in found:
         if not (key == "lr" and index in rebased):
-            _set(optimizer.param_groups[index], key, value)
+            assign(optimizer.param_groups[index], key, value)
     for index, _, before, now in rebased.values():
         group = optimizer.param_groups[index]
-        _set(group, "lr", float(group["lr"]) * now / before if before else now)
+        assign(group, "lr", float(group["lr"]) * now / before if before else now)
         for scheduler in schedulers:
             if getattr(scheduler, "optimizer", None) is optimizer:
                 getattr(scheduler, "base_lrs", {})[index] = now
 
 
-def _set(group: dict[str, Any], key: str, value: Any) -> None:
+def assign(group: dict[str, Any], key: str, value: Any) -> None:
     group[key] = group[key].fill_(value) if isinstance(group[key], Tensor) else value

@@ -42,7 +42,7 @@ class SignalService(Service):
         return Ending(Status.SUSPENDED, f"received {signal.Signals(request.bit_length() - 1).name}")
 
     def at_boundary(self, request: int, end: Ending | None) -> None:
-        self._agreed = request.bit_length() - 1
+        self._agreed = max(request.bit_length() - 1, 0)
 
     def recover(self, error: Exception) -> Literal["retry", "boundary"] | None:
         """A signal to the whole process group kills a loader's workers, perhaps in mid-fetch."""

@@ -1,26 +1,21 @@
-"""The stores that a run has reserved, and the file in them that it starts from."""
+"""What a run keeps for each of its checkpoint plans."""
 
-import os
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import TypeAlias
+from itertools import chain
 
-import attrs
+from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
-from fnloop import _arguments as arguments
-from fnloop._checkpoint import gradients, restore, retention, settings
+from fnloop._checkpoint import gradients, retention, schedules, settings
 from fnloop._checkpoint.format import files
+from fnloop._checkpoint.modules import ModuleState
 from fnloop._checkpoint.specs import CheckpointSpec
-from fnloop._checkpoint.stores.remote import local_file
 from fnloop._distributed import collectives
-from fnloop._interpreter.config import RunConfig
-from fnloop._interpreter.result import Result
-from fnloop._language.clock import Limits
-from fnloop._language.plan import AnyPlan
 from fnloop._torch import compat, ranks
-
-Start: TypeAlias = Result | str | os.PathLike[str] | None
 
 
 class CheckpointTarget:
@@ -33,6 +28,12 @@ class CheckpointTarget:
         self._optimizers = {key: each for key, each in held if isinstance(each, Optimizer)}
         self.settings = {key: settings.of(o.param_groups) for key, o in self._optimizers.items()}
         """Each optimizer's settings at the start of the original run, to detect changes."""
+        self.schedules = {key: schedules.of(s) for key, s in held if isinstance(s, LRScheduler)}
+        """The same for each scheduler."""
+        self.data: dict[str, object] | None = None
+        """The same for the data. It is `None` unless it came from a file."""
+        models = {key: each for key, each in held if isinstance(each, nn.Module)}
+        self.modules = {} if spec.ranking else {key: ModuleState(m) for key, m in models.items()}
         self._at_the_start: dict[str, settings.Settings] = {}
         self.pending_score: float | None = None
         """The score of a save that is waiting for the boundary."""
@@ -65,8 +66,31 @@ class CheckpointTarget:
     def begin(self) -> None:
         """Note the settings after loading. Any later change to them is the run's own."""
         self._at_the_start = {k: settings.of(o.param_groups) for k, o in self._optimizers.items()}
+        for module in self.modules.values():
+            module.begin()
+
+    def end_of_training(self) -> None:
+        for module in self.modules.values():
+            module.end_of_training()
+
+    def share_origins(self, others: Iterable[CheckpointTarget]) -> None:
+        """Take what resumed targets know of the original run, for the objects that both list."""
+        own = {id(each): key for key, each in self.spec.objects.items()}
+        for other in others:
+            self.data = other.data
+            for theirs, each in other.spec.objects.items():
+                if (key := own.get(id(each))) is None:
+                    continue
+                if key in self.settings:
+                    self.settings[key] = other.settings[theirs]
+                if key in self.schedules:
+                    self.schedules[key] = other.schedules[theirs]
+                if key in self.modules and theirs in other.modules:
+                    self.modules[key] = other.modules[theirs]
 
     def close(self) -> None:
+        for module in self.modules.values():
+            module.close()
         for key, before in self._at_the_start.items():
             settings.remember(self._optimizers[key], before)
         self._reservation.close()
@@ -80,11 +104,27 @@ class CheckpointTarget:
         name, file = None, None
         if self.retention and self.entries and (begun is None or self.entries[0].iteration > begun):
             name, file = self.retention.newest_intact()
+        file = self._on_all_ranks(name, file)
+        return file if file and (begun is None or file.ours["iteration"] > begun) else None
+
+    def file_at(self, iteration: int) -> files.File | None:
+        """That iteration's file, if it is intact."""
+        return self._on_all_ranks(
+            *(self.retention and self.retention.at(iteration)) or (None, None)
+        )
+
+    def _on_all_ranks(self, name: str | None, file: files.File | None) -> files.File | None:
         name = collectives.gather(name)[0]
         if name and file is None:
             # Rank 0 has verified the shards. The file itself may be this rank's own download.
             file = files.read(self.spec.store.fetch(name), verify_shards=False)
-        return file if file and (begun is None or file.ours["iteration"] > begun) else None
+        return file
+
+    def set_aside_files_after(self, iteration: int, identity: str | None) -> None:
+        """The run repeats the iterations after this one, for which another plan has no file."""
+        ahead = self.entries and self.entries[0].iteration > iteration
+        if self.retention and ahead and self.retention.owner() == identity:
+            self.retention.set_aside(iteration)
 
     def refuse_another_runs_files(self, identity: str | None, begun: int | None) -> None:
         """Refuse a store with files that this run might delete, or that lie beyond its start."""
@@ -106,51 +146,9 @@ class CheckpointTarget:
         )
 
 
-@attrs.frozen
-class Found:
-    """What a run resumes from."""
-
-    result: Result
-    saved_limits: Limits | None = None
-    """The limits of the run that wrote the file, if the start is a file."""
-
-
-def find_start(
-    targets: Sequence[CheckpointTarget], config: RunConfig, parts: Sequence[AnyPlan], start: Start
-) -> Found | None:
-    """Choose between `start` and the newest checkpoint, and load the objects from a file."""
-    file = None if isinstance(start, Result | None) else files.read(local_file(start))
-    begun = start.iteration if isinstance(start, Result) else None
-    begun = file.ours.get("iteration", 0) if file else begun
-    owners = [target for target in targets if not target.spec.ranking] or targets
-    source = None
-    for target in targets:
-        if target.spec.resume and (later := target.later_file(begun)):
-            file, begun, owners, source = later, later.ours["iteration"], [target], target
-            if start is not None:
-                arguments.warn(
-                    f"The run resumes from {file.path}, which is ahead of start=. To go back to "
-                    "start=, name another folder for the checkpoints."
-                )
-    identity = start._snapshot.identity if isinstance(start, Result) else None
-    identity = files.identity_in(file.ours) if file else identity
-    for target in targets:
-        if target is not source:
-            target.refuse_another_runs_files(identity, begun)
-    if file is None:
-        return Found(start) if isinstance(start, Result) else None
-
-    if not targets and file.contents and file.ours:
-        arguments.warn(
-            f"The run resumes from {file.path}, but no plan says which objects take "
-            f"{[*file.contents]}, so none is loaded. Add fl.checkpoint(to, state, resume=True)."
-        )
-    held = {key: each for target in owners for key, each in target.spec.objects.items()}
-    changes = owners[0].spec.changes if owners else "refuse"
-    result = restore.resume(file, config, parts, held, changes)
-    for target in targets:
-        if changes != "apply":
-            target.settings |= {k: v for k, v in file.ours["settings"].items() if k in held}
-        if target.retention and all(entry.iteration != begun for entry in target.entries):
-            target.pending_score = file.ours["owed"].get(target.prefix)
-    return Found(result, Limits(**file.ours["limits"]))
+def have_all_objects(some: Iterable[CheckpointTarget], every: Iterable[CheckpointTarget]) -> bool:
+    """Whether the files of some plans hold the objects of every one."""
+    held = [each for target in some for each in target.spec.objects.values()]
+    wanted = {id(each) for target in every for each in target.spec.objects.values()}
+    inside = (module for each in held if isinstance(each, nn.Module) for module in each.modules())
+    return wanted.issubset(map(id, held)) or wanted.issubset(map(id, chain(held, inside)))

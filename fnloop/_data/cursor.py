@@ -2,14 +2,18 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import chain, islice
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import attrs
 
-from fnloop._data import sources
-from fnloop._data.replay import batch_digest, replayed
+from fnloop import _arguments as arguments
+from fnloop._data import datasets, sources
+from fnloop._data.changes import DataChanges
+from fnloop._data.generators import generators_of
+from fnloop._data.replay import batch_digest, first_batch_again, replayed
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Phase
 from fnloop._torch.randomness import NO_DRAWS, RandomState, kept_random_state
@@ -50,17 +54,24 @@ class DataPosition:
     """The data itself, if it is an iterator, which keeps its own position."""
     inexact: bool = False
     """Whether the data is known to have changed since, and may be shorter."""
+    datasets_at_start: Mapping[str, object] = attrs.Factory(dict)
+    """The own states of the datasets inside the data, when the pass began."""
+    datasets: Mapping[str, object] = attrs.Factory(dict)
+    """The same states, now."""
+    summary: Mapping[str, Any] | None = None
+    """What `DataChanges` compares a resumed run's data with."""
+    from_a_file: bool = False
 
 
 class DataCursor:
     """The interpreter's `Cursor`. A pass is one iteration over the data, and usually an epoch."""
 
     def __init__(self, data: Iterable[object], epoch_length: int | None, *, saved: bool) -> None:
-        """`saved` says that the run takes checkpoints, which need each pass's first batch."""
+        """`saved` says that the run takes checkpoints, which must know more about the data."""
         self.data = data
         self.is_open = False
         self._epoch_length = epoch_length
-        self._notes_first_batches = saved
+        self._changes = DataChanges(data) if saved else None
         self._one_shot = sources.is_one_shot(data)
         self._position = DataPosition()
         self._pass: Iterator[object] | None = None
@@ -75,6 +86,7 @@ class DataCursor:
         if isinstance(start := run.config.start.position, DataPosition):
             self._position = start
             self.seek(in_epoch=run.phase is Phase.IN_EPOCH)
+            self._position = attrs.evolve(self._position, from_a_file=False)
 
     def begin_epoch(self) -> None:
         if not self._is_continuous() or self._position.random is None:
@@ -109,8 +121,10 @@ class DataCursor:
     def set_epoch_again(self, only: set[int] | None = None) -> None:
         """Repeat `set_epoch` with the same random draws, on all pieces or those with these ids."""
         if (at_set_epoch := self._position.at_set_epoch) is not None:
-            generators = sources.generators_of(self.data)  # set_epoch itself may create generators.
-            at_set_epoch.restore(generators if len(generators) == len(at_set_epoch.private) else ())
+            generators, saved = generators_of(self.data), at_set_epoch.private
+            # set_epoch itself may create generators, which a list of format 1 cannot tell apart.
+            fits = isinstance(saved, dict) or len(generators.in_format_1_order()) == len(saved)
+            at_set_epoch.restore(generators if fits else None)
         for piece in sources.pieces(self.data) if self._position.number else ():
             if only is None or id(piece) in only:
                 sources.tell_epoch(piece, self._position.number - 1)
@@ -118,7 +132,7 @@ class DataCursor:
     def finish(self) -> None:
         # The position is fixed now, as a last evaluation may yet read the same data.
         if self._latest_read == (self._position.number, False):
-            self._position, self._latest_read = self.position(), None
+            self._position, self._latest_read = self._place(), None
         self._completed = True
 
     def close(self) -> None:
@@ -126,6 +140,13 @@ class DataCursor:
         self._pass = None  # This lets a loader's workers go, even if a traceback keeps the run.
 
     def position(self) -> DataPosition:
+        position = self._place()
+        if self._changes is None:
+            return position
+        states = datasets.states_of(self.data)
+        return attrs.evolve(position, datasets=states, summary=self._changes.state())
+
+    def _place(self) -> DataPosition:
         if self._completed and self._position.ended:  # A run that continues begins a new pass.
             return DataPosition(self._position.number, self._clock.iteration)
         position = self._position
@@ -146,9 +167,12 @@ class DataCursor:
 
     def forget_iterator(self) -> None:
         """After a failed fetch the data's own state cannot be trusted, but a replay can."""
-        data_state = self.position().data_state if self._state_now else None
+        position = self.position()
+        data_state = position.data_state if self._state_now else None
         self._pass = self._latest_read = None
-        self._position = attrs.evolve(self._position, data_state=data_state, finished=False)
+        self._position = attrs.evolve(
+            self._position, data_state=data_state, finished=False, datasets=position.datasets
+        )
         sources.drop_workers(self.data)
 
     def seek(self, *, in_epoch: bool) -> None:
@@ -157,24 +181,53 @@ class DataCursor:
         if not position.number:
             return
         goes_on = position.random is not None and (in_epoch or self._is_continuous())
-        with kept_random_state(sources.generators_of(data)):
-            self.set_epoch_again()
+        with kept_random_state(generators_of(data)):
+            rewind = partial(self._rewind, goes_on=goes_on)
+            rewind()
+            warned = self._warn_of_other_data(goes_on=goes_on)
             if goes_on and self._keeps_its_place():
                 self._read(iter(data))
             elif position.data_state and (holder := sources.stateful(data)) is not None:
                 self._load_state(holder, position.data_state, goes_on=goes_on)
             elif goes_on and position.random is not None:
                 seen = self._clock.iteration - position.first_iteration
-                known = (position.random, seen, position.first_batch, not position.inexact)
-                self._read(
-                    iter(()) if position.finished else replayed(data, self.set_epoch_again, *known)
-                )
+                first = None if warned else position.first_batch
+                known = (position.random, seen, first, not position.inexact)
+                self._read(iter(()) if position.finished else replayed(data, rewind, *known))
+            datasets.load_states(data, position.datasets, streams=not goes_on or position.finished)
+
+    def _rewind(self, *, goes_on: bool) -> None:
+        """Bring the data to the start of the pass."""
+        position = self._position
+        states = position.datasets_at_start if position.random else position.datasets
+        datasets.load_states(self.data, states, streams=False)  # set_epoch may depend on them.
+        self.set_epoch_again()
+        datasets.load_states(self.data, states, streams=goes_on and not position.finished)
+
+    def _warn_of_other_data(self, *, goes_on: bool) -> bool:
+        position = self._position
+        if not (self._changes and position.summary and position.from_a_file) or position.inexact:
+            return False
+
+        def first_batch_differs() -> bool | None:
+            if position.random is None or position.first_batch is None:
+                return None
+            if goes_on and not position.finished and sources.stateful(self.data) is None:
+                return False  # The replay compares it.
+            if (again := first_batch_again(self.data, position.random)) is None:
+                return None
+            self._rewind(goes_on=goes_on)
+            return again != position.first_batch
+
+        if why := self._changes.resume(position.summary, first_batch_differs):
+            arguments.warn(f"This run may not resume bit for bit: {why}.")
+        return bool(why)
 
     def _load_state(self, holder: Stateful, data_state: DataState, *, goes_on: bool) -> None:
         if not isinstance(holder, sources.Seekable) or (goes_on and not data_state.finished):
             if goes_on and self._position.random is not None:
                 # torch's samplers have no state, and draw the pass's order again.
-                self._position.random.restore(sources.generators_of(self.data))
+                self._position.random.restore(generators_of(self.data))
             holder.load_state_dict(copy.deepcopy(data_state.state))
             holder.state_dict()  # torchdata's loader loads only now, drawing random numbers.
         # An unfinished pass is begun even if the run leaves it, or the next would continue it.
@@ -196,7 +249,7 @@ class DataCursor:
         varies = sources.varies(self.data)
         at_set_epoch = None
         if sources.hears_epochs(self.data):
-            at_set_epoch = RandomState.capture(() if varies else sources.generators_of(self.data))
+            at_set_epoch = RandomState.capture(None if varies else generators_of(self.data))
         self._position = DataPosition(
             self._position.number + 1,
             self._clock.iteration,
@@ -206,6 +259,8 @@ class DataCursor:
         self._pass = self._state_now = None
         for piece in sources.pieces(self.data):
             sources.tell_epoch(piece, self._position.number - 1)
+        if self._changes:
+            self._changes.begin_pass()
 
     def _passes(self) -> Iterator[Iterator[object]]:
         yield self._current()
@@ -217,14 +272,20 @@ class DataCursor:
         if self._pass is not None:
             return self._pass
         fixed = type(self.data) in sources.FIXED
-        random = NO_DRAWS if fixed else RandomState.capture(sources.generators_of(self.data))
+        random = NO_DRAWS if fixed else RandomState.capture(generators_of(self.data))
         self._position = attrs.evolve(self._position, random=random)
+        if self._changes is None:
+            return self._read(iter(self.data))
+        states = datasets.states_of(self.data)
+        self._position = attrs.evolve(self._position, datasets_at_start=states)
+        self._changes.before_first_batch()
         batches = iter(self.data)
-        if self._notes_first_batches and sources.stateful(self.data) is None:
-            batches = chain(map(self._noted, islice(batches, 1)), batches)
-        return self._read(batches)
+        return self._read(
+            chain(map(partial(self._noted, self._changes), islice(batches, 1)), batches)
+        )
 
-    def _noted(self, batch: object) -> object:
+    def _noted(self, changes: DataChanges, batch: object) -> object:
+        changes.after_first_batch()
         self._position = attrs.evolve(self._position, first_batch=batch_digest(batch, self.data))
         return batch
 

@@ -9,10 +9,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fnloop import _arguments as arguments
 from fnloop._data import sources
+from fnloop._data.generators import generators_of
 from fnloop._terminal import is_live
 from fnloop._torch import ranks
 from fnloop._torch.digests import digest
 from fnloop._torch.randomness import NO_DRAWS, RandomState, seed_globals
+from fnloop._torch.stateful import is_stateful
 
 _TRIAL_BATCHES: Final = 4
 _UNLIKELY_SEED: Final = 0x5EED_F00D
@@ -22,7 +24,7 @@ def why_inexact(data: object) -> str | None:
     """Why a run on this data may not resume bit for bit, with the remedy."""
     holder = sources.stateful(data)
     if isinstance(holder, sources.Seekable):
-        if sources.has_workers(data) and sources.generators_of(getattr(holder, "dataset", None)):
+        if sources.has_workers(data) and generators_of(getattr(holder, "dataset", None)):
             return (
                 "the dataset has a random generator of its own, of which each worker has a copy. "
                 "Draw from the global generators, which fl.loader seeds for each sample."
@@ -68,8 +70,9 @@ def replayed(
     if strict and seen and first_batch not in (None, first):
         arguments.warn(
             "This run does not resume bit for bit: the data began this pass with another batch "
-            "than before, so samples may be repeated or missed. If it shuffles in place or counts "
-            "its passes, give it state_dict() and load_state_dict(), or use fl.loader."
+            "than before, so samples may be repeated or missed. If it is split or generated at "
+            "random, seed that. If it shuffles in place or counts its passes, give it "
+            "state_dict() and load_state_dict(), or use fl.loader."
         )
     elif carries_draws:
         arguments.warn(
@@ -95,7 +98,7 @@ def _skipping(
     other_draws: bool = False,
 ) -> tuple[Iterator[object], int | None, RandomState]:
     """The rest of the pass, a digest of its first batch, and the random state after that."""
-    at_start.restore(sources.generators_of(data))
+    at_start.restore(generators_of(data))
     batches = iter(data)
     found, first, after_the_first = 0, None, NO_DRAWS
     for found, batch in enumerate(_shown(islice(batches, seen), seen), 1):
@@ -119,6 +122,20 @@ def _shown(batches: Iterator[object], total: int) -> Iterable[object]:
     live = is_live(sys.stderr)
     title = "Finding the place in the data"
     return tqdm(batches, title, total, leave=not live, mininterval=0.1 if live else 30)
+
+
+def first_batch_again(data: Iterable[object], at_start: RandomState) -> int | None:
+    """The digest of a pass's first batch, where loading it again leaves the data as it was."""
+    inner = sources.root(data)
+    plain = isinstance(inner, DataLoader) and not is_stateful(inner)
+    in_torchs_order = plain and not _may_carry_draws(data)
+    harmless = in_torchs_order or isinstance(inner, (sources.Seekable, *sources.FIXED))
+    if not harmless or why_inexact(data):
+        return None
+    at_start.restore(generators_of(data))
+    digests = [batch_digest(batch, data) for batch in islice(data, 1)]
+    sources.drop_workers(data)
+    return digests[0] if digests else None
 
 
 def _may_carry_draws(data: object) -> bool:

@@ -4,6 +4,7 @@ from contextvars import ContextVar
 
 from fnloop._data import sources
 from fnloop._data.cursor import DataCursor
+from fnloop._data.generators import generators_of
 from fnloop._language.moments import Moment
 from fnloop._torch.randomness import kept_random_state
 
@@ -39,5 +40,5 @@ class SharedData:
             elif id(piece) in self._pieces and sources.takes_epochs(piece):
                 told.add(id(piece))
         for outer in self._outer if told else ():
-            with kept_random_state(sources.generators_of(outer.data)):
+            with kept_random_state(generators_of(outer.data)):
                 outer.set_epoch_again(told)

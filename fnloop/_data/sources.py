@@ -1,17 +1,13 @@
 """What can be learnt about the user's data without reading any."""
 
 import math
-import random
 from collections.abc import Callable, Iterable, Iterator, Sized
-from types import FunctionType, ModuleType, NoneType
 from typing import cast
 
-from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler
 
 from fnloop import _arguments as arguments
-from fnloop._torch import compat
-from fnloop._torch.randomness import PrivateGenerator
+from fnloop._torch import compat, find_state
 from fnloop._torch.stateful import Stateful, is_stateful
 
 FIXED = (list, tuple, range)
@@ -19,7 +15,8 @@ FIXED = (list, tuple, range)
 _INNER = ("source", "sampler", "batch_sampler", "dataset", "datasets")
 _TORCH_PIECES = (DataLoader, Dataset, Sampler)
 _LARGEST_CONTAINER = 32
-_OPAQUE = (type, ModuleType, FunctionType, Tensor, str, int, float, NoneType)
+_SHUFFLE_BUFFER = "BufferShuffledExamplesIterable"
+"""The part of a Hugging Face stream whose rows are left out of the stream's state."""
 
 
 class Wrapper:
@@ -28,6 +25,7 @@ class Wrapper:
     source: object
     batches_per_item = 1
     varies_by_epoch = False
+    asks_for_replay = False
     drained = False
     """Whether its latest pass has seen the end of the source, while items may be left to yield."""
 
@@ -109,10 +107,10 @@ def pieces(data: object) -> Iterator[object]:
         for name in _INNER:
             inner = getattr(piece, name, None)
             waiting.extend(inner if name == "datasets" and isinstance(inner, list) else [inner])
-        waiting += [each for each in _attributes(piece) if isinstance(each, _TORCH_PIECES)]
+        waiting += [each for each in attributes(piece) if isinstance(each, _TORCH_PIECES)]
 
 
-def _attributes(holder: object) -> list[object]:
+def attributes(holder: object) -> list[object]:
     """An object's attributes, with the items of those that are small containers."""
     found = []
     for value in getattr(holder, "__dict__", {}).values():
@@ -139,28 +137,35 @@ def hears_epochs(data: object) -> bool:
     return any(hasattr(p, "set_epoch") and not isinstance(p, Seekable) for p in pieces(data))
 
 
-def generators_of(data: object) -> list[PrivateGenerator]:
-    """The random generators that the data's pieces hold, down to a list of transforms."""
-    seen: dict[int, object] = {}
-    level = [*pieces(data)]
-    for _ in range(3):
-        held = (each for holder in level for each in _attributes(holder))
-        fresh = {id(e): e for e in held if id(e) not in seen and not isinstance(e, _OPAQUE)}
-        seen |= fresh
-        level = [*fresh.values()]
-    found = [each for each in seen.values() if isinstance(each, PrivateGenerator)]
-    return [each for each in found if not isinstance(each, random.SystemRandom)]
-
-
 def batches_per_item(data: object) -> int:
     return math.prod(p.batches_per_item for p in pieces(data) if isinstance(p, Wrapper))
 
 
 def stateful(data: object) -> Stateful | None:
-    """The data inside our wrappers, if it has a state of its own."""
-    while isinstance(data, Wrapper):
-        data = data.source
-    return cast("Stateful", data) if is_stateful(data) and not _forgets_its_order(data) else None
+    """The data inside our wrappers, if it resumes through a state of its own."""
+    inner = data
+    while isinstance(inner, Wrapper):
+        inner = inner.source
+    usable = is_stateful(inner) and not (_forgets_its_order(inner) or is_replayed(data))
+    return cast("Stateful", inner) if usable else None
+
+
+def is_replayed(data: object) -> bool:
+    """Whether no state in it may be used: the user has said so, or the state loses samples."""
+    return any(
+        piece.asks_for_replay if isinstance(piece, Wrapper) else _has_a_shuffle_buffer(piece)
+        for piece in pieces(data)
+    )
+
+
+def is_hugging_faces(value: object) -> bool:
+    return type(value).__module__.startswith("datasets.")
+
+
+def _has_a_shuffle_buffer(piece: object) -> bool:
+    if not (is_hugging_faces(piece) and is_stateful(piece)):
+        return False
+    return bool(find_state.search([("", piece)], lambda k: k.__name__ == _SHUFFLE_BUFFER).found)
 
 
 def _forgets_its_order(data: object) -> bool:

@@ -1,4 +1,4 @@
-"""Wrappers of the data: grouping its batches, and changing it by epoch."""
+"""Wrappers of the data: grouping its batches, changing it by epoch, and asking for a replay."""
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -25,6 +25,32 @@ def epochwise(data_for: Callable[[int], Iterable[B]]) -> Iterable[B]:
     example = "fl.epochwise(lambda epoch: small if epoch <= 3 else large)"
     arguments.function(data_for, "The argument of epochwise()", ("epoch",), example)
     return _Epochwise(data_for)
+
+
+def replayed(data: Iterable[B]) -> Iterable[B]:
+    """The same data, which resumes by reading its pass again, whatever `state_dict` it has.
+
+    Use it where that state loses samples, as one that leaves out a shuffle buffer does.
+    """
+    sources.require_iterable(data, "fl.replayed(stream)")
+    return _Replayed(data)
+
+
+class _Replayed(sources.Wrapper, Generic[B]):
+    source: Iterable[B]
+    asks_for_replay = True
+
+    def __init__(self, source: Iterable[B]) -> None:
+        self.source = source
+
+    def __iter__(self) -> Iterator[B]:
+        return iter(self.source)
+
+    def __len__(self) -> int:
+        length = sources.length_of(self.source)
+        if length is None:
+            raise TypeError("The data has no length, as its source has none. Pass sized data.")
+        return length
 
 
 class _Grouped(sources.Wrapper, Generic[B]):

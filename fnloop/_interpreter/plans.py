@@ -96,7 +96,11 @@ class ActivePlans:
 
     def open(self) -> None:
         """Activate the plans that the run starts with."""
-        for key, active, index in self._handler_keys():
+        # Format 1 has the labels themselves.
+        keys = itertools.chain(
+            self._handler_keys(), self._handler_keys(lambda handler: handler.label)
+        )
+        for key, active, index in keys if self._saved_detached else ():
             if key in self._saved_detached:
                 active.detached.add(index)
         self.apply_changes(Events.STARTED)
@@ -134,7 +138,8 @@ class ActivePlans:
         return self._saved_folds | fold_states(self._run_state)
 
     def detached(self) -> frozenset[tuple[str, int]]:
-        return frozenset(key for key, active, i in self._handler_keys() if i in active.detached)
+        keys = self._handler_keys() if any(a.detached for a in [*self._active.values()]) else ()
+        return frozenset(key for key, active, index in keys if index in active.detached)
 
     def _main_only(self, plan: AnyPlan) -> set[AnyPlan]:
         if self._clock.epoch.run.world_size == 1:
@@ -144,14 +149,16 @@ class ActivePlans:
             part for each in groups for part in each.members if not isinstance(part, ServiceSpec)
         }
 
-    def _handler_keys(self) -> Iterator[tuple[tuple[str, int], _ActivePlan, int]]:
+    def _handler_keys(
+        self, label_of: Callable[[Handler[Never, Never]], str] = Handler.lasting_label
+    ) -> Iterator[tuple[tuple[str, int], _ActivePlan, int]]:
         """Each handler's key in a snapshot: its label, and its number among those of that label."""
         seen: Counter[str] = Counter()
         for _, active in sorted(self._active.items()):
             for index, part in enumerate(active.plan.parts):
                 if isinstance(part, Handler):
-                    seen[part.label] += 1
-                    yield (part.label, seen[part.label]), active, index
+                    seen[label := label_of(part)] += 1
+                    yield (label, seen[label]), active, index
 
     def _activate(
         self, active: _ActivePlan, index: int, part: AnyPlan, event: Trigger[Moment]

@@ -120,7 +120,7 @@ class Service:
         return None
 
     def at_boundary(self, request: int, end: Ending | None) -> None:
-        """Do what the ranks have agreed on."""
+        """Do what the ranks have agreed on. At the last boundary the request may be 0."""
 
     def recover(self, error: Exception) -> Literal["retry", "boundary"] | None:
         """Fetching a batch has failed. Say how the run goes on, or `None` to let it raise."""

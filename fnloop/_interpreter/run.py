@@ -111,12 +111,13 @@ class Run:
                 f"The run ended early: {end.reason}. For more, pass data that can be read again, "
                 "such as a list or a DataLoader; or lower the limit."
             )
-        if any(requests):
-            asking = [pair for pair in zip(self._services, requests, strict=True) if pair[1]]
-            for service, request in asking:
-                end = end or service.ending(request)
-            for service, request in asking:
-                service.at_boundary(request, end)
+        if end or any(requests):
+            asked = [*zip(self._services, requests, strict=True)]
+            for service, request in asked:
+                end = end or (service.ending(request) if request else None)
+            for service, request in asked:
+                if request or end:
+                    service.at_boundary(request, end)
         return end
 
     def _own_ending(self) -> Ending | None:

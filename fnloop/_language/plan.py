@@ -146,6 +146,14 @@ class Handler(Plan[B_contra, O_contra]):
     def publishes(self) -> tuple[str, ...]:
         return tuple(self.declared())
 
+    def lasting_label(self) -> str:
+        """Its label. A lambda's has its events and the names that it uses, in place of its line."""
+        if not self.label.startswith("<lambda at "):
+            return self.label
+        code = getattr(getattr(self.fn, "func", self.fn), "__code__", None)
+        names = sorted((*code.co_names, *code.co_freevars)) if code else []
+        return f"<lambda of {' '.join(names)} on {sorted(map(repr, self.when.events))}>"
+
     def __repr__(self) -> str:
         return f"on({self.when!r}, {self.label})"
 

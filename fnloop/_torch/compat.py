@@ -32,6 +32,13 @@ COMPILED: Final = "_orig_mod"
 """The attribute under which `torch.compile` holds a module."""
 WRAPPED: Final = frozenset({COMPILED, "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 """The attributes under which torch's wrappers hold a module."""
+SUBMODULES: Final = "_modules"
+"""The attribute that holds a module's children."""
+CHAINED_SCHEDULERS: Final = "_schedulers"
+MILESTONES: Final = "_milestones"
+ONE_CYCLE_PHASES: Final = "_schedule_phases"
+LAST_RATES: Final = "_last_lr"
+"""These four are keys of a scheduler's state."""
 EXTRA_STATE: Final = "_extra_state"
 """The last part of a state dict's key for `get_extra_state()`."""
 SHARD_INDEX_NAMES: Final = {
@@ -76,6 +83,11 @@ def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def non_persistent_buffers(module: nn.Module) -> set[str]:
+    """The names of the module's own buffers that its `state_dict` leaves out."""
+    return module._non_persistent_buffers_set
+
+
 def depends_on_mode(module: nn.Module) -> bool:
     """Whether it is dropout or batch norm."""
     return isinstance(module, _DropoutNd | _BatchNorm)
@@ -96,7 +108,7 @@ def takes_step_hooks(optimizer: Optimizer) -> bool:
 
 
 def chained_schedulers(scheduler: LRScheduler) -> Sequence[LRScheduler]:
-    return getattr(scheduler, "_schedulers", ())
+    return getattr(scheduler, CHAINED_SCHEDULERS, ())
 
 
 def forget_unscaling(scaler: GradScaler) -> None:

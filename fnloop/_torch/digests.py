@@ -1,7 +1,9 @@
 """Telling whether two values are alike, without keeping both."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Final
 
 import numpy as np
 import torch
@@ -9,6 +11,8 @@ import torch
 from fnloop._torch.nested import children
 from fnloop._torch.ranks import local_part
 
+SAMPLE: Final = 256
+"""A tensor of up to this many values is its own sample."""
 _SIMPLE = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 
 
@@ -33,6 +37,36 @@ def digest(value: object, so_far: int = 0) -> int:
     for item in inside:
         so_far = digest(item, so_far)
     return so_far
+
+
+def sample_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The bytes of evenly spaced values, on the tensor's device; or `None` if it has none."""
+    # Sparse, lazy and quantised tensors, and many subclasses, each refuse in their own way.
+    with suppress(RuntimeError, TypeError, ValueError):
+        own = local_part(tensor).detach()
+        if own.untyped_storage().nbytes() and not (own.is_meta or own.is_quantized):
+            step = 1 if own.numel() <= SAMPLE else own.numel() // SAMPLE | 1
+            if own.is_contiguous():
+                values = own.view(-1)[::step]
+            else:
+                values = own.take(torch.arange(0, own.numel(), step, device=own.device))
+            return values.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return None
+
+
+def digests_of_samples(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """A digest of each tensor's sample, with one transfer from each device."""
+    by_device: dict[torch.device, dict[int, torch.Tensor]] = {}
+    for index, sample in enumerate(map(sample_of, tensors)):
+        if sample is not None:
+            by_device.setdefault(sample.device, {})[index] = sample
+    digests = [0] * len(tensors)
+    for samples in by_device.values():
+        joined = torch.cat([*samples.values()]).cpu()
+        on_the_host = torch.split(joined, [*map(len, samples.values())])
+        for index, sample in zip(samples, on_the_host, strict=True):
+            digests[index] = zlib.crc32(sample.numpy().data)
+    return digests
 
 
 def _framed(value: object, so_far: int) -> int:

@@ -1,7 +1,7 @@
 """Capturing and restoring every random generator that a run may draw from."""
 
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Final, Self, TypeAlias
 
@@ -15,27 +15,39 @@ PrivateGenerator: TypeAlias = (
 )
 
 
+class Generators(dict[str, PrivateGenerator]):
+    """Generators by key. A key ends with ` #<number> <kind>`, and one kind may swap states."""
+
+    complete = True
+    """Whether the search that found them reached everything."""
+
+    def __init__(self, in_format_1_order: Callable[[], list[PrivateGenerator]] = list) -> None:
+        self.in_format_1_order = in_format_1_order
+
+
 @attrs.frozen(eq=False)
 class RandomState:
     python: tuple[Any, ...]
     numpy: dict[str, Any]
     cpu: Tensor
     accelerators: dict[str, list[Tensor]]
-    private: list[Any]
+    private: dict[str, Any] | list[Any]
+    """The states of other generators than the global ones. Format 1 has them without keys."""
 
     @classmethod
-    def capture(cls, generators: Sequence[PrivateGenerator] = (), *, host: bool = False) -> Self:
+    def capture(cls, generators: Generators | None = None, *, host: bool = False) -> Self:
         return cls(
             random.getstate(),
             np.random.get_state(legacy=False),  # noqa: NPY002 - users draw from the global one
             torch.get_rng_state(),
             {} if host else _accelerator_states(),
-            [_state_of(generator) for generator in generators],
+            {key: _state_of(each) for key, each in generators.items()} if generators else {},
         )
 
-    def restore(self, generators: Sequence[PrivateGenerator] = ()) -> None:
+    def restore(self, generators: Generators | None = None) -> list[str]:
+        """Set the global generators and the given ones. It returns the keys that found none."""
         if not self.python:
-            return
+            return []
         random.setstate(self.python)
         np.random.set_state(_with_lists(self.numpy))  # noqa: NPY002 - as above
         torch.set_rng_state(self.cpu)
@@ -46,8 +58,24 @@ class RandomState:
                 # Setting even an equal state would make cuDNN seed its RNN dropout anew.
                 if index >= len(now) or not torch.equal(state, now[index]):
                     module.set_rng_state(state, index)
-        for generator, state in zip(generators, self.private, strict=False):
-            _set_state(generator, state)
+        return [] if generators is None else self._restore_private(generators)
+
+    def _restore_private(self, generators: Generators) -> list[str]:
+        if isinstance(self.private, list):
+            for generator, state in zip(generators.in_format_1_order(), self.private, strict=False):
+                _set_state(generator, state)
+            return []
+        missing = [key for key in self.private if key not in generators]
+        spare = [key for key in generators if key not in self.private]
+        renamed: dict[str, str] = {}
+        for kind in {*map(_kind_in, missing)}:
+            # A variable may have been renamed, which leaves as many of its kind on either side.
+            before, now = ([k for k in keys if _kind_in(k) == kind] for keys in (missing, spare))
+            renamed |= dict(zip(before, now, strict=True)) if len(before) == len(now) else {}
+        for key, state in self.private.items():
+            if (found := generators.get(renamed.get(key, key))) is not None:
+                _set_state(found, state)
+        return [key for key in missing if key not in renamed]
 
     def moved(self, devices: Mapping[str, torch.device]) -> Self:
         """This state, for a run whose models are on other devices of the same type."""
@@ -77,7 +105,7 @@ def _with_lists(numpy: dict[str, Any]) -> dict[str, Any]:
     return numpy | {"state": {k: v.tolist() if type(v) is np.ndarray else v for k, v in inner}}
 
 
-NO_DRAWS: Final = RandomState((), {}, torch.empty(0, dtype=torch.uint8, device="cpu"), {}, [])
+NO_DRAWS: Final = RandomState((), {}, torch.empty(0, dtype=torch.uint8, device="cpu"), {}, {})
 """Stands for the state before work that draws nothing."""
 
 
@@ -87,6 +115,42 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
     # NumPy's generator is the same kind as torch's, and must not draw the same numbers.
     np.random.seed(seed ^ 0x9E3779B9)  # noqa: NPY002 - users draw from the global one
+
+
+def is_generator_type(kind: type) -> bool:
+    return issubclass(kind, PrivateGenerator) and not issubclass(kind, random.SystemRandom)
+
+
+def is_global(generator: PrivateGenerator) -> bool:
+    methods = (random.random, np.random.random)
+    hosts = [torch.default_generator, *(getattr(method, "__self__", None) for method in methods)]
+    return any(generator is each for each in (*hosts, *torch.cuda.default_generators))
+
+
+def kind_of(generator: PrivateGenerator) -> str:
+    """Generators of one kind can take each other's state."""
+    if isinstance(generator, np.random.Generator):
+        return f"numpy-{type(generator.bit_generator).__name__}"
+    if isinstance(generator, torch.Generator):
+        return f"torch-{generator.device.type}"
+    return "python" if isinstance(generator, random.Random) else "numpy-legacy"
+
+
+def _kind_in(key: str) -> str:
+    return key.rpartition(" #")[2].partition(" ")[2]
+
+
+@attrs.frozen(eq=False)
+class ListedGenerator:
+    """Gives a generator in a checkpoint's state the usual two methods."""
+
+    generator: PrivateGenerator
+
+    def state_dict(self) -> dict[str, object]:
+        return {"state": _state_of(self.generator)}
+
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        _set_state(self.generator, state["state"])
 
 
 def _state_of(generator: PrivateGenerator) -> object:
@@ -124,7 +188,7 @@ def _states_of(module: Any) -> list[Tensor]:
 
 
 @contextmanager
-def kept_random_state(generators: Sequence[PrivateGenerator] = ()) -> Iterator[None]:
+def kept_random_state(generators: Generators | None = None) -> Iterator[None]:
     state = RandomState.capture(generators)
     try:
         yield

@@ -24,6 +24,15 @@ class Stateful(Protocol):
     def load_state_dict(self) -> Callable[..., object]: ...
 
 
+class Updater:
+    """The base of a step that says which objects it updates."""
+
+    __slots__ = ()
+
+    def updated_objects(self) -> list[object]:
+        raise NotImplementedError
+
+
 def is_stateful(value: object) -> bool:
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
     return not isinstance(value, type) and all(map(callable, methods))

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fnloop import _arguments as arguments
 from fnloop._data import sources
+from fnloop._data.generators import generators_of
 from fnloop._distributed import ddp
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events, Trigger
@@ -115,7 +116,7 @@ def _evaluating(
         # inference_mode is avoided: tensors cached under it break a later backward pass.
         with (
             torch.no_grad(),
-            kept_random_state(sources.generators_of(data)),
+            kept_random_state(generators_of(data)),
             ddp.without_buffer_sync([*models, *wrapped], together=ranks.world()[1] > 1),
         ):
             yield

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fnloop import _arguments as arguments
 from fnloop._data import sources
+from fnloop._data.generators import generators_of
 from fnloop._language.commands import Publish, Stop
 from fnloop._language.events import Events
 from fnloop._language.groups import Group
@@ -181,7 +182,7 @@ def _trial(
         set_rates(rate)
 
     with (
-        kept_random_state(sources.generators_of(moment.data)),
+        kept_random_state(generators_of(moment.data, [("", moment.step)])),
         kept_objects([model, optimizer, *found, *others]),
     ):
         try:

@@ -14,9 +14,9 @@ from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
+from fnloop._torch import metric_attributes, metric_states
 from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import selector
-from fnloop._training import metric_states
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -89,11 +89,23 @@ class _Meter:
         self._epoch: int | None = None
         self._device: torch.device | None = None
         self._unpublished = False
+        self._settings: metric_attributes.Attributes | None = None
+        """The simple attributes after the first reset. They are saved only if they change."""
 
     def _fresh(self) -> MetricObject:
         metric = copy.deepcopy(self._prototype)
         metric_states.keep_to_itself(metric)
         return metric
+
+    def _reset(self) -> None:
+        self._metric.reset()
+        if self._settings is None:
+            found = self._attributes().items()
+            self._settings = {k: v for k, v in found if type(v) in metric_attributes.SIMPLE}
+
+    def _attributes(self) -> metric_attributes.Attributes:
+        own = metric_states.has_own_state(self._metric)
+        return metric_attributes.of(self._metric) if own else {}
 
     def update(self, epoch: int, inputs: tuple[object, ...]) -> None:
         tensors: list[Tensor] = []
@@ -106,7 +118,7 @@ class _Meter:
         # Publishing does not reset it, as an epoch that a limit cut short may be resumed.
         if epoch != self._epoch:
             self._epoch = epoch
-            self._metric.reset()
+            self._reset()
         if self._device is None and tensors and isinstance(self._metric, nn.Module):
             self._device = tensors[0].device
             self._metric.to(self._device)
@@ -133,10 +145,25 @@ class _Meter:
         return Publish({self._name: metric.compute()}) if unpublished else None
 
     def state_dict(self) -> dict[str, object]:
-        state = metric_states.state_of(self._metric)
-        return {"epoch": self._epoch, "unpublished": self._unpublished, "metric": state}
+        settings = self._settings or {}
+        attributes = {
+            path: value
+            for path, value in (self._attributes().items() if self._settings is not None else ())
+            if path not in settings
+            or type(value) is not type(settings[path])
+            or value != settings[path]
+        }
+        ignites = metric_attributes.is_ignites(self._metric)
+        return {
+            "epoch": self._epoch,
+            "unpublished": self._unpublished,
+            "metric": None if ignites else metric_states.state_of(self._metric),
+            "attributes": attributes,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epoch, self._unpublished = state["epoch"], state["unpublished"]
-        self._metric.reset()
-        metric_states.restore(self._metric, state["metric"])
+        self._reset()
+        if state["metric"] is not None:
+            metric_states.restore(self._metric, state["metric"])
+        metric_attributes.restore(self._metric, state.get("attributes", {}))

@@ -20,7 +20,7 @@ from fnloop._torch import compat, ranks
 from fnloop._torch.find_state import reached
 from fnloop._torch.nested import default_size, map_tensors
 from fnloop._torch.outputs import WithLoss, joined, loss_of
-from fnloop._torch.stateful import parameters_of
+from fnloop._torch.stateful import Updater, parameters_of
 from fnloop._training.forward import Supervised
 
 B = TypeVar("B")
@@ -31,7 +31,7 @@ _EXAMPLE = "fl.train_step(forward, model, optimizer, scheduler=scheduler, clip_n
 
 
 @attrs.define(eq=False, repr=False)
-class TrainStep(Generic[B, O]):
+class TrainStep(Updater, Generic[B, O]):
     """A step that takes a batch or a `Group`. Build one with `train_step`."""
 
     _forward: Callable[[B], O]
@@ -66,6 +66,11 @@ class TrainStep(Generic[B, O]):
             output = self._backward(batch, 1, weighing)
         self._update()
         return output
+
+    def updated_objects(self) -> list[object]:
+        """What a checkpoint plan must list beside the model."""
+        scaler = self._scaler if self._scaler and self._scaler.is_enabled() else None
+        return [each for each in (self._optimizer, self._scheduler, scaler) if each is not None]
 
     def _accumulate(self, group: Group[B], by_rank: Sizes | None) -> O:
         counted = None if self.size_of else group.sizes

@@ -15,7 +15,7 @@ from fnloop._checkpoint.format import shards
 from fnloop._checkpoint.format.codec import Note
 
 RESERVED: Final = "__fnloop__"
-FORMAT: Final = 1
+FORMAT: Final = 2
 _FOLDER_BIT: Final = 0x10
 
 

@@ -1,6 +1,6 @@
 """A snapshot as the checkpoint format has it. Changing this changes the format."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import attrs
@@ -49,6 +49,9 @@ def encoded(snapshot: Snapshot) -> tuple[Any, codec.Note]:
             "ended": position.ended,
             "one_shot": position.one_shot is not None,
             "bookmark": position.data_state and position.data_state._asdict(),
+            "datasets_at_start": _savable_states(position.datasets_at_start),
+            "datasets": _savable_states(position.datasets),
+            "summary": position.summary,
         },
         "events": [
             (_spelling(event), counted.occurrences, counted.epoch_base, counted.previous._asdict())
@@ -93,6 +96,10 @@ def decoded(data: Any, note: codec.Note, known: Iterable[type], moves: devices.M
             ended=place["ended"],
             one_shot=object() if place["one_shot"] else None,
             data_state=place["bookmark"] and DataState(**place["bookmark"]),
+            datasets_at_start=place.get("datasets_at_start", {}),
+            datasets=place.get("datasets", {}),
+            summary=place.get("summary"),
+            from_a_file=True,
         ),
         event_counts={
             _event(*spelling): EventCount(occurrences, base, Clock(**previous))
@@ -122,6 +129,17 @@ def _is_savable(name: str, result: object) -> bool:
         )
         return False
     return True
+
+
+def _savable_states(states: Mapping[str, object]) -> dict[str, object]:
+    savable = {}
+    for key, state in states.items():
+        try:
+            codec.encode(state, (f"The state of the {key.split()[0]}",), lambda tensor, path: None)
+            savable[key] = state
+        except codec.UnsavableError as error:
+            arguments.warn(f"This run may not resume bit for bit. {error}")
+    return savable
 
 
 def _random(state: RandomState | None) -> dict[str, object] | None:

@@ -18,8 +18,18 @@ PARTIAL: Final = ".partial"
 SECONDS_FOR_A_READER: Final = 10.0
 
 
-_locked: set[Path] = set()
-"""The system's locks belong to a process, and so cannot keep its own runs apart."""
+_locked: dict[Path, int] = {}
+"""The descriptor of each lock that this process holds."""
+
+
+def _close_inherited_locks() -> None:
+    """A loader's worker would otherwise go on holding the lock of a run that was killed."""
+    while _locked:
+        os.close(_locked.popitem()[1])
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_close_inherited_locks)
 
 
 @attrs.frozen
@@ -39,18 +49,17 @@ class Folder:
         lock = self.path.resolve() / f".{prefix}lock"
         if lock in _locked:
             raise in_use(self)
-        descriptor = self._lock(lock)
-        _locked.add(lock)
+        _locked[lock] = self._lock(lock)
         try:
             for leftover in self.path.iterdir():
                 if leftover.name.startswith(f".{prefix}") and leftover.suffix == PARTIAL:
                     leftover.unlink()
             yield
         finally:
-            with suppress(OSError):
-                lock.unlink()
-            os.close(descriptor)
-            _locked.discard(lock)
+            if lock in _locked:  # A forked child has none.
+                with suppress(OSError):
+                    lock.unlink()
+                os.close(_locked.pop(lock))
 
     def _lock(self, lock: Path) -> int:
         while True:
@@ -130,5 +139,5 @@ def _lock_or_fail(descriptor: int) -> None:
     else:
         import fcntl
 
-        # Not flock, which a killed run's loader workers would inherit and go on holding.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # lockf's lock would end when this process closed the file anywhere, as copying does.
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,30 +1,35 @@
 """The state of a metric object as plain data: to save it, and to join the ranks'."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from fnloop._torch import torchmetrics_compat
 from fnloop._torch.stateful import is_stateful
 
 
 def keep_to_itself(metric: object) -> None:
     """Stop torchmetrics from talking to other ranks, some of which may have had no batch."""
     for _, part in _parts(metric):
-        if _is_torchmetrics(part):
-            part.sync_on_compute = part._to_sync = False
+        if torchmetrics_compat.is_metric(part):
+            torchmetrics_compat.turn_off_syncing(part)
+
+
+def has_own_state(metric: object) -> bool:
+    return is_stateful(metric) and not isinstance(metric, nn.Module)
 
 
 def state_of(metric: Any) -> object:
-    if is_stateful(metric) and not isinstance(metric, nn.Module):
+    if has_own_state(metric):
         return metric.state_dict()
     # torchmetrics leaves its state out of `state_dict`, and a plain object has none.
     return {path: dict(_fields(part)) for path, part in _parts(metric)}
 
 
 def restore(metric: Any, state: Any) -> None:
-    if is_stateful(metric) and not isinstance(metric, nn.Module):
+    if has_own_state(metric):
         metric.load_state_dict(state)
         return
     for path, part in _parts(metric):
@@ -33,14 +38,17 @@ def restore(metric: Any, state: Any) -> None:
 
 
 def can_merge(metric: object) -> bool:
-    return any(_is_torchmetrics(part) for _, part in _parts(metric))
+    return any(torchmetrics_compat.is_metric(part) for _, part in _parts(metric))
 
 
 def merge(metric: object, states: Sequence[Any]) -> None:
     """Give a torchmetrics object the joined states, by its own rule for each."""
     restore(metric, states[0])
     for path, part in _parts(metric):
-        for name, reduction in part._reductions.items() if _is_torchmetrics(part) else ():
+        reductions = (
+            torchmetrics_compat.reductions_of(part) if torchmetrics_compat.is_metric(part) else {}
+        )
+        for name, reduction in reductions.items():
             values = [state[path][name] for state in states]
             if isinstance(values[0], list):
                 setattr(part, name, [item for value in values for item in value])
@@ -51,22 +59,13 @@ def merge(metric: object, states: Sequence[Any]) -> None:
                 setattr(part, name, stacked if reduction is None else reduction(stacked))
 
 
-def _is_torchmetrics(part: object) -> bool:
-    return isinstance(getattr(part, "_reductions", None), Mapping)
-
-
 def _parts(metric: object) -> list[tuple[str, Any]]:
     return [*metric.named_modules()] if isinstance(metric, nn.Module) else [("", metric)]
 
 
 def _fields(part: Any) -> Iterator[tuple[str, object]]:
-    if _is_torchmetrics(part):
-        for name, value in vars(part).items():
-            counts = type(value) is int and name.startswith("_")
-            if name != "_computed" and (
-                name in part._reductions or counts or type(value) is Tensor
-            ):
-                yield name, value
+    if torchmetrics_compat.is_metric(part):
+        yield from torchmetrics_compat.fields_of(part)
     elif isinstance(part, nn.Module):
         if callable(getattr(part, "update", None)) and not isinstance(part, nn.ModuleDict):
             yield from part.named_buffers(recurse=False)

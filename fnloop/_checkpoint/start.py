@@ -1,0 +1,123 @@
+"""Choosing what a run starts from: `start=`, or the newest checkpoint that has all its objects."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeAlias
+
+import attrs
+
+from fnloop import _arguments as arguments
+from fnloop._checkpoint import restore
+from fnloop._checkpoint.format import files
+from fnloop._checkpoint.format.files import File
+from fnloop._checkpoint.stores.remote import local_file
+from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects
+from fnloop._distributed import collectives
+from fnloop._interpreter.config import RunConfig
+from fnloop._interpreter.result import Result
+from fnloop._language.clock import Limits
+from fnloop._language.plan import AnyPlan
+
+Start: TypeAlias = Result | str | os.PathLike[str] | None
+_Files: TypeAlias = dict[CheckpointTarget, File]
+
+
+@attrs.frozen
+class Found:
+    """What a run resumes from."""
+
+    result: Result
+    saved_limits: Limits | None = None
+    """The limits of the run that wrote the file, if the start is a file."""
+
+
+def find_start(
+    targets: Sequence[CheckpointTarget], config: RunConfig, parts: Sequence[AnyPlan], start: Start
+) -> Found | None:
+    """Choose between `start` and the newest checkpoint, and load the objects from a file."""
+    file = None if isinstance(start, Result | None) else files.read(local_file(start))
+    begun = start.iteration if isinstance(start, Result) else None
+    begun = file.ours.get("iteration", 0) if file else begun
+    latest = [target for target in targets if not target.spec.ranking]
+    if later := _newest_files(latest, begun):
+        file = next(iter(later.values()))
+        begun = file.ours["iteration"]
+        if start is not None:
+            arguments.warn(
+                f"The run resumes from {file.path}, which is ahead of start=. To go back to "
+                "start=, name another folder for the checkpoints."
+            )
+    identity = start._snapshot.identity if isinstance(start, Result) else None
+    identity = files.identity_in(file.ours) if file else identity
+    for target in latest if later else ():
+        target.set_aside_files_after(begun or 0, identity)
+    for target in targets:
+        if target not in later:
+            target.refuse_another_runs_files(identity, begun)
+    if file is None:
+        return Found(start) if isinstance(start, Result) else None
+
+    if not targets and file.contents and file.ours:
+        arguments.warn(
+            f"The run resumes from {file.path}, but no plan says which objects take "
+            f"{[*file.contents]}, so none is loaded. Add fl.checkpoint(to, state, resume=True)."
+        )
+    sources = later or dict.fromkeys(latest or targets, file)
+    result = restore.resume(file, sources, config, parts)
+    for target in targets:
+        if target not in sources:
+            target.share_origins(sources)
+        if target.retention and all(entry.iteration != begun for entry in target.entries):
+            target.pending_score = file.ours["owed"].get(target.prefix)
+    return Found(result, Limits(**file.ours["limits"]))
+
+
+def _newest_files(targets: Sequence[CheckpointTarget], begun: int | None) -> _Files:
+    """The files of the newest boundary after `begun` that together have every plan's objects."""
+    newest = {t: file for t in targets if t.spec.resume and (file := t.later_file(begun))}
+    if not newest:
+        return {}
+    ahead = max(newest, key=lambda target: newest[target].ours["iteration"])
+    file = newest[ahead]
+    if have_all_objects([ahead], targets):
+        return {ahead: file}
+    saved = collectives.gather([{entry.iteration for entry in t.entries} for t in targets])[0]
+    for iteration in sorted({n for each in saved for n in each}, reverse=True):
+        holders = [target for target, own in zip(targets, saved, strict=True) if iteration in own]
+        if (begun is None or iteration > begun) and have_all_objects(holders, targets):
+            found = _of_one_boundary(holders, iteration, newest, files.identity_in(file.ours))
+            if have_all_objects(found, targets):
+                return found
+    if file.ours.get("first_of_several"):  # The run was killed between its very first writes.
+        for target in newest:
+            target.set_aside_files_after(
+                -1 if begun is None else begun, files.identity_in(file.ours)
+            )
+        return {}
+    missing = [t.spec for t in targets if not have_all_objects([ahead], [t])]
+    arguments.warn(
+        f"This run does not resume bit for bit: it resumes from {file.path}, but {missing[0]!r} "
+        "has no file of that iteration, so its objects begin anew. If its files were moved, stop "
+        "the run and put them back."
+    )
+    return {ahead: file}
+
+
+def _of_one_boundary(
+    targets: Collection[CheckpointTarget],
+    iteration: int,
+    read: Mapping[CheckpointTarget, File],
+    identity: str | None,
+) -> _Files:
+    """One iteration may have several boundaries, and a later one's file replaces the earlier's."""
+    found: _Files = {}
+    places = []
+    for target in targets:
+        is_read = target in read and read[target].ours["iteration"] == iteration
+        file = read[target] if is_read else target.file_at(iteration)
+        if file and files.identity_in(file.ours) == identity:
+            run = file.ours["ranks"][0]["run"]
+            places.append((run["clock"]["epoch"], run["phase"]))
+            if places[-1] == places[0]:
+                found[target] = file
+    return found
