@@ -17,7 +17,7 @@ from fnloop._checkpoint.writer import AsyncWriter
 from fnloop._data import replay
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
-from fnloop._interpreter.errors import note_second
+from fnloop._interpreter.errors import note, note_second
 from fnloop._interpreter.protocols import Service
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
@@ -184,7 +184,11 @@ class CheckpointManager(Service):
             self._unlisted.check(thorough=end is not None)
         for hook in [spec for spec in self._run.plans.specs if isinstance(spec, BeforeSave)]:
             for target in chosen:
-                hook.fn(dict(target.spec.objects), snapshot.clock)
+                try:
+                    hook.fn(dict(target.spec.objects), snapshot.clock)
+                except Exception as error:
+                    note(error, f"raised in {hook!r}, at {self._run.clock.where()}")
+                    raise
         # Best files go first, as a run that resumes from this boundary will not write them.
         best = [target for target in chosen if target.spec.ranking]
         first: list[CheckpointTarget] = []

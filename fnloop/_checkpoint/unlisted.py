@@ -54,10 +54,10 @@ class UnlistedObjects:
         """The listed objects and their parts. They are kept, so that no id is used again."""
         self._in_wrappers = {id(each.value) for each in _search(("", w) for w in self._wrappers)}
 
-        declared = [each for part in parts if isinstance(part, Handler) for each in part.updates]
         for step in find_state.reached(Updater, run.config.step):
-            declared += step.updated_objects()
-        self._require_listed(declared)
+            self._require_listed(step.updated_objects())
+        for handler in [part for part in parts if isinstance(part, Handler)]:
+            self._require_listed(handler.updates, handler.label)
         self._warn_of_unsaved_weights(specs)
 
         unnamed = [("", value) for scope, value in scopes.items() if not scope.name]
@@ -75,6 +75,8 @@ class UnlistedObjects:
 
     def _watch(self, found: find_state.Found, note_step: Callable[..., None]) -> None:
         value = found.value
+        if id(value) in self._covered:
+            return
         if torchmetrics_compat.is_metric(value) or metric_attributes.is_ignites(value):
             if not self._is_listed(value):
                 self._covered |= {id(each): each for each in _saved_with([value])}
@@ -127,15 +129,15 @@ class UnlistedObjects:
         own, *saved = digests_of_samples([changed, *alike])
         return own in saved
 
-    def _require_listed(self, used: Iterable[object]) -> None:
+    def _require_listed(self, used: Iterable[object], handler: str | None = None) -> None:
         for each in used:
             if not self._is_listed(each):
                 kinds = {Optimizer: "optimizer", LRScheduler: "scheduler", GradScaler: "scaler"}
-                key = next(
-                    (key for kind, key in kinds.items() if isinstance(each, kind)), "average"
-                )
+                other = "average" if handler == "ema" else "updated"
+                key = next((key for kind, key in kinds.items() if isinstance(each, kind)), other)
+                who = "run" if handler is None else f"handler {handler}"
                 raise ValueError(
-                    f"The run uses a {type(each).__name__} that is not in the state of "
+                    f"The {who} uses a {type(each).__name__} that is not in the state of "
                     f"{self._spec!r}, so a resumed run would begin it anew. {_remedy(key, key)}"
                 )
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Literal, TypeAlias, TypeVar, cast
+from typing import Final, Literal, TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -18,6 +18,12 @@ T = TypeVar("T")
 
 Sizes: TypeAlias = Callable[[], list[int]]
 """Waits for each rank's size of its batch."""
+
+_CANNOT_GO_ON: Final = "This rank cannot go on."
+_NO_ANSWER: Final = (
+    "A rank has died or stopped answering. Look in its output for the cause, then start all ranks "
+    "again. If it was only slow, raise init_process_group's timeout."
+)
 
 _groups: dict[str, tuple[object, dist.ProcessGroup]] = {}
 """For each purpose, torch's default group and the group that fnloop made under it."""
@@ -105,6 +111,8 @@ def abort(error: BaseException) -> None:
     if "agreeing" in _groups:
         with suppress(RuntimeError, ValueError):  # The store may have gone with its rank.
             told = f"Rank {dist.get_rank()} raised {type(error).__name__}: {error}"
+            if str(error) == f"{_CANNOT_GO_ON} {_NO_ANSWER}":
+                told = f"Rank {dist.get_rank()} gave up waiting. {_NO_ANSWER}"
             compat.store_of(group()).compare_set(_failure_key(), "", told[:2000])
     while _groups:
         with suppress(RuntimeError, ValueError, AssertionError):
@@ -117,15 +125,12 @@ def _with_other_ranks_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        told = (
-            "Another rank has died or stopped answering. Look in its output for the cause, then "
-            "start all ranks again. If it was only slow, raise init_process_group's timeout."
-        )
+        told = _NO_ANSWER
         with suppress(RuntimeError):
             if compat.store_of(group()).check([key]):
                 told = compat.store_of(group()).get(key).decode()
         # The cause's traceback is dropped, as it would keep the group's connections open.
-        raise RuntimeError(f"This rank cannot go on. {told}") from error.with_traceback(None)
+        raise RuntimeError(f"{_CANNOT_GO_ON} {told}") from error.with_traceback(None)
 
 
 def _failure_key() -> str:

@@ -37,6 +37,7 @@ class EventBus:
         """Whether the run must stop stepping after this iteration, for a boundary."""
         self.started = self.channel(Events.ITERATION_STARTED)
         self.completed = self.channel(Events.ITERATION_COMPLETED)
+        """This and `started` are an iteration's two events, which the stepper reads directly."""
         self.around = Channel(Events.ITERATION_STARTED, event_counts.get(Events.ITERATION_STARTED))
         """The `during` plans. They have their own turn, between the two iteration events."""
         self.around.epoch_base = clock.epoch.base
@@ -60,8 +61,8 @@ class EventBus:
         self._best.setdefault(event.metric, {})[event] = best
 
     def counts(self) -> dict[Trigger[Moment], EventCount]:
-        watchers = (self.started, self.around)
-        latest = max((each.previous for each in watchers), key=lambda previous: previous.iteration)
+        both = (self.started.previous, self.around.previous)
+        latest = max(both, key=lambda previous: previous.iteration)
         return {
             event: EventCount(
                 channel.count,
@@ -87,7 +88,9 @@ class EventBus:
             for f in each.commanding_filters()
         }
         counts = [
-            f._next(following, base, True) for f in filters if not isinstance(f, EverySeconds)
+            f._next(following, base, answer=True)
+            for f in filters
+            if not isinstance(f, EverySeconds)
         ]
         return min(counts, default=NEVER), len(counts) < len(filters)
 

@@ -24,9 +24,10 @@ class BoundHandler:
     call: Callable[[Moment], object]
     only: Filter
     order: tuple[Stage, int, int]
-    """Its stage, its plan's key among the active plans, and its index in that plan."""
+    """Its stage, its plan's key among the active plans, and a serial number."""
     label: str
     kind: Literal["handler", "upkeep"]
+    """For observers. Upkeep is a fold's reset or its final value."""
     commands: bool
     """Whether it may give a command on an iteration's event."""
     detach: Callable[[], None]
@@ -41,6 +42,7 @@ class EventCount(NamedTuple):
 
     occurrences: int
     epoch_base: int
+    """The number of occurrences before this epoch."""
     previous: Clock
 
 
@@ -123,7 +125,7 @@ class Channel:
             while groups[0].due <= count:
                 _, order, only, clocked, stages = groups[0]
                 # A filter of the clock compares with the previous occurrence, so it sees them all.
-                due = count + 1 if clocked else only._next(count + 1, self.epoch_base, True)
+                due = count + 1 if clocked else only._next(count + 1, self.epoch_base, answer=True)
                 heapq.heapreplace(groups, _FilterGroup(due, order, only, clocked, stages))
                 if only(tick):
                     chosen.append(stages)
@@ -145,7 +147,7 @@ class Channel:
             reads = only._reads
             self._reads |= reads
             clocked = bool(reads & Reads.CLOCK)
-            due = count if clocked else only._next(count, self.epoch_base, True)
+            due = count if clocked else only._next(count, self.epoch_base, answer=True)
             self._groups.append(
                 _FilterGroup(due, handlers[0].order, only, clocked, _staged(handlers))
             )

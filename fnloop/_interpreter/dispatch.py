@@ -34,6 +34,8 @@ _COMMANDS: Final = typing.get_args(Command)
 
 
 class Dispatcher:
+    """Commands that wait for a boundary are in `ending`, `epoch_ending` and `requests`."""
+
     def __init__(self, clock: RunClock, bus: EventBus, plans: ActivePlans) -> None:
         self._clock = clock
         self._run_state = clock.state

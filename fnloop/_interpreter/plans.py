@@ -38,7 +38,7 @@ class _ActivePlan:
     key: int
     plan: AnyPlan
     withdrawn: bool = False
-    alone: bool = False
+    main_only: bool = False
     """Whether the part being activated is for rank 0 only."""
     detached: set[int] = attrs.Factory(set)
     """The indices of the parts that returned `Detach`."""
@@ -52,6 +52,8 @@ def silent(moment: Moment) -> None:
 
 
 class ActivePlans:
+    """Binds the handlers, folds and scopes of each plan, from its admission to its withdrawal."""
+
     def __init__(
         self,
         clock: RunClock,
@@ -96,7 +98,7 @@ class ActivePlans:
 
     def open(self) -> None:
         """Activate the plans that the run starts with."""
-        # Format 1 has the labels themselves.
+        # The first release's checkpoints key a handler by its plain label.
         keys = itertools.chain(
             self._handler_keys(), self._handler_keys(lambda handler: handler.label)
         )
@@ -117,10 +119,10 @@ class ActivePlans:
             active = self.changes.popleft()
             main_only = self._main_only(active.plan)
             for index, part in enumerate(active.plan.parts):
-                active.alone = part in main_only
+                active.main_only = part in main_only
                 if active.withdrawn or index in active.detached:
                     continue
-                if not active.alone:
+                if not active.main_only:
                     self._activate(active, index, part, event)
                 elif self._clock.epoch.run.rank == 0:
                     self._alone(self._activate)(active, index, part, event)
@@ -228,7 +230,7 @@ class ActivePlans:
         commands: bool = False,
     ) -> None:
         bound: list[tuple[Channel, BoundHandler]] = []
-        call = self._alone(call) if active.alone else call
+        call = self._alone(call) if active.main_only else call
 
         def unbind() -> None:
             while bound:

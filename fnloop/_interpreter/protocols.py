@@ -1,6 +1,7 @@
 """What a run needs from outside: a cursor, a coordinator and services. `Loop` supplies them.
 
-A run calls them only at a boundary or when it builds an epoch's iterator, never for each step.
+A run calls them at a boundary, when it builds an epoch's iterator, or when a fetch fails. Only
+ranks that train together involve their coordinator in each step.
 """
 
 from __future__ import annotations
@@ -39,7 +40,7 @@ class Cursor(Protocol):
         """Note that `batches` ended by itself."""
 
     def is_exhausted(self, *, at_limit: bool) -> bool:
-        """Whether the run must end for lack of data."""
+        """Whether the run must end for lack of data. `at_limit` says that it ends here anyway."""
 
     def finish(self) -> None:
         """The run is about to complete, and its last handlers may read the same data."""

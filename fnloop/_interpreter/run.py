@@ -144,11 +144,11 @@ class Run:
         if end.status is not Status.SUSPENDED:
             self._cursor.finish()
             self._dispatcher.announce(Events.COMPLETED)
-        self._scopes.tell(end.status)
         view = self.state.live.copy()
         result = Result(*end, self.snapshot(), view, self._reader.readings(view))
         for service in self._services:
             service.finish(result)
+        self._scopes.call_on_end(end.status)
         return result
 
     def snapshot(self) -> Snapshot:

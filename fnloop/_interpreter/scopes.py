@@ -25,6 +25,8 @@ class _Held:
 
 
 class Scopes:
+    """Opens each scope for its first user, restores its state, and closes it after its last."""
+
     def __init__(self, parent: Moment | None, saved: Mapping[str, object]) -> None:
         outer = parent._epoch.run.scopes if parent else None
         self._outermost: Scopes = self
@@ -66,7 +68,7 @@ class Scopes:
             del self._users[spec]
             self._close(spec, None, None, None)
 
-    def tell(self, status: Status) -> None:
+    def call_on_end(self, status: Status) -> None:
         """Call `on_end` of the scopes that close with this run."""
         for held in [*self._held.values()]:
             if held.spec.on_end is not None:

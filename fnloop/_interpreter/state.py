@@ -38,6 +38,7 @@ class RunState:
         if len(self.live) < _SMALL:
             self.view = self.live.copy()
             return
+        # A view is then a shared journal of changes, and how many of them it includes.
         journal = Journal(self.view, {}, []) if isinstance(self.view, dict) else self.view[0]
         _, places, values = journal
         if key in places:

@@ -17,6 +17,8 @@ from fnloop._language.moments import AfterStep, BeforeStep
 
 
 class Stepper:
+    """Fetches batches, calls the step, and fires an iteration's events when a handler is due."""
+
     def __init__(
         self,
         config: RunConfig,
@@ -60,7 +62,7 @@ class Stepper:
                         clock.moment(AfterStep, completed.event, (batch, clock.size, output)),
                     )
                     if bus.interrupted:
-                        self._forget_durings()
+                        self._drop_during_values()
                         return Phase.IN_EPOCH
                 del output  # It may hold a graph, and the next step needs that memory.
                 fetching = True
@@ -121,7 +123,7 @@ class Stepper:
             # An observer may have joined since this iteration began.
             return self._dispatcher.timing.step(self._step)(batch)
 
-    def _forget_durings(self) -> None:
+    def _drop_during_values(self) -> None:
         if self._during_keys:
             self._clock.state.drop(self._during_keys)
             self._during_keys = []

@@ -59,8 +59,8 @@ SHARD_INDEX_NAMES: Final = {
 
 
 def version_of(tensor: Tensor) -> int:
-    """A count that rises with each in-place change."""
-    return tensor._version
+    """A count that rises with each in-place change. A tensor from inference mode has none."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:

@@ -40,9 +40,12 @@ def is_stateful(value: object) -> bool:
 
 def require_stateful(value: T, what: str) -> T:
     if not is_stateful(value):
+        is_a_state = isinstance(value, dict | type)
+        remedy = "Pass the object itself, as in model, not model.state_dict(). " * is_a_state
         raise TypeError(
             f"{what} must have state_dict() and load_state_dict(), got {arguments.shown(value)}. "
-            "Pass the object itself, as in model, not model.state_dict()."
+            f"{remedy}Keep a tensor in a module, as a parameter or buffer, and plain values in a "
+            "fold or in an object with those two methods."
         )
     return value
 

@@ -38,6 +38,12 @@ def ema(
     if isinstance(average, swa_utils.AveragedModel):
         if decay is not None:
             raise TypeError("An AveragedModel has its own rule. Drop decay=, or pass a plain copy.")
+        pairs = zip(average.module.parameters(), model.parameters(), strict=True)
+        if average.multi_avg_fn and any(mean.dtype != weight.dtype for mean, weight in pairs):
+            arguments.warn(
+                "torch's multi_avg_fn functions fail on an average of another dtype than the "
+                "model's. Use a plain copy: fl.ema(model, copy.deepcopy(model).float(), decay=...)."
+            )
         return _updating(average, when, lambda moment: average.update_parameters(model))
     decay = arguments.real(0.999 if decay is None else decay, "decay", _EXAMPLE, least=0, below=1)
     blend = swa_utils.get_ema_multi_avg_fn(decay)  # type: ignore[no-untyped-call]  # torch has none
@@ -97,7 +103,7 @@ def _require_twins(model: nn.Module, average: nn.Module) -> None:
     if any(mean.is_floating_point() and mean.element_size() < 4 for mean in inner.parameters()):
         raise ValueError(
             "The average is in half precision, which rounds its small updates away. "
-            "Widen it: average = copy.deepcopy(model).float()"
+            "Widen it, as a plain copy: average = copy.deepcopy(model).float()"
         )
     if set(map(id, inner.parameters())) == set(map(id, model.parameters())):
         raise ValueError(f"The average has the model's own parameters. Copy them: {_EXAMPLE}")

@@ -11,7 +11,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from checkpoint.job import DATA, Augmented, Job, X, Y, stateful
-from hypothesis import given, settings
+from checkpoint.pausing import Tally
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from models import Centring, assert_identical, echo, linear, noisy
 from torch.ao.quantization import PerChannelMinMaxObserver
@@ -333,6 +334,29 @@ REPLIES = {
     "publish": lambda m: fl.Publish({"score": random.random()}),
     "stop": lambda m: fl.Stop() if m.iteration > 6 else None,
 }
+CHANGES = {
+    "mode": lambda own: own.model.train(not own.model.training),
+    "freeze": lambda own: own.model.bias.requires_grad_(not own.model.bias.requires_grad),
+    "buffer": lambda own: own.model.offset.add_(1),
+    "draw": lambda own: own.chance.random(),
+    "reseed": lambda own: setattr(own, "chance", random.Random(own.chance.random())),
+    "tally": lambda own: own.tally(None),
+}
+
+
+class Owned:
+    """State that handlers change, and on all of which the step's output depends."""
+
+    def __init__(self):
+        self.model = torch.nn.BatchNorm1d(1)
+        self.model.register_buffer("offset", torch.zeros(()), persistent=False)
+        self.chance, self.tally = random.Random(0), Tally()
+
+    def value(self):
+        flags = self.model.training + 2 * self.model.bias.requires_grad
+        return flags + self.model.offset.item() + self.chance.random() + self.tally.count
+
+
 FOLLOWERS = [PING(fl.every(2)), fl.published()(fl.every(3)), fl.improved("x", mode="max")]
 
 
@@ -340,7 +364,8 @@ FOLLOWERS = [PING(fl.every(2)), fl.published()(fl.every(3)), fl.improved("x", mo
 @settings(max_examples=settings.default.max_examples * 3 // 5)
 @given(
     handlers=st.lists(st.tuples(triggers(max_count=6), st.sampled_from([*REPLIES])), max_size=4),
-    saves=triggers(max_count=4),
+    changes=st.lists(st.tuples(triggers(max_count=6), st.sampled_from([*CHANGES])), max_size=3),
+    saves=st.tuples(triggers(max_count=4), triggers(max_count=4)),
     length=st.integers(1, 5),
     sized=st.booleans(),
     limits=st.fixed_dictionaries(
@@ -349,7 +374,9 @@ FOLLOWERS = [PING(fl.every(2)), fl.published()(fl.every(3)), fl.improved("x", mo
     ),
     breaks=st.lists(st.tuples(st.integers(1, 25), st.booleans()), max_size=3),
 )
-def test_any_plan_interrupted_anywhere_joins_up(handlers, saves, length, sized, limits, breaks):
+def test_any_plan_interrupted_anywhere_joins_up(
+    handlers, changes, saves, length, sized, limits, breaks
+):
     """Each break suspends or crashes. The trace is a fold, so a crash loses its unsaved part."""
 
     class Shuffled:
@@ -366,16 +393,24 @@ def test_any_plan_interrupted_anywhere_joins_up(handlers, saves, length, sized, 
 
         return note
 
-    def run(*extra):
-        timer = FakeTimer()
+    def run(*extra, folder=None):
+        timer, own = FakeTimer(), Owned()
+        if folder:
+            states = {"a": {"model": own.model}, "b": {"tally": own.tally}}
+            for (name, state), when in zip(states.items(), saves, strict=True):
+                extra += (fl.checkpoint(f"{folder}/{name}", state, resume=True, when=when),)
 
         def step(batch):
             timer.advance(1)
-            return batch + torch.rand(1).item()
+            return batch + torch.rand(1).item() + own.value()
 
         whens = [*(when for when, _ in handlers), *FOLLOWERS, BOUNDARIES | Events.COMPLETED]
         traces = [fl.fold(f"t{i}", when, [], noting(i)) for i, when in enumerate(whens)]
         acting = [fl.on(when, REPLIES[reply]) for when, reply in handlers]
+        acting += [
+            fl.on(when, lambda m, kind=kind: [CHANGES[kind](own), None][1])
+            for when, kind in changes
+        ]
         score = fl.on(Events.STARTED, lambda m: fl.Publish({"x": 0}))
         plans = (
             score,
@@ -392,9 +427,12 @@ def test_any_plan_interrupted_anywhere_joins_up(handlers, saves, length, sized, 
         torch.manual_seed(0)
 
     seed()
-    _, expected = run()
+    try:
+        _, expected = run()
+    except ValueError as error:  # Handlers may end every epoch before its first step.
+        assume("never published" not in str(error))
+        raise
     with tempfile.TemporaryDirectory() as folder:
-        saving = fl.checkpoint(folder, {}, resume=True, when=saves)
         for count, crashes in [*breaks, (0, False)]:
             seen = itertools.count(1)
 
@@ -405,7 +443,7 @@ def test_any_plan_interrupted_anywhere_joins_up(handlers, saves, length, sized, 
             seed()
             anywhere = functools.reduce(operator.or_, [BOUNDARIES, Events.ITERATION_STARTED, PING])
             try:
-                _, actual = run(saving, fl.on(anywhere, interrupt))
+                _, actual = run(fl.on(anywhere, interrupt), folder=folder)
             except CrashError:
                 continue
         assert actual == expected

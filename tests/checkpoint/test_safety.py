@@ -451,11 +451,18 @@ def test_hand_written_steps_and_handlers_are_looked_into(tmp_path):
     for step, plans, state, kind in [
         (lambda batch: optimizer.step(), [], {"model": model}, "Adam"),
         (lambda batch: next(hidden).step(), [], {"model": model}, "Adam"),
-        (lambda batch: scaler.update(), [], listed, "GradScaler"),
         (echo, [fl.schedule(scheduler, EACH)], listed, "StepLR"),
     ]:
         with pytest.raises(ValueError, match=f"uses a {kind} that is not in the state"):
             fl.Loop(step).run(range(3), fl.checkpoint(tmp_path, state, resume=True), *plans)
+
+    def scaled(batch):
+        scaler.scale(model.bias.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+    with pytest.warns(fl.LoopWarning, match="scaler, a GradScaler, has changed"):
+        fl.Loop(scaled).run(range(3), fl.checkpoint(tmp_path / "scaled", listed, resume=True))
     passing = fl.Loop(lambda batch: SGD(model.parameters()).step())
     assert passing.run(range(3), fl.checkpoint(tmp_path, listed, resume=True)).iteration == 3
 
@@ -522,7 +529,7 @@ def test_a_changed_setting_stays_a_change_until_a_save_has_it(tmp_path, schedule
 @pytest.mark.filterwarnings("ignore:dropout option")
 def test_only_dropout_inside_cudnn_gets_a_warning(tmp_path, layers, on_cuda):
     rnn = torch.nn.GRU(2, 2, layers, dropout=0.5)
-    rnn.parameters = lambda: iter([type("Weight", (), {"is_cuda": on_cuda, "device": "cpu"})])
+    rnn.weight_ih_l0.__class__ = type("Weight", (torch.nn.Parameter,), {"is_cuda": on_cuda})
     saving = fl.checkpoint(tmp_path, {"rnn": rnn}, resume=True)
     warning = pytest.warns(fl.LoopWarning, match="cuDNN keeps the dropout state of the GRU")
     with warning if layers > 1 and on_cuda else contextlib.nullcontext():

@@ -92,6 +92,32 @@ def test_each_rank_gets_its_own_state_of_a_users_object_back(three, tmp_path):
     assert three(own_buffer, tmp_path, 2) == [[0, 0], [1, 1], [2, 2]]
 
 
+def owned_state(folder, *plans):
+    model, chance, tally = wrapped(noisy(), "ddp"), random.Random(rank()), Holder(0)
+    accuracy, optimizer = MulticlassAccuracy(3), torch.optim.Adam(model.parameters())
+    forward = forward_of(model)
+
+    def count(moment):
+        accuracy.update(moment.output.prediction, moment.output.target)
+        tally.value += chance.random()
+
+    fl.Loop(fl.train_step(lambda b: forward((b[0] * chance.random(), b[1])), model, optimizer)).run(
+        fl.loader(Augmented(), 4),
+        fl.on(EACH, count),
+        fl.on(EACH(at(2)), lambda m: model.module[1].eval()),
+        fl.checkpoint(folder / "a", {"model": model, "optimizer": optimizer}, resume=True),
+        fl.checkpoint(folder / "b", {"accuracy": accuracy, "tally": tally}, resume=True),
+        *plans,
+        epochs=2,
+    )
+    return weights(model), accuracy.tp, tally.value
+
+
+def test_each_rank_gets_its_modes_generators_and_metrics_back_from_two_plans(two, tmp_path):
+    two(owned_state, tmp_path / "paused", fl.on(EACH(at(4)), lambda m: fl.Suspend()))
+    assert_identical(two(owned_state, tmp_path / "paused"), two(owned_state, tmp_path / "whole"))
+
+
 def on_rank_0_only(folder):
     with pytest.raises(ValueError, match=r"different numbers of checkpoint plans: \[1, 0\]"):
         fl.Loop(str).run([0], *[fl.checkpoint(folder, {}, resume=True)] * (rank() == 0))

@@ -1,4 +1,4 @@
-"""Each private name of torch's that fnloop uses still does what fnloop needs of it."""
+"""Each private name of another library's that fnloop uses still does what fnloop needs of it."""
 
 import datetime
 import importlib
@@ -12,7 +12,8 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader
 
-from fnloop._torch import compat
+from fnloop._data import sources
+from fnloop._torch import compat, torchmetrics_compat
 
 
 def test_tensors():
@@ -66,6 +67,45 @@ def test_optimizers_schedulers_and_scalers():
     scaler.unscale_(optimizer)
     compat.forget_unscaling(scaler)
     scaler.unscale_(optimizer)  # This would raise for a second time in a row.
+
+
+def test_submodules_and_non_persistent_buffers():
+    model = nn.Sequential(inner := nn.ReLU())
+    model.register_buffer("kept", torch.ones(1))
+    model.register_buffer("left_out", torch.ones(1), persistent=False)
+    assert vars(model)[compat.SUBMODULES] == {"0": inner}
+    assert compat.non_persistent_buffers(model) == {"left_out"}
+
+
+def test_the_keys_of_schedulers_states():
+    optimizer = SGD([nn.Parameter(torch.ones(1))], 0.5, 0.9)
+    inner = [lr_scheduler.StepLR(optimizer, 1), lr_scheduler.StepLR(optimizer, 2)]
+    assert inner[0].state_dict()[compat.LAST_RATES] == [0.5]
+    state = lr_scheduler.SequentialLR(optimizer, inner, [7]).state_dict()
+    assert [each["step_size"] for each in state[compat.CHAINED_SCHEDULERS]] == [1, 2]
+    assert state[compat.MILESTONES] == [7]
+    phases = lr_scheduler.OneCycleLR(optimizer, 1, 10).state_dict()[compat.ONE_CYCLE_PHASES]
+    assert [each["end_step"] for each in phases] == [2, 9]
+
+
+def test_torchmetrics():
+    from torchmetrics import SumMetric
+
+    metric = SumMetric()
+    metric.update(2)
+    assert (torchmetrics_compat.is_metric(metric), metric.compute()) == (True, 2)
+    assert [*torchmetrics_compat.reductions_of(metric)] == ["sum_value"]
+    assert dict(torchmetrics_compat.fields_of(metric)) == {"sum_value": 2, "_update_count": 1}
+    metric.sum_value = torch.tensor(5.0)
+    torchmetrics_compat.forget_result(metric)
+    assert (metric.compute(), metric._to_sync) == (5, True)
+
+
+def test_the_shuffle_buffer_of_a_hugging_face_stream():
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"n": [1, 2]}).to_iterable_dataset()
+    assert [*map(sources.is_replayed, (stream, stream.shuffle().map(dict)))] == [False, True]
 
 
 def test_persistent_workers():

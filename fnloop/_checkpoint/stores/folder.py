@@ -139,5 +139,7 @@ def _lock_or_fail(descriptor: int) -> None:
     else:
         import fcntl
 
-        # lockf's lock would end when this process closed the file anywhere, as copying does.
+        # Earlier releases hold a lock of lockf, which ends when the process copies the folder.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.lockf(descriptor, fcntl.LOCK_UN)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -1,0 +1,182 @@
+"""What a resumed run notices of a script that has changed: its data, parameters and schedule."""
+
+import pytest
+import torch
+from checkpoint.pausing import DATASET, Tally, X, Y, assert_resumes, fit, pause
+from kit import STEP, warned
+from models import echo, linear
+from torch.optim import SGD, Adam, lr_scheduler
+from torch.utils.data import DataLoader, random_split
+
+import fnloop as fl
+from fnloop import Events
+
+LOADERS = pytest.mark.parametrize("load", [fl.loader, DataLoader])
+PLACES = pytest.mark.parametrize("plans", [[pause(8)], []], ids=["mid-epoch", "an epoch's end"])
+
+
+@LOADERS
+@PLACES
+def test_another_split_gets_a_warning(tmp_path, load, plans):
+    def data(seed):
+        return load(random_split(DATASET, [20, 4], torch.Generator().manual_seed(seed))[0], 4)
+
+    fit(tmp_path, linear(), *plans, data=data(0), epochs=2)
+    with warned("If it is split or generated at random, seed that"):
+        fit(tmp_path, linear(), data=data(1))
+
+
+class Scaled:
+    def __init__(self):
+        self.scale, self.length, self.cache = 1, 24, {}
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.cache.setdefault(index, X[index]) * self.scale, Y[index]
+
+
+@LOADERS
+@PLACES
+def test_a_dataset_that_a_handler_had_changed_gets_a_warning(tmp_path, load, plans):
+    def train(*plans, epochs):
+        dataset = Scaled()
+        grow = fl.on(Events.EPOCH_STARTED(fl.at(2)), lambda m: setattr(dataset, "scale", 2))
+        fit(tmp_path, linear(), grow, *plans, data=load(dataset, 4), epochs=epochs)
+
+    train(*plans, epochs=2)
+    with warned("had changed the data's Scaled.scale"):
+        train(epochs=3)
+
+
+class Growing(Scaled):
+    def set_epoch(self, epoch):
+        self.length, self.scale = 16 + 4 * epoch, 1 + epoch
+
+
+@LOADERS
+@pytest.mark.parametrize("kind", [Scaled, Growing])
+def test_a_cache_or_a_length_that_varies_by_epoch_raises_no_alarm(tmp_path, load, kind):
+    def train(folder, *plans):
+        return fit(folder, linear(), *plans, data=load(kind(), 4, shuffle=True))
+
+    assert_resumes(train, tmp_path, at=(3, 4, 8, 14))
+
+
+@LOADERS
+def test_a_change_made_with_since_raises_no_alarm(tmp_path, load):
+    def train(folder, *plans):
+        dataset = Scaled()
+        grow = fl.since(Events.EPOCH_STARTED(fl.at(2)), lambda: setattr(dataset, "scale", 2))
+        return fit(folder, linear(), grow, *plans, data=load(dataset, 4))
+
+    assert_resumes(train, tmp_path)
+
+
+def rows_seen(folder, make, *pauses):
+    seen = []
+    for plans in (*([pause(each)] for each in pauses), []):
+        saving = fl.checkpoint(folder, {}, resume=True)
+        fl.Loop(seen.append).run(make(), saving, *plans, epochs=2)
+    return seen
+
+
+@pytest.mark.parametrize("shuffles", [False, True])
+@pytest.mark.parametrize("load", [lambda rows: rows.batch(4), lambda rows: DataLoader(rows, 4)])
+def test_a_hugging_face_stream_loses_no_row(tmp_path, load, shuffles):
+    import datasets
+
+    def make():
+        stream = datasets.Dataset.from_dict({"n": range(80)}).to_iterable_dataset(num_shards=4)
+        return load(stream.shuffle(seed=0, buffer_size=30) if shuffles else stream)
+
+    resumed, whole = rows_seen(tmp_path / "a", make, 7, 20, 31), rows_seen(tmp_path / "b", make)
+    assert [[*map(int, b["n"])] for b in resumed] == [[*map(int, b["n"])] for b in whole]
+
+
+class ReadingAhead(Tally):
+    """Its state is how far it has read, which is ahead of what it has given."""
+
+    def __iter__(self):
+        while self.count < 8:
+            self.count += 4
+            yield from range(self.count - 4, self.count)
+        self.count = 0
+
+
+def test_a_replay_can_be_asked_for(tmp_path):
+    assert rows_seen(tmp_path / "state", ReadingAhead, 2) == [0, 1, 4, 5, 6, 7, *range(8)]
+    assert rows_seen(tmp_path / "replay", lambda: fl.replayed(ReadingAhead()), 2) == [*range(8)] * 2
+
+
+def test_named_parameters_in_another_order_are_refused(tmp_path):
+    def train(order, epochs):
+        model = torch.nn.ModuleDict({"a": linear(), "b": linear()})
+        optimizer = Adam(order([*model.named_parameters()]))
+        saving = fl.checkpoint(tmp_path, {"model": model, "optimizer": optimizer}, resume=True)
+        fl.Loop(echo).run([1], saving, epochs=epochs)
+
+    train(list, 1)
+    with pytest.raises(ValueError, match=r"another order: b\.weight is where a\.weight was"):
+        train(lambda named: named[2:] + named[:2], 2)
+
+
+SCHEDULES = {
+    "T_max": lambda o, n: lr_scheduler.CosineAnnealingLR(o, T_max=n),
+    "total_steps": lambda o, n: lr_scheduler.OneCycleLR(o, 0.1, total_steps=n),
+    "milestones": lambda o, n: lr_scheduler.MultiStepLR(o, [n // 2, n - 2]),
+    "lr_lambda": lambda o, n: lr_scheduler.LambdaLR(o, lambda step: 1 - step / (n + 1)),
+    "scheduler 1's T_max": lambda o, n: lr_scheduler.SequentialLR(
+        o, [lr_scheduler.LinearLR(o, total_iters=3), lr_scheduler.CosineAnnealingLR(o, n - 3)], [3]
+    ),
+}
+
+
+def rates(folder, setting, length, iterations, **options):
+    optimizer, seen = SGD(linear().parameters(), 0.1, 0.9), []
+    scheduler = SCHEDULES[setting](optimizer, length)
+    state = {"optimizer": optimizer, "scheduler": scheduler, "tally": Tally()}
+
+    def step(batch):
+        optimizer.step()
+        seen.append([optimizer.param_groups[0][key] for key in ("lr", "momentum")])
+
+    fl.Loop(step).run(
+        range(4),
+        fl.schedule(scheduler, STEP),
+        fl.checkpoint(folder, state, resume=True, **options),
+        iterations=iterations,
+    )
+    return seen
+
+
+@pytest.mark.filterwarnings("ignore:The epoch parameter")
+@pytest.mark.parametrize("setting", SCHEDULES)
+def test_a_longer_schedule_is_noticed_and_can_be_applied(tmp_path, setting):
+    old, new = rates(tmp_path / "old", setting, 12, 12), rates(tmp_path / "new", setting, 24, 24)
+    for folder in ("warn", "ignore", "apply"):
+        rates(tmp_path / folder, setting, 12, 8)
+    with warned(f"In the scheduler 'scheduler', {setting}"):
+        warned_of = rates(tmp_path / "warn", setting, 24, 10)
+    ignored = rates(tmp_path / "ignore", setting, 24, 10, changes="ignore")
+    if setting != "lr_lambda":  # A function cannot be saved.
+        assert warned_of == ignored == old[8:10]
+    applied = rates(tmp_path / "apply", setting, 24, 16, changes="apply")
+    assert applied + rates(tmp_path / "apply", setting, 24, 24) == new[8:]
+
+
+def test_a_scheduler_that_changes_its_own_settings_raises_no_alarm(tmp_path):
+    class Doubling(lr_scheduler.StepLR):
+        def step(self):
+            super().step()
+            self.step_size += 1
+
+    def train(folder, *plans):
+        optimizer = SGD((model := linear()).parameters())
+        state = {"model": model, "optimizer": optimizer, "scheduler": Doubling(optimizer, 1)}
+        loop = fl.Loop(lambda batch: optimizer.step()).using(fl.schedule(state["scheduler"], STEP))
+        loop.run(range(18), fl.checkpoint(folder, state, resume=True), *plans)
+        return state["scheduler"].state_dict()
+
+    assert_resumes(train, tmp_path)
