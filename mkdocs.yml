@@ -25,6 +25,7 @@ nav:
   - logging.md
   - trackers.md
   - checkpoints.md
+  - rehearsal.md
   - stores.md
   - format.md
   - processes.md

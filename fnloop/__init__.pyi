@@ -1,5 +1,6 @@
 from . import probes, sinks
 from ._arguments import LoopWarning
+from ._checkpoint.inspecting import diff_checkpoints, inspect_checkpoints
 from ._checkpoint.plans import before_save, checkpoint, keep_best
 from ._checkpoint.reading import best_checkpoint, latest_checkpoint, load_checkpoint
 from ._checkpoint.since import since
@@ -7,6 +8,8 @@ from ._checkpoint.specs import Save
 from ._checkpoint.stores.protocol import Store
 from ._data.loader import loader
 from ._data.wrappers import epochwise, grouped, replayed
+from ._fingerprints.comparing import Difference, first_difference
+from ._fingerprints.plans import fingerprint
 from ._interpreter.handles import Handle
 from ._interpreter.result import Point, Result
 from ._language.clock import Clock, Limits, Status, Tick
@@ -67,6 +70,7 @@ __all__ = [
     "ClearMLStore",
     "Clock",
     "Detach",
+    "Difference",
     "Emit",
     "Emitted",
     "EndEpoch",
@@ -116,6 +120,7 @@ __all__ = [
     "collect",
     "count_samples",
     "derived",
+    "diff_checkpoints",
     "during",
     "early_stop",
     "ema",
@@ -124,10 +129,13 @@ __all__ = [
     "evaluate",
     "every",
     "find_lr",
+    "fingerprint",
+    "first_difference",
     "fold",
     "geometric",
     "grouped",
     "improved",
+    "inspect_checkpoints",
     "keep_best",
     "latest_checkpoint",
     "load_checkpoint",

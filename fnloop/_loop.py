@@ -34,6 +34,7 @@ from fnloop._language.clock import Clock, Limits, Status, limit_reached, limits_
 from fnloop._language.groups import Group
 from fnloop._language.moments import Moment
 from fnloop._language.plan import AnyPlan, Plan, active, joined_unchecked, plan
+from fnloop._rehearsal.run import RehearsedRun, rehearsed
 from fnloop._tables import Table, Tabular
 from fnloop._torch import ranks
 from fnloop._torch.nested import default_size
@@ -174,7 +175,11 @@ class Loop(Tabular, Generic[B, O]):
         )
         with nullcontext() if self._distributed else ranks.Alone():
             whole = joined_unchecked((self.plan, self.attached, config.extra_plan))
-            return _wire_and_run(config, active([whole])[0].parts, start, self._attachments)
+            parts, rehearsal = active([whole])[0].parts, rehearsed(config, whole.parts)
+            result = _wire_and_run(config, parts, start, self._attachments, rehearsal)
+            if rehearsal:
+                rehearsal.end_the_script_if_cut()
+            return result
 
     def _table(self) -> Table:
         return joined_unchecked((self.plan, self.attached))._table()
@@ -184,7 +189,11 @@ class Loop(Tabular, Generic[B, O]):
 
 
 def _wire_and_run(
-    config: RunConfig, parts: Sequence[AnyPlan], start: Start, attachments: Attachments
+    config: RunConfig,
+    parts: Sequence[AnyPlan],
+    start: Start,
+    attachments: Attachments,
+    rehearsal: RehearsedRun | None,
 ) -> Result:
     saved = any(isinstance(part, CheckpointSpec) for part in parts)
     cursor = DataCursor(config.data, config.epoch_length, saved=saved)
@@ -192,15 +201,17 @@ def _wire_and_run(
     with SignalService(cursor, coordinator) as signals, CheckpointManager() as checkpoints:
         try:
             if earlier := checkpoints.find_start(config, parts, start):
-                if _is_over(earlier.result, config.limits, earlier.saved_limits):
-                    return earlier.result
                 config = attrs.evolve(config, start=earlier.result._snapshot)
+            actual = rehearsal.shortened(config) if rehearsal else config
+            if earlier and _is_over(earlier.result, actual.limits, earlier.saved_limits):
+                return earlier.result
             require_enough(config)
             metrics.before_the_run(parts)
             triggers.before_the_run(parts, config)
-            services = [GeneratorService(), metrics.MetricCheck(), checkpoints, signals]
+            check = rehearsal or metrics.MetricCheck()
+            services = [GeneratorService(), check, checkpoints, signals]
             with SharedData(cursor, config.parent):
-                return Run(config, cursor, coordinator, services).execute(attachments)
+                return Run(actual, cursor, coordinator, services).execute(attachments)
         except BaseException as error:
             if error is signals.exit:
                 # The ranks leave together, as the first exit has the launcher signal the others.

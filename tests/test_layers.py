@@ -26,7 +26,14 @@ def trees(*places):
     return {path: ast.parse(path.read_text()) for path in paths}
 
 
-SHIPPED = trees("_training/*.py", "_logging/*.py", "probes/*.py", "sinks/*.py", "_presets.py")
+SHIPPED = trees(
+    "_training/*.py",
+    "_fingerprints/*.py",
+    "_logging/*.py",
+    "probes/*.py",
+    "sinks/*.py",
+    "_presets.py",
+)
 
 
 def test_any_module_can_be_the_first_to_load():

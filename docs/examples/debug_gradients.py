@@ -80,12 +80,13 @@ def train(model: nn.Module, out: Path, steps: int, epochs: int) -> fl.Result:
         stack.enter_context(trainer.attach(debugging(model, sinks.TensorBoard(out), every(10))))
         first = trainer.run(data, epochs=1)
 
-    return trainer.run(data, epochs=epochs, start=first)
+    saving = fl.checkpoint(out, {"model": model, "optimizer": optimizer}, resume=True)
+    return trainer.run(data, saving, epochs=epochs, start=first)
 
 
 def main() -> fl.Result:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/debug"), help="logs and the plot")
+    parser.add_argument("--out", type=Path, default=Path("runs/debug"), help="for all its files")
     parser.add_argument("--steps", type=int, default=200, help="rates to try")
     parser.add_argument("--epochs", type=int, default=10, help="the debugged one included")
     args = parser.parse_args()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 import fnloop as fl
-from fnloop import Events, after
+from fnloop import Events, after, every
 
 Env: TypeAlias = gym.Env[NDArray[np.float32], int]
 DISCOUNT = 0.99
@@ -61,15 +61,20 @@ def main() -> fl.Result:
     parser.add_argument("--reward", type=float, default=475, help="the goal; at most 500")
     parser.add_argument("--window", type=int, default=20, help="episodes to average over")
     parser.add_argument("--episodes", type=int, default=3_000, help="give up after this many")
+    parser.add_argument("--out", default="runs/reinforce", help="for the checkpoints")
     args = parser.parse_args()
 
     torch.manual_seed(0)
     policy = nn.Sequential(nn.Linear(4, 64), nn.Tanh(), nn.Linear(64, 2))
     optimizer = torch.optim.Adam(policy.parameters(), lr=3e-3)
     with gym.make("CartPole-v1") as env:
+        env.reset(seed=0)  # This creates its generator, for a checkpoint to restore.
         step = fl.train_step(partial(play, env, policy), policy, optimizer)
         trainer = fl.Loop(step).using(stop_at(args.reward, args.window), fl.progress("reward"))
-        result = trainer.run(itertools.count(), iterations=args.episodes)
+        state = {"policy": policy, "optimizer": optimizer}
+        often = Events.ITERATION_COMPLETED(every(100))
+        saving = fl.checkpoint(args.out, state, resume=True, when=often)
+        result = trainer.run(itertools.count(), saving, iterations=args.episodes)
     print(f"Ended after {result.iteration} episodes: {result.reason}.")
     return result
 

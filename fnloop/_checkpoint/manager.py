@@ -207,6 +207,9 @@ class CheckpointManager(Service):
                 "limits": attrs.asdict(self._run.config.limits),
                 "data": data,
                 "data_at_first": target.data or self._data_at_the_start or data,
+                "config": next(
+                    filter(None, (t.spec.config for t in (target, *self._targets))), None
+                ),
                 "settings": target.settings,
                 "schedules": target.schedules,
                 "first_of_several": len(unsaved) == len(self._latest()) > 1,

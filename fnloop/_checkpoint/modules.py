@@ -10,8 +10,8 @@ from typing import Any, Final, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from fnloop._checkpoint import objects
-from fnloop._torch import compat
+from fnloop._torch import compat, state_dicts
+from fnloop._torch.find_state import Trainer, search
 
 Flags: TypeAlias = set[str]
 """The submodules in eval mode, as `eval:<path>`, and the frozen parameters, as `frozen:<path>`."""
@@ -22,11 +22,25 @@ _COMPARED: Final = 2**16
 """A buffer up to this size is compared by value, as not every update shows in its version."""
 
 
+def models_in(objects: Mapping[str, object]) -> dict[str, nn.Module]:
+    """The listed models, and those inside a user's own listed object, such as a trainer."""
+    models = {key: each for key, each in objects.items() if isinstance(each, nn.Module)}
+    own = [item for item in objects.items() if not isinstance(item[1], nn.Module | Trainer)]
+    known = (
+        {id(module) for model in models.values() for module in model.modules()} if own else set()
+    )
+    for name, model, in_data in search(own, lambda kind: issubclass(kind, nn.Module)).found:
+        if id(model) not in known and not in_data:
+            known.update(map(id, model.modules()))
+            models.setdefault(name, model)
+    return models
+
+
 class ModuleState:
     """Follows one listed model through one run."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._model = model
+        self.model = model
         self._first = self._by_the_script = self._flags()
         self._to_set: dict[str, bool] = {}
         """Whether each flag that the saved run had changed is to hold."""
@@ -38,13 +52,13 @@ class ModuleState:
 
     def load(self, saved: Mapping[str, Any]) -> None:
         first, last, script = {*saved["first"]}, {*saved["last"]}, self._by_the_script
-        if left := vars(self._model).get(_LEFT_BY_A_RUN):  # An earlier run's work is no choice.
+        if left := vars(self.model).get(_LEFT_BY_A_RUN):  # An earlier run's work is no choice.
             script = script ^ ((left[0] ^ left[1]) - (script ^ left[1]))
         by_the_run = first ^ last
         self._first = (first & by_the_run) | (script - by_the_run)
         self._to_set = {flag: flag in script for flag in script ^ self._by_the_script}
         self._to_set |= {flag: flag in last for flag in by_the_run}
-        device = next(self._model.parameters(), torch.empty(0)).device
+        device = next(self.model.parameters(), torch.empty(0)).device
         for key, (module, name, live) in self._non_persistent().items():
             if key in saved["buffers"]:
                 value = saved["buffers"][key]
@@ -85,8 +99,8 @@ class ModuleState:
 
     def close(self) -> None:
         last = self._flags() if self._begun else None
-        if last is not None and (last != self._first or _LEFT_BY_A_RUN in vars(self._model)):
-            vars(self._model)[_LEFT_BY_A_RUN] = (self._first, last)
+        if last is not None and (last != self._first or _LEFT_BY_A_RUN in vars(self.model)):
+            vars(self.model)[_LEFT_BY_A_RUN] = (self._first, last)
 
     def _has_changed(self, key: str, live: Tensor | None) -> bool:
         if (began := self._buffers.get(key)) is None:
@@ -106,7 +120,7 @@ class ModuleState:
 
     def _holders(self) -> dict[str, nn.Module | Tensor]:
         holders: dict[str, nn.Module | Tensor] = {}
-        for path, module in objects.bare_modules(self._model):
+        for path, module in state_dicts.bare_modules(self.model):
             holders[f"eval:{path}"] = module
             for name, parameter in module.named_parameters(recurse=False):
                 holders[f"frozen:{path}.{name}"] = parameter
@@ -115,7 +129,7 @@ class ModuleState:
     def _non_persistent(self) -> dict[str, tuple[nn.Module, str, Tensor | None]]:
         return {
             f"{path}.{name}": (module, name, buffer)
-            for path, module in objects.bare_modules(self._model)
+            for path, module in state_dicts.bare_modules(self.model)
             for name in sorted(compat.non_persistent_buffers(module))
             if name in (own := compat.buffers_of(module))
             and (type(buffer := own[name]) is Tensor or buffer is None)

@@ -2,64 +2,27 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
 from fnloop._checkpoint import devices
 from fnloop._checkpoint.format import codec, shards
 from fnloop._checkpoint.format.files import RESERVED, File
-from fnloop._torch import compat
-from fnloop._torch.randomness import ListedGenerator, PrivateGenerator
+from fnloop._torch import compat, state_dicts
 from fnloop._torch.ranks import is_sharded
-from fnloop._torch.stateful import Stateful, parameters_of, require_stateful
+from fnloop._torch.state_dicts import bare_key, state_of, wrappers_in
+from fnloop._torch.stateful import Stateful, parameters_of
 
 
 def named(state: Mapping[str, object], example: str) -> dict[str, Stateful]:
-    arguments.instance(state, Mapping, "The state", "a dict of named objects", example)
-    held = {
-        key: ListedGenerator(value) if isinstance(value, PrivateGenerator) else value
-        for key, value in state.items()
-    }
-    for key, value in held.items():
-        require_stateful(value, f"state[{arguments.text(key, 'A key of the state', example)!r}]")
-    if RESERVED in state:
+    held = state_dicts.named(state, example)
+    if RESERVED in held:
         raise ValueError(f"The key {RESERVED!r} is reserved. Give that object another.")
-    return cast("dict[str, Stateful]", held)
-
-
-def state_of(held: Stateful) -> object:
-    """An object's `state_dict`, without the prefixes of DDP and `torch.compile`."""
-    state = held.state_dict()
-    if not isinstance(held, nn.Module) or not isinstance(state, dict):
-        return state
-    wrappers = _wrappers(held)
-    # A lazy layer has no values before its first batch.
-    shaped = ((key, value) for key, value in state.items() if not nn.parameter.is_lazy(value))
-    bare = OrderedDict((_bare(key, wrappers), value) for key, value in shaped)
-    versions = (compat.module_versions(state) or {}).items()
-    compat.set_module_versions(bare, {_bare(key, wrappers): value for key, value in versions})
-    return bare
-
-
-def buffers_of(model: nn.Module) -> dict[str, Tensor]:
-    """The model's unsharded buffers, under their keys in the file."""
-    wrappers = _wrappers(model)
-    return {
-        _bare(key, wrappers): each
-        for key, each in model.named_buffers()
-        if not (is_sharded(each) or nn.parameter.is_lazy(each))
-    }
-
-
-def bare_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    """Each submodule under its path without wrappers, which the module inside a wrapper gets."""
-    wrappers = _wrappers(model)
-    return [*{_bare(path, wrappers): module for path, module in model.named_modules()}.items()]
+    return held
 
 
 def with_states(file: File, states: Mapping[str, tuple[object, codec.Note]]) -> File:
@@ -149,33 +112,13 @@ def _likenesses(held: Stateful) -> object:
     return state_of(held)
 
 
-def _wrappers(model: nn.Module) -> set[str]:
-    """The paths of the submodules that a wrapper has put one level down."""
-    return {
-        f"{path}.module".lstrip(".")
-        for path, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, DistributedDataParallel | nn.DataParallel)
-    }
-
-
-def _bare(key: str, wrappers: set[str]) -> str:
-    if not wrappers and compat.COMPILED not in key:
-        return key
-    steps = key.split(".")
-    return ".".join(
-        step
-        for depth, step in enumerate(steps, 1)
-        if step != compat.COMPILED and ".".join(steps[:depth]) not in wrappers
-    )
-
-
 def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDict[str, object]:
     """A saved state dict, under the keys of this model in its wrappers."""
     arguments.instance(saved, Mapping, where, "a state dict", "model.state_dict()")
-    found = {_bare(str(key), set()): value for key, value in saved.items()}
-    _shape_late_buffers(model, found, wrappers := _wrappers(model))
+    found = {bare_key(str(key), set()): value for key, value in saved.items()}
+    _shape_late_buffers(model, found, wrappers := wrappers_in(model))
     live = model.state_dict()
-    keys = {_bare(key, wrappers): key for key in live}
+    keys = {bare_key(key, wrappers): key for key in live}
     if keys.keys().isdisjoint(found):  # Another library may have saved the DDP wrapper.
         found = {key.removeprefix("module."): value for key, value in found.items()}
     found |= {k: live[keys[k]] for k in keys.keys() - found if nn.parameter.is_lazy(live[keys[k]])}
@@ -199,7 +142,7 @@ def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDi
         if key not in misfits
     )
     versions, paths = (compat.module_versions(each) or {} for each in (saved, live))
-    compat.set_module_versions(fitted, {p: versions.get(_bare(p, wrappers), {}) for p in paths})
+    compat.set_module_versions(fitted, {p: versions.get(bare_key(p, wrappers), {}) for p in paths})
     return fitted
 
 
@@ -209,7 +152,7 @@ def _shape_late_buffers(model: nn.Module, saved: Mapping[str, object], wrappers:
     for path, module in model.named_modules():
         quantising = type(module).__module__.startswith("torch.ao.quantization")
         for name, ours in [*compat.buffers_of(module).items()]:
-            theirs = saved.get(_bare(f"{path}.{name}".lstrip("."), wrappers))
+            theirs = saved.get(bare_key(f"{path}.{name}".lstrip("."), wrappers))
             if not isinstance(theirs, Tensor) or (ours is not None and nn.parameter.is_lazy(ours)):
                 continue
             if ours is None or (ours.shape != theirs.shape and (quantising or not ours.numel())):
@@ -251,7 +194,7 @@ def _require_same_groups(where: str, optimizer: Optimizer, saved: Any) -> None:
 
 
 def _unwrapped(name: str) -> str:
-    return _bare(name, set()).removeprefix("module.")
+    return bare_key(name, set()).removeprefix("module.")
 
 
 def _load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import get_args
 
 from fnloop import _arguments as arguments
+from fnloop import _scratch as scratch
 from fnloop._arguments import Mode
-from fnloop._checkpoint import objects
+from fnloop._checkpoint import configs, objects
 from fnloop._checkpoint.specs import BeforeSave, Changes, CheckpointSpec, Ranking, Save
-from fnloop._checkpoint.stores.remote import Place, store_at
+from fnloop._checkpoint.stores.remote import Place, store_to_write
 from fnloop._language.clock import Clock
 from fnloop._language.events import Events, Trigger, published, require_trigger
 from fnloop._language.moments import Moment
@@ -26,6 +27,7 @@ def checkpoint(
     signals: Iterable[int] = (),
     changes: Changes = "refuse",
     unsaved: Iterable[object] = (),
+    config: object = None,
 ) -> Plan[object, object]:
     """Save the objects and all that the run knows, so that it can resume bit for bit.
 
@@ -43,6 +45,8 @@ def checkpoint(
             the saved run's. Both "ignore" and "apply" go on: with the saved settings, or the new.
             A scheduler's changed settings get a warning in place of a refusal.
         unsaved: Objects that the run changes, and that are left out on purpose.
+        config: The script's settings, to keep in the file: a dict, dataclass, attrs object,
+            `Namespace` or OmegaConf node. A resumed run warns of the keys that differ.
     """
     example = 'fl.checkpoint("runs/a", {"model": model, "optimizer": optimizer}, resume=True)'
     arguments.instance(resume, bool, "resume", "True or False", example)
@@ -56,13 +60,14 @@ def checkpoint(
         raise ValueError(f'changes must be "refuse", "ignore" or "apply", got {changes!r}.')
     arguments.instance(unsaved, Iterable, "unsaved", "a list", "unsaved=[scheduler]")
     spec = CheckpointSpec(
-        store_at(to),
+        store_to_write(to),
         objects.named(state, example),
         arguments.whole(keep, "keep", "keep=2"),
-        resume=resume,
+        resume=resume or bool((attempt := scratch.current()) and attempt.resumes),
         signals=(signal.SIGTERM, signal.SIGINT, *_signals(signals)),
         changes=changes,
         unsaved=tuple(unsaved),
+        config=None if config is None else configs.plain(config),
     )
     return plan(spec, on(when, lambda moment: Save(spec), label="checkpoint", stage=Stage.REPORT))
 
@@ -82,7 +87,7 @@ def keep_best(
     example = 'fl.keep_best("runs/a", {"model": model}, "val/accuracy", mode="max", keep=2)'
     when = published(arguments.text(metric, "The metric's name", example))
     spec = CheckpointSpec(
-        store_at(to),
+        store_to_write(to),
         objects.named(state, example),
         arguments.whole(keep, "keep", example),
         Ranking(metric, arguments.direction(mode)),

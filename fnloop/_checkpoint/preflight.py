@@ -6,7 +6,6 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import objects
 from fnloop._checkpoint.format import codec
 from fnloop._checkpoint.specs import CheckpointSpec
 from fnloop._checkpoint.stores.folder import Folder
@@ -15,7 +14,7 @@ from fnloop._data import sources
 from fnloop._distributed import ddp
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.snapshot import Snapshot
-from fnloop._torch import ranks
+from fnloop._torch import ranks, state_dicts
 from fnloop._torch.find_state import reached
 
 
@@ -34,7 +33,7 @@ def require_savable(spec: CheckpointSpec, snapshot: Snapshot, data: object) -> N
             )
 
     states = {
-        **{f"state[{key!r}]": objects.state_of(held) for key, held in spec.objects.items()},
+        **{f"state[{key!r}]": state_dicts.state_of(held) for key, held in spec.objects.items()},
         **{f"The fold {name!r}": state for name, (state, _) in snapshot.folds.items()},
         **{f"The scope {name!r}": state for name, state in snapshot.scopes.items()},
     }

@@ -9,13 +9,13 @@ import attrs
 
 from fnloop._checkpoint import objects, retention
 from fnloop._checkpoint.format import files
-from fnloop._checkpoint.stores.remote import Place, local_file, store_at
+from fnloop._checkpoint.stores.remote import Place, local_file, store_to_read
 from fnloop._torch.stateful import Stateful, is_stateful
 
 
 def latest_checkpoint(to: Place) -> Path:
     """The newest intact file of a `checkpoint` plan. From a remote store, it is a local copy."""
-    store = store_at(to)
+    store = store_to_read(to)
     found = [entry for entry in retention.entries(store) if entry.prefix == retention.LATEST]
     if not found:
         raise FileNotFoundError(f"{store} holds no checkpoint. Name the folder of fl.checkpoint.")
@@ -24,7 +24,7 @@ def latest_checkpoint(to: Place) -> Path:
 
 def best_checkpoint(to: Place, metric: str | None = None) -> Path:
     """The best intact file of a `keep_best` plan. Name the metric if several share the store."""
-    store = store_at(to)
+    store = store_to_read(to)
     found = [entry for entry in retention.entries(store) if entry.prefix != retention.LATEST]
     if metric is not None:
         wanted = (retention.prefix_for(metric, "min"), retention.prefix_for(metric, "max"))

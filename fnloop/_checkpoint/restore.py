@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import devices, gradients, objects, schedules, settings, since
+from fnloop._checkpoint import configs, devices, gradients, objects, schedules, settings, since
 from fnloop._checkpoint.format import codec, snapshots
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.targets import CheckpointTarget
@@ -23,7 +23,7 @@ from fnloop._interpreter.snapshot import Snapshot
 from fnloop._language.clock import Status
 from fnloop._language.plan import AnyPlan, Fold
 from fnloop._language.readings import Reader
-from fnloop._torch import metric_attributes, ranks
+from fnloop._torch import metric_attributes, ranks, state_dicts
 from fnloop._torch.find_state import schedulers_within
 from fnloop._torch.stateful import Stateful
 
@@ -62,6 +62,8 @@ def resume(
             'or changes="ignore" for the saved ones. To begin anew, name another folder.'
         )
 
+    for load in loads:
+        load.warn_of_another_config()
     held = [*{id(each): each for load in loads for each in load.held.values()}.values()]
     since.make_changes_again(parts, snapshot.scopes, held)
     new_schedules = _new_schedules(loads, held)
@@ -105,6 +107,12 @@ class _Load:
         missing = [f"{k!r} is not in the file" for k in self.held if k not in self.file.contents]
         changed = [f"in {k!r}, {each}" for k, found in self._in_settings.items() for each in found]
         return [*missing, *changed] if self.changes == "refuse" else []
+
+    def warn_of_another_config(self) -> None:
+        before, now = self.file.ours.get("config"), self.target.spec.config
+        found = [] if before is None or now is None else configs.differences(before, now)
+        if found and ranks.world()[0] == 0:
+            arguments.warn(f"The config differs from the saved run's: {'; '.join(found)}.")
 
     def load_objects(self, moves: devices.Moves) -> None:
         own, held = _own_part(self.file), self.held
@@ -152,12 +160,7 @@ def _new_schedules(
             if changed and load.changes == "apply":
                 to_apply.setdefault(each.optimizer, []).extend(changed)
             elif changed and load.changes == "refuse" and ranks.world()[0] == 0:
-                arguments.warn(
-                    f"In the scheduler {key!r}, {'; '.join(c.description for c in changed)}. The "
-                    "run goes on from the saved schedule. For the rates that the new one would "
-                    'have had, pass fl.checkpoint(..., changes="apply"); to keep the saved one '
-                    'without this warning, changes="ignore".'
-                )
+                arguments.warn(schedules.warning(key, changed))
     listed = [each for each in held if isinstance(each, LRScheduler)]
     chained = {id(inner) for each in listed for inner in schedulers_within([each])[1:]}
     outer = [each for each in listed if id(each) not in chained]
@@ -187,7 +190,8 @@ def description(config: RunConfig) -> dict[str, object]:
 
 def _require_same_classes(file: File, held: Mapping[str, Stateful]) -> None:
     for key, before in file.ours["classes"].items():
-        if key in held and (now := type(held[key]).__name__) != before:
+        must_match = isinstance(held.get(key), Optimizer | LRScheduler)
+        if must_match and (now := type(held[key]).__name__) != before:
             raise ValueError(
                 f"In {file.path}, {key!r} is a {before}, whose state a {now} cannot take. Use that "
                 "class again. Or start a run in a new folder from the saved weights: "
@@ -218,7 +222,7 @@ def _load_own_buffers(saved: Mapping[str, Any], held: Mapping[str, Stateful]) ->
     with torch.no_grad():
         for key, buffers in saved.items():
             if isinstance(model := held.get(key), nn.Module):
-                live = objects.buffers_of(model)
+                live = state_dicts.buffers_of(model)
                 for name, value in buffers.items():
                     live[name].copy_(value)
 

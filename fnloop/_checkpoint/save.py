@@ -1,14 +1,17 @@
 """Copying all that a checkpoint holds, and the write that is left for the background."""
 
+import functools
+import platform
 import secrets
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
 
 from fnloop._checkpoint import devices, objects
 from fnloop._checkpoint.format import codec, files, shards, snapshots
@@ -19,7 +22,7 @@ from fnloop._checkpoint.targets import CheckpointTarget
 from fnloop._checkpoint.writer import AsyncWriter
 from fnloop._distributed import collectives
 from fnloop._interpreter.snapshot import Snapshot
-from fnloop._torch import metric_attributes, ranks
+from fnloop._torch import metric_attributes, ranks, state_dicts
 from fnloop._torch.digests import digest
 
 
@@ -67,7 +70,7 @@ def staged_write(
     contents, notes = {}, {}
     for key, held in spec.objects.items():
         contents[key], notes[key] = codec.encode(
-            objects.state_of(held), (key,), partial(keep, held)
+            state_dicts.state_of(held), (key,), partial(keep, held)
         )
     name = "" if retention is None else name_for(retention.prefix, iteration, score)
     finish_shards = _begin_shards(spec, name, sharded) if sharded else lambda: None
@@ -75,12 +78,8 @@ def staged_write(
         return Write(finish_shards)
 
     _drop_repeated_buffers(by_rank, contents)
-    classes = {
-        key: type(held).__name__
-        for key, held in spec.objects.items()
-        if isinstance(held, Optimizer | LRScheduler)
-    }
-    ours = {**codec.encode(header, ("header",))[0], "classes": classes}
+    classes = {key: type(held).__name__ for key, held in spec.objects.items()}
+    ours = {**codec.encode(header, ("header",))[0], "classes": classes, "versions": _versions()}
     ours |= {"iteration": iteration, "notes": notes, "ranks": by_rank}
     metadata: dict[str, object] = {"iteration": iteration, "epoch": snapshot.clock.epoch}
     if spec.ranking:
@@ -107,6 +106,14 @@ def staged_write(
                 raise
 
     return Write(write, remove_replaced)
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    found = {"torch": str(torch.__version__), "python": platform.python_version()}
+    with suppress(PackageNotFoundError):  # A checkout that is not installed has none.
+        found["fnloop"] = version("fnloop")
+    return found
 
 
 def _begin_shards(
@@ -145,7 +152,7 @@ def _own_buffers(spec: CheckpointSpec) -> dict[str, dict[str, Tensor]]:
     if ranks.world()[0] == 0:
         return {}
     modules = {key: held for key, held in spec.objects.items() if isinstance(held, nn.Module)}
-    return {key: objects.buffers_of(module) for key, module in modules.items()}
+    return {key: state_dicts.buffers_of(module) for key, module in modules.items()}
 
 
 def _drop_repeated_buffers(by_rank: list[dict[str, Any]], contents: Mapping[str, Any]) -> None:

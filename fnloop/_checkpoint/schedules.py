@@ -79,6 +79,17 @@ def changes(
     return found
 
 
+def warning(key: str, changed: Sequence[Change]) -> str:
+    effect = "The run goes on with the saved settings."
+    if any(change.key == "lr_lambda" for change in changed):
+        effect = "A function is not saved, so the new one takes over after the next step."
+    return (
+        f"In the scheduler {key!r}, {'; '.join(each.description for each in changed)}. {effect} "
+        'For the rates that the new schedule would have had, pass changes="apply" to '
+        'fl.checkpoint; to go on without this warning, changes="ignore".'
+    )
+
+
 def _has_its_saved_rates(scheduler: LambdaLR, saved: Mapping[str, Any]) -> bool:
     """A function's settings cannot be read, but its value at the saved step can."""
     if any(saved["lr_lambdas"]) or compat.LAST_RATES not in saved:

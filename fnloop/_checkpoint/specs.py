@@ -34,6 +34,7 @@ class CheckpointSpec(ServiceSpec):
     signals: tuple[int, ...] = ()
     changes: Changes = "refuse"
     unsaved: tuple[object, ...] = ()
+    config: Mapping[str, object] | None = None
 
     def __repr__(self) -> str:
         return f"{'keep_best' if self.ranking else 'checkpoint'}({str(self.store)!r})"

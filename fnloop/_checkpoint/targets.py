@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fnloop._checkpoint import gradients, retention, schedules, settings
 from fnloop._checkpoint.format import files
-from fnloop._checkpoint.modules import ModuleState
+from fnloop._checkpoint.modules import ModuleState, models_in
 from fnloop._checkpoint.specs import CheckpointSpec
 from fnloop._distributed import collectives
 from fnloop._torch import compat, ranks
@@ -32,8 +32,8 @@ class CheckpointTarget:
         """The same for each scheduler."""
         self.data: dict[str, object] | None = None
         """The same for the data. It is `None` unless it came from a file."""
-        models = {key: each for key, each in held if isinstance(each, nn.Module)}
-        self.modules = {} if spec.ranking else {key: ModuleState(m) for key, m in models.items()}
+        models = {} if spec.ranking else models_in(spec.objects)
+        self.modules = {key: ModuleState(each) for key, each in models.items()}
         self._at_the_start: dict[str, settings.Settings] = {}
         self.pending_score: float | None = None
         """The score of a save that is waiting for the boundary."""
@@ -78,6 +78,8 @@ class CheckpointTarget:
         own = {id(each): key for key, each in self.spec.objects.items()}
         for other in others:
             self.data = other.data
+            followed = {id(each.model): each for each in other.modules.values()}
+            self.modules = {k: followed.get(id(m.model), m) for k, m in self.modules.items()}
             for theirs, each in other.spec.objects.items():
                 if (key := own.get(id(each))) is None:
                     continue
@@ -85,8 +87,6 @@ class CheckpointTarget:
                     self.settings[key] = other.settings[theirs]
                 if key in self.schedules:
                     self.schedules[key] = other.schedules[theirs]
-                if key in self.modules and theirs in other.modules:
-                    self.modules[key] = other.modules[theirs]
 
     def close(self) -> None:
         for module in self.modules.values():

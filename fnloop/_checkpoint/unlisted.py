@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import chain
 from typing import Any, Final
 
@@ -22,7 +22,7 @@ from fnloop._data import sources
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.run import Run
 from fnloop._language.plan import AnyPlan, Fold, Handler, Resource, Scope
-from fnloop._torch import compat, find_state, metric_attributes, ranks, torchmetrics_compat
+from fnloop._torch import compat, find_state, metric_attributes, ranks
 from fnloop._torch.digests import SAMPLE, digest, digests_of_samples
 from fnloop._torch.nested import walk
 from fnloop._torch.stateful import Updater, parameters_of
@@ -63,47 +63,68 @@ class UnlistedObjects:
         unnamed = [("", value) for scope, value in scopes.items() if not scope.name]
         in_data = {id(piece) for piece in sources.pieces(run.config.data)}
         self._watched: list[tuple[find_state.Found, _Watch]] = []
+        self._metrics: list[find_state.Found] = []
         self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._hooks, self._first_step_hook = ExitStack(), ExitStack()
-        note_step = _step_hook(self._stepped, run.bus.interrupt)
-        # An optimizer that the search cannot find still shows itself by stepping.
-        self._first_step_hook.enter_context(register_optimizer_step_post_hook(note_step))
+        self._found_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._warned_of: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         for found in _search([*functions_of(run.config, parts), *unnamed]):
-            if not (found.in_data or id(found.value) in in_data):
-                self._watch(found, note_step)
+            if not (
+                found.in_data or id(found.value) in in_data or id(found.value) in self._covered
+            ):
+                self._watch(found)
+        # An optimizer that the search cannot find still shows itself by stepping.
+        hook = _step_hook(self._stepped, run.bus.interrupt)
+        self.close = register_optimizer_step_post_hook(hook).remove
         self._checks = 0
 
-    def _watch(self, found: find_state.Found, note_step: Callable[..., None]) -> None:
+    def _watch(self, found: find_state.Found) -> None:
         value = found.value
-        if id(value) in self._covered:
-            return
-        if torchmetrics_compat.is_metric(value) or metric_attributes.is_ignites(value):
+        is_metric = isinstance(value, nn.Module) or metric_attributes.is_ignites(value)
+        if is_metric and metric_attributes.is_metric(value):
             if not self._is_listed(value):
                 self._covered |= {id(each): each for each in _saved_with([value])}
                 self._watched.append((found, _StateWatch(value, metric_attributes.of)))
+                self._metrics.append(found)
         elif isinstance(value, nn.Module):
             if (watch := _ModuleWatch(value, self._covered)).tensors():
                 self._covered |= {id(each): each for each in _saved_with([value])}
                 self._watched.append((found, watch))
         elif isinstance(value, Optimizer):
-            if not self._is_listed(value) and compat.takes_step_hooks(value):
-                self._hooks.enter_context(value.register_step_post_hook(note_step))
+            self._found_optimizers.add(value)
         elif not self._is_listed(value):
             self._covered |= {id(each): each for each in find_state.schedulers_within([value])}
             self._watched.append((found, _StateWatch(value, lambda held: held.state_dict())))
 
     def check_optimizers(self) -> None:
-        if not all(map(self._is_listed, self._stepped)):
-            gc.collect()  # An optimizer that lived for just one step has nothing to save.
-            self._require_listed([*self._stepped])
+        """Refuse one that was there from the start, as soon as it steps."""
+        self._require_listed([each for each in self._stepped if each in self._found_optimizers])
 
     def after_the_first_step(self) -> None:
-        self._first_step_hook.close()
-        self.check_optimizers()
+        self._require_listed(self._unlisted_optimizers())
         self.check(thorough=True)
+        # A metric that steps leave alone is a validation's, which resets it before each use.
+        metrics = {id(found) for found in self._metrics}
+        self._watched = [each for each in self._watched if id(each[0]) not in metrics]
+
+    def _unlisted_optimizers(self) -> list[Optimizer]:
+        def are_known() -> bool:
+            return all(self._is_listed(each) or each in self._warned_of for each in self._stepped)
+
+        if are_known():
+            return []
+        gc.collect()  # An optimizer that lived only for a while has nothing to save.
+        return [o for o in self._stepped if not (self._is_listed(o) or o in self._warned_of)]
 
     def check(self, *, thorough: bool) -> None:
         """Warn of each object that has changed. Values are read only now and then, to save time."""
+        for optimizer in self._unlisted_optimizers():
+            self._warned_of.add(optimizer)
+            if ranks.world()[0] == 0:
+                arguments.warn(
+                    f"A {type(optimizer).__name__} that was made during the run has stepped but is "
+                    "in no checkpoint plan, so a resumed run would begin it anew. Make it before "
+                    "the run and list it, or add a group to a listed one in fl.since."
+                )
         self._checks += 1
         thorough = thorough or self._checks.bit_count() == 1
         for found, watch in [*self._watched]:
@@ -111,10 +132,6 @@ class UnlistedObjects:
                 self._watched.remove((found, watch))
                 if ranks.world()[0] == 0 and not self._is_in_a_wrapper(found.value, changed):
                     _warn_of(found)
-
-    def close(self) -> None:
-        self._first_step_hook.close()
-        self._hooks.close()
 
     def _is_listed(self, value: object) -> bool:
         """A user's own listed object is trusted to save the optimizers and the like in it."""
@@ -150,7 +167,8 @@ class UnlistedObjects:
                 self._covered |= {id(p): p for p in trained}
                 arguments.warn(
                     f"The state has the optimizer {key!r} but not all the weights that it trains, "
-                    'so a resumed run would not have them. Add them: {"model": model, ...}.'
+                    'so a resumed run would not have them. Add them: {"model": model, ...}. '
+                    "A parameter outside any model can be listed as nn.ParameterList([parameter])."
                 )
 
 

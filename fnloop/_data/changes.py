@@ -1,7 +1,7 @@
 """Noticing that a resumed run has other data: another split, or a dataset that a handler changed.
 
-The attributes of each indexed dataset are summarised without loading a sample. Where the summaries
-leave it open, the first batch of the saved pass is loaded again and compared.
+The attributes of each dataset, sampler and collator are summarised without loading a sample. Where
+the summaries leave it open, the first batch of the saved pass is loaded again and compared.
 """
 
 import os
@@ -95,11 +95,12 @@ class DataChanges:
 
     def _summary(self) -> Summary:
         found, saved = datasets.within(self._data), datasets.with_state(self._data)
-        summary = {}
-        for key, dataset in islice(found.items(), _DATASETS):
+        helpers = datasets.samplers_and_collators(self._data)
+        found, summary = dict(islice(found.items(), _DATASETS)) | helpers, {}
+        for key, dataset in found.items():
             if key in saved:
                 self._hides_something = True
-            elif datasets.is_indexed(dataset):
+            elif key in helpers or datasets.is_indexed(dataset):
                 own = isinstance(dataset, Sequence | Mapping | Tensor | np.ndarray)
                 held = {"items": dataset} if own else getattr(dataset, "__dict__", {})
                 others = {id(each) for each in found.values()} - {id(dataset) * own}

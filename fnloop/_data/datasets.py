@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from fnloop._data import sources
+from fnloop._torch.find_state import is_users
 from fnloop._torch.stateful import is_stateful
 
 
@@ -23,6 +24,19 @@ def within(data: object) -> dict[str, Any]:
         if not around and id(piece) not in samplers:
             found[f"{type(piece).__name__} {len(found)}"] = piece
     return found
+
+
+def samplers_and_collators(data: object) -> dict[str, Any]:
+    """Those that have no state of their own. Another library's collator holds only settings."""
+    pieces = [*sources.pieces(data)]
+    loaders = [p for p in pieces if isinstance(p, DataLoader) and not is_stateful(p)]
+    collators = [getattr(piece, "collate_fn", None) for piece in pieces]
+    found = [
+        *(sampler for loader in loaders for sampler in sources.samplers_of(loader)),
+        *(each for each in collators if is_users(type(each).__module__) and not is_stateful(each)),
+    ]
+    distinct = {id(each): each for each in found}.values()
+    return {f"{type(each).__name__} s{n}": each for n, each in enumerate(distinct)}
 
 
 def is_indexed(dataset: object) -> bool:

@@ -162,7 +162,7 @@ class _Seeded(Dataset[Any], sources.Relay):
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], object]) -> None:
         self.dataset = dataset
-        self._collate = collate
+        self.collate_fn = collate
         self._stacks = collate is default_collate
 
     def __getattr__(self, name: str) -> object:
@@ -189,7 +189,7 @@ class _Seeded(Dataset[Any], sources.Relay):
             for index, seed in zip(order.indices, order.seeds, strict=True):
                 seed_globals(seed % 2**32)
                 samples.append(self.dataset[index])
-            return self._collate(samples)
+            return self.collate_fn(samples)
         finally:
             before.restore()
 

@@ -12,6 +12,10 @@ _enclosing = ContextVar[tuple[DataCursor, ...]]("fnloop.enclosing", default=())
 """The cursors of the runs up the call stack. A handler may start a run without naming a parent."""
 
 
+def is_inside_a_run() -> bool:
+    return bool(_enclosing.get())
+
+
 class SharedData:
     """A context around one run. On exit, what it shares with outer runs is in their epoch again."""
 

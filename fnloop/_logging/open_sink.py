@@ -7,9 +7,10 @@ from typing import Final, TypedDict
 import numpy as np
 
 from fnloop import _arguments as arguments
+from fnloop import _scratch as scratch
 from fnloop._deadlines import Deadline
 from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text, plain
-from fnloop._logging.sink import Context, Sink
+from fnloop._logging.sink import Context, Entry, Outcome, Sink
 from fnloop._logging.writer_thread import WriterThread
 from fnloop._torch.digests import digest
 from fnloop._torch.randomness import kept_random_state
@@ -33,9 +34,30 @@ def blank(sink: Sink) -> Saved:
     return Saved(kind=type(sink).__name__, place=place, notes={}, latest={}, parameters={})
 
 
+class _Rehearsed:
+    """Stands in for a sink during a rehearsal. Its client takes any call."""
+
+    def __init__(self) -> None:
+        from unittest.mock import MagicMock
+
+        self.client = MagicMock(name="rehearsal")
+
+    def open(self, context: Context, /) -> "_Rehearsed":
+        context.notes["run_id"] = "rehearsal"
+        return self
+
+    def write(self, entries: Sequence[Entry], /) -> None:
+        """The records have been measured and checked, which is all that a rehearsal wants."""
+
+    def close(self, outcome: Outcome, /) -> None:
+        """It holds nothing."""
+
+
 class OpenSink:
     def __init__(self, sink: Sink, saved: Saved | None, warn: Callable[[str], None]) -> None:
         self._blank = blank(sink)
+        if scratch.current() and not getattr(sink, "_stays_in_memory", False):
+            sink = _Rehearsed()
         start = saved or self._blank
         self._latest = dict(start["latest"])
         self._parameters = dict(start["parameters"])

@@ -13,6 +13,9 @@ from fnloop._torch.ranks import local_part
 
 SAMPLE: Final = 256
 """A tensor of up to this many values is its own sample."""
+_COLUMNS: Final = 509
+"""It is odd, or flipping the top bit of every word would leave the rows' sums as they are."""
+_FEWEST_ROWS: Final = 16
 _SIMPLE = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 
 
@@ -56,17 +59,60 @@ def sample_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def digests_of_samples(tensors: Sequence[torch.Tensor]) -> list[int]:
     """A digest of each tensor's sample, with one transfer from each device."""
-    by_device: dict[torch.device, dict[int, torch.Tensor]] = {}
-    for index, sample in enumerate(map(sample_of, tensors)):
-        if sample is not None:
-            by_device.setdefault(sample.device, {})[index] = sample
-    digests = [0] * len(tensors)
-    for samples in by_device.values():
-        joined = torch.cat([*samples.values()]).cpu()
-        on_the_host = torch.split(joined, [*map(len, samples.values())])
-        for index, sample in zip(samples, on_the_host, strict=True):
-            digests[index] = zlib.crc32(sample.numpy().data)
-    return digests
+    return _checksums([[] if sample is None else [sample] for sample in map(sample_of, tensors)])
+
+
+def digests_of_tensors(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """A digest of all of each tensor's values. A large one is reduced on its device first."""
+    owns = [each if type(each) is torch.Tensor else local_part(each) for each in tensors]
+    sums = _checksums([_reduced(own) if _is_dense(own) else [] for own in owns])
+    return [
+        _framed((own.dtype, own.shape), total) if _is_dense(own) else _digest_if_readable(own)
+        for own, total in zip(owns, sums, strict=True)
+    ]
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+
+
+def _digest_if_readable(tensor: torch.Tensor) -> int:
+    with suppress(RuntimeError, TypeError, ValueError):  # A subclass may not show its bytes.
+        return digest(tensor.int_repr() if tensor.is_quantized else tensor)
+    return 0
+
+
+def _reduced(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """Its bytes; or, as a matrix of words, the sums of its rows and of its columns.
+
+    Two values that swap places differ in their row or their column, so some sum changes.
+    """
+    whole = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    flat = whole.as_strided([whole.numel()], [1]).view(torch.uint8)
+    rows = flat.shape[0] // (8 * _COLUMNS)
+    if rows < _FEWEST_ROWS:
+        return [flat]
+    flat = flat.clone() if flat.storage_offset() % 8 else flat
+    words = flat[: rows * 8 * _COLUMNS].view(torch.int64).view(rows, _COLUMNS)
+    sums = (words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8))
+    return [*sums, flat[rows * 8 * _COLUMNS :]]
+
+
+def _checksums(groups: Sequence[Sequence[torch.Tensor]]) -> list[int]:
+    """A checksum of each group of byte tensors, with one transfer from each device."""
+    by_device: dict[torch.device, list[int]] = {}
+    for index, group in enumerate(groups):
+        if group:
+            by_device.setdefault(group[0].device, []).append(index)
+    checksums = [0] * len(groups)
+    for indices in by_device.values():
+        data = torch.cat([each for index in indices for each in groups[index]]).cpu().numpy().data
+        end = 0
+        for index in indices:
+            begin, end = end, end + sum(each.shape[0] for each in groups[index])
+            checksums[index] = zlib.crc32(data[begin:end])
+    return checksums
 
 
 def _framed(value: object, so_far: int) -> int:

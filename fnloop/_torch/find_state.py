@@ -54,7 +54,8 @@ _OPAQUE_MODULES: Final = (
     *("tensorboard", "matplotlib", "IPython", "rich", "tqdm", "pandas", "pyarrow", "numpy"),
     *("torch._", "torch.distributed", "torch.fx", "torch.utils.tensorboard"),
     *("fnloop.sinks", "fnloop._logging", "fnloop._interpreter", "fnloop._checkpoint.stores"),
-    "fnloop._language.moments",
+    *("fnloop._language.moments", "fnloop._fingerprints", "fnloop._torch.fingerprints"),
+    "fnloop._rehearsal",
 )
 _SPECIAL_METHODS: Final = {"__call__", "__getitem__", "__getitems__", "__iter__", "__next__"}
 _MODULE_INTERNALS: Final = frozenset(vars(nn.Module()))
@@ -257,7 +258,8 @@ def _in_class(kind: type) -> Iterator[tuple[str, object]]:
                 yield f"{base.__name__}.{name}", held
 
 
-def _in_function(function: FunctionType) -> Iterator[tuple[str, object]]:
+def variables_of(function: FunctionType) -> Iterator[tuple[str, object]]:
+    """Its closure, its defaults and the globals that it reads. Only the user's own have names."""
     code, module = function.__code__, str(function.__globals__.get("__name__"))
     named = is_users(module)
     variables: list[tuple[str, object]] = []
@@ -295,7 +297,7 @@ def _in_partial(partial: functools.partial[object]) -> _Edges:
 
 _CONTAINERS: Final = (dict, list, tuple, deque)
 _READERS: Final[list[tuple[Any, Callable[[Any], _Edges]]]] = [
-    (FunctionType, _in_function),
+    (FunctionType, variables_of),
     (MethodType, lambda method: [("", method.__self__), ("", method.__func__)]),
     (BuiltinMethodType, lambda method: [("", method.__self__)]),
     (functools.partial, _in_partial),

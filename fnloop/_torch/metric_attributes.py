@@ -38,7 +38,7 @@ def of(held: object) -> Attributes:
             for key, item in _inside(value):
                 visit((*path, key), item)
 
-    if isinstance(held, nn.Module) or _is_metric(held):
+    if isinstance(held, nn.Module) or is_metric(held):
         visit((), held)
     return found
 
@@ -65,22 +65,22 @@ def restore(held: object, saved: Attributes) -> None:
             torchmetrics_compat.forget_result(holder)
 
 
-def _is_metric(value: object) -> bool:
+def is_metric(value: object) -> bool:
     return all(callable(getattr(type(value), name, None)) for name in ("update", "compute"))
 
 
 def _inside(value: Any) -> Iterable[tuple[object, object]]:
     if isinstance(value, nn.Module):
-        is_metric = torchmetrics_compat.is_metric
-        if is_metric(value):
+        is_theirs = torchmetrics_compat.is_metric
+        if is_theirs(value):
             return [*torchmetrics_compat.fields_of(value), *value.named_children()]
-        return [(name, module) for name, module in value.named_modules() if is_metric(module)]
+        return [(name, module) for name, module in value.named_modules() if is_theirs(module)]
     if isinstance(value, dict):
         return [(key, item) for key, item in value.items() if _is_plain(key)]
     if isinstance(value, list | tuple):  # A tuple's own items cannot be set.
         return [(n, v) for n, v in enumerate(value) if isinstance(value, list) or not _is_plain(v)]
     # Other libraries' objects, such as a tokenizer, are a metric's settings.
-    if _is_metric(value) or find_state.is_users(type(value).__module__):
+    if is_metric(value) or find_state.is_users(type(value).__module__):
         return getattr(value, "__dict__", {}).items() if not isinstance(value, type) else ()
     return ()
 

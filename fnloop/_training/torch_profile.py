@@ -8,6 +8,7 @@ from pathlib import Path
 import torch.profiler
 
 from fnloop import _arguments as arguments
+from fnloop import _scratch as scratch
 from fnloop._language.clock import Tick
 from fnloop._language.events import Events, Trigger, chosen_iterations
 from fnloop._language.filters import Filter, always, never
@@ -36,6 +37,8 @@ def torch_profile(
     arguments.function(profiler, "profiler", (), "profiler=lambda: profile(with_stack=True)")
     if not isinstance(to, str | os.PathLike):
         arguments.function(to, "The second argument, unless a folder,", ("profiler",), example)
+    else:
+        to = scratch.for_writing(Path(to))
 
     @contextmanager
     def opened(moment: Moment) -> Iterator[_Tracer]:

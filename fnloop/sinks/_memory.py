@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from typing import ClassVar
 
 import attrs
 
@@ -13,6 +14,8 @@ from fnloop._logging.sink import Context, Entry, Outcome, Writer
 class Memory:
     """Keeps all that its runs log, at once. Unlike other sinks, each is equal only to itself."""
 
+    _stays_in_memory: ClassVar[bool] = True
+    """A rehearsal need not redirect it, and the script may read it afterwards."""
     records: list[tuple[int, Record]] = attrs.field(init=False, factory=list, repr=False)
     """Steps and records, oldest first."""
     outcomes: list[Outcome] = attrs.field(init=False, factory=list, repr=False)

@@ -1,6 +1,9 @@
-"""Tools for testing your own filters and plans. The strategies and checks need hypothesis."""
+"""Testing your filters, plans and scripts. Strategies and `check_filter` need hypothesis."""
 
+from fnloop._rehearsal.processes import rehearse
+from fnloop._rehearsal.verdict import Rehearsal
 from fnloop.testing._laws import check_filter
+from fnloop.testing._rehearsing import check_resume
 from fnloop.testing._sink_contract import check_sink
 from fnloop.testing._strategies import filters, ticks, triggers
 from fnloop.testing._trace import FakeTimer, Firing, Trace, trace
@@ -8,10 +11,13 @@ from fnloop.testing._trace import FakeTimer, Firing, Trace, trace
 __all__ = [
     "FakeTimer",
     "Firing",
+    "Rehearsal",
     "Trace",
     "check_filter",
+    "check_resume",
     "check_sink",
     "filters",
+    "rehearse",
     "ticks",
     "trace",
     "triggers",

@@ -14,7 +14,7 @@ from benchmarks.measuring import in_turns, median, ratio, report, timed
 from ignite.engine import Engine
 from ignite.engine import Events as Ignite
 from ignite.handlers import tensorboard_logger as theirs
-from torch import nn
+from torch import Tensor, nn
 
 import fnloop as fl
 from fnloop import Events, probes, sinks
@@ -100,6 +100,41 @@ def model_probes():
     report("Norms and histograms of a ResNet-18", f"{less:.1f}x less than ignite: {each}", "2x")
 
 
+def fingerprints():
+    for name, model in {"a ResNet-18": resnet_sized(), "a 64-128-10 net": small_net()}.items():
+        optimizer = torch.optim.Adam(model.parameters())
+        optimizer.step()
+        state = {"model": model, "optimizer": optimizer}
+        tensors = [*model.state_dict().values()]
+        tensors += [each for own in optimizer.state.values() for each in own.values()]
+        copies = [each.clone() for each in tensors]
+        with tempfile.TemporaryDirectory() as folder:
+            loop = fl.Loop(lambda batch: None).using(fl.fingerprint(folder, state))
+            seconds = in_turns(
+                15,
+                ours=lambda loop=loop: timed(lambda: loop.run(range(10))) / 10,
+                copy=lambda t=tensors, c=copies: (
+                    timed(lambda: [*map(Tensor.copy_, c * 9, t * 9)]) / 9
+                ),
+            )
+        figures = f"{ratio(seconds, 'ours', 'copy'):.1f}x a copy: {median(seconds['ours']):.5f} s"
+        report(f"A fingerprint of {name} and Adam", figures, "3x")
+    with tempfile.TemporaryDirectory() as folder:
+        loop, rarely = fl.Loop(lambda batch: None), fl.fingerprint(folder, {}, fl.every(10**6))
+        seconds = in_turns(
+            15,
+            ours=lambda: lambda: loop.run(range(10**6), rarely),
+            bare=lambda: lambda: loop.run(range(10**6)),
+        )
+    report("The iterations without one", f"{ratio(seconds, 'ours', 'bare'):.2f}x an empty loop's")
+
+
+def small_net():
+    model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+    model(torch.ones(64)).sum().backward()
+    return model
+
+
 def loader_resumption():
     def run(folder, iterations):
         data = fl.loader(torch.utils.data.TensorDataset(torch.arange(1_000_000)), 8, shuffle=True)
@@ -141,5 +176,6 @@ def importing():
 def main():
     checkpoint_pause()
     model_probes()
+    fingerprints()
     loader_resumption()
     importing()

@@ -6,7 +6,7 @@ from checkpoint.pausing import DATASET, Tally, X, Y, assert_resumes, fit, pause
 from kit import STEP, warned
 from models import echo, linear
 from torch.optim import SGD, Adam, lr_scheduler
-from torch.utils.data import DataLoader, random_split
+from torch.utils.data import DataLoader, SubsetRandomSampler, default_collate, random_split
 
 import fnloop as fl
 from fnloop import Events
@@ -24,6 +24,32 @@ def test_another_split_gets_a_warning(tmp_path, load, plans):
     fit(tmp_path, linear(), *plans, data=data(0), epochs=2)
     with warned("If it is split or generated at random, seed that"):
         fit(tmp_path, linear(), data=data(1))
+
+
+@PLACES
+def test_another_split_by_a_sampler_gets_a_warning(tmp_path, plans):
+    def data(rows):
+        return DataLoader(DATASET, 4, sampler=SubsetRandomSampler([*rows]))
+
+    fit(tmp_path, linear(), *plans, data=data(range(20)), epochs=2)
+    with warned("If it is split or generated at random, seed that"):
+        fit(tmp_path, linear(), data=data(range(4, 24)))
+
+
+class Collator:
+    mixes = True
+
+    def __call__(self, samples):
+        return default_collate(samples)
+
+
+@LOADERS
+def test_a_collator_that_a_handler_had_changed_gets_a_warning(tmp_path, load):
+    collate = Collator()
+    stop = fl.on(Events.EPOCH_STARTED(fl.at(2)), lambda m: setattr(collate, "mixes", False))
+    fit(tmp_path, linear(), stop, data=load(DATASET, 4, collate_fn=collate), epochs=2)
+    with warned("had changed the data's Collator.mixes"):
+        fit(tmp_path, linear(), data=load(DATASET, 4, collate_fn=Collator()))
 
 
 class Scaled:

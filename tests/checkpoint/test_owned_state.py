@@ -272,3 +272,20 @@ def test_only_the_head_of_a_frozen_model_is_saved(tmp_path):
         return model.state_dict()
 
     assert_resumes(train, tmp_path)
+
+
+def test_a_model_inside_a_listed_object_gets_its_modes_back(tmp_path):
+    class Trainer:
+        def __init__(self):
+            self.model = noisy()
+            self.state_dict = self.model.state_dict
+            self.load_state_dict = self.model.load_state_dict
+
+    def train(folder, *plans):
+        trainer = Trainer()
+        freeze = fl.on(STEP(at(3)), lambda m: trainer.model[1].eval())
+        saving = fl.checkpoint(folder, {"trainer": trainer}, resume=True)
+        fl.Loop(trainer.model).run([X, X + 1] * 9, freeze, saving, *plans)
+        return trainer.model.state_dict()
+
+    assert_resumes(train, tmp_path)

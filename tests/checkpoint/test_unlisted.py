@@ -9,7 +9,7 @@ from checkpoint.pausing import Tally, X, fit
 from kit import EPOCH, STEP
 from models import echo, forward_of, linear, noisy
 from torch.optim import SGD, lr_scheduler
-from torchmetrics import MeanMetric
+from torchmetrics import MeanMetric, MetricCollection, SumMetric
 
 import fnloop as fl
 from fnloop import at
@@ -135,3 +135,16 @@ def test_a_frozen_model_is_not_copied(tmp_path):
         saving = fl.checkpoint(tmp_path, {}, resume=True)
         fl.Loop(lambda batch: teacher(batch)).run([torch.tensor(0)], saving, epochs=3)
     assert 0 < max(sizes) < 10_000
+
+
+def test_an_optimizer_that_is_made_in_a_later_epoch(tmp_path):
+    model, made = linear(), []
+    make = fl.on(EPOCH(at(1)), lambda m: made.append(SGD(model.parameters())))
+    use = fl.on(STEP, lambda m: made[0].step() if made else None)
+    assert "made during the run" in only_warning(lambda: fit(tmp_path, model, make, use))
+
+
+def test_a_collection_of_metrics_gets_one_warning_and_a_validations_metric_none(tmp_path):
+    both, own = MetricCollection({"a": MeanMetric(), "b": SumMetric()}), MeanMetric()
+    plans = fl.on(STEP, lambda m: both.update(1)), fl.on(EPOCH, lambda m: own.reset() or own(1))
+    assert only_warning(lambda: fit(tmp_path, linear(), *plans)).startswith("both, a Metric")

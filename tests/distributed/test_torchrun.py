@@ -25,7 +25,7 @@ def torchrun(*arguments, status=0):
     command = [
         sys.executable,
         "-m",
-        "distributed.launcher",
+        "fnloop._rehearsal.torchrun",
         "--nproc-per-node=2",
         *map(str, arguments),
     ]

@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
 import fnloop as fl
+from fnloop import testing
 
 ROOT = Path(__file__).parents[2]
 
@@ -99,6 +100,17 @@ def test_optuna_prunes_trials_that_all_use_one_plan(run, monkeypatch):
     assert len(plans) == sum(-(-n // 3) for n in reports)
     assert all(plan is plans[0] for plan in plans)
     assert study.best_trial.user_attrs["accuracy"] > 0.85
+
+    with pytest.warns(fl.LoopWarning, match="No step was taken"):
+        again = run("cross_validation", "--trials 8 --folds 2 --epochs 3")
+    assert [t.intermediate_values for t in again.trials] == [
+        t.intermediate_values for t in study.trials
+    ]
+
+
+@pytest.mark.parametrize("name", ["cross_validation", "debug_gradients", "gan", "reinforce"])
+def test_they_pass_the_rehearsal(run, name):
+    testing.check_resume(lambda folder: run(name, "--steps 60" * (name == "debug_gradients")))
 
 
 def test_debugging_suggests_a_rate_that_trains(run, capsys):

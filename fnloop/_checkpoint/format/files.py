@@ -51,11 +51,15 @@ def write(file: BinaryIO, objects: Mapping[str, object], ours: Mapping[str, obje
         raise
 
 
-def read(path: Path, *, verify_shards: bool = True) -> File:
-    """Verify a file and load it onto the CPU, without running any code that it names."""
+def read(path: Path, *, verify_shards: bool = True, mapped: bool = False) -> File:
+    """Verify a file and load it onto the CPU, without running any code that it names.
+
+    With `mapped`, a tensor's values are read from the disk only when they are used.
+    """
     _verify(path)
     try:
-        loaded = torch.load(path, map_location="cpu", weights_only=True)
+        mapped = mapped and zipfile.is_zipfile(path)
+        loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
     except pickle.UnpicklingError as error:
         if not zipfile.is_zipfile(path) and "Unsupported global" not in str(error):
             raise DamagedError(

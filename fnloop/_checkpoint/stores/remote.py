@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, ClassVar, Final, TypeAlias
 
 from fnloop import _arguments as arguments
+from fnloop import _scratch as scratch
 from fnloop._checkpoint.stores.folder import PARTIAL, Folder
 from fnloop._checkpoint.stores.protocol import Store, in_use
 from fnloop._checkpoint.stores.timeouts import TimedStore
@@ -40,6 +41,20 @@ def store_at(to: Place) -> Store:
     if "://" in str(path) and not str(path).startswith("file://"):
         return TimedStore(Remote(str(path)))
     return Folder(Path(str(path).removeprefix("file://")).expanduser().absolute())
+
+
+def store_to_write(to: Place) -> Store:
+    """The store; or, during a rehearsal, the folder that stands in for it."""
+    store, attempt = store_at(to), scratch.current()
+    if attempt is None:
+        return store
+    return Folder(attempt.stand_in(store.path if isinstance(store, Folder) else store))
+
+
+def store_to_read(to: Place) -> Store:
+    """A rehearsal reads the real store, unless the script also has a plan that writes there."""
+    store, attempt = store_at(to), scratch.current()
+    return Folder(attempt.places[str(store)]) if attempt and str(store) in attempt.places else store
 
 
 def local_file(path: str | os.PathLike[str]) -> Path:

@@ -1,0 +1,184 @@
+"""What is in a checkpoint, and how two differ, without the user's classes or a copy in memory."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fnloop._checkpoint import configs, retention
+from fnloop._checkpoint.format import files, shards
+from fnloop._checkpoint.format.files import File
+from fnloop._checkpoint.stores.remote import Place, local_file, store_at
+from fnloop._torch.digests import digests_of_tensors
+
+
+def inspect_checkpoints(path: Place) -> dict[str, Any]:
+    """Describe a checkpoint file, or all those in a folder or at a URL, as plain data.
+
+    Returns:
+        `"files"` has each file's `name`, `bytes` and `problem`, which is `None` if it is intact.
+        The other keys describe the newest intact one: `file`, `status`, `reason`, `progress`,
+        `limits`, `ranks`, `objects`, `metrics`, `config` and `versions`.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint.
+        ValueError: No file is intact and fnloop's.
+    """
+    listing, described = [], None
+    for name, local in _files_at(path):
+        entry: dict[str, object] = {"name": name, "bytes": local.stat().st_size, "problem": None}
+        listing.append(entry)
+        try:
+            file = _read(local)
+            described = described or {"file": name, **_description(file)}
+        except ValueError as error:
+            entry["problem"] = str(error).replace(str(local), name)
+    if described is None:
+        raise ValueError(listing[0]["problem"])
+    return {**described, "files": listing}
+
+
+def diff_checkpoints(a: Place, b: Place) -> dict[str, str]:
+    """How two checkpoints differ, by part, such as `"model/fc.weight"`. It is empty if they agree.
+
+    A folder stands for its newest checkpoint. The progress, objects, history and config are
+    compared. Times and the states of generators are not, as unused ones may be unseeded.
+    """
+    both = [_read(next(_files_at(each))[1]) for each in (a, b)]
+    one, other = (dict(_parts(file)) for file in both)
+    found = {}
+    for name in one | other:
+        if name not in one or name not in other:
+            found[name] = f"only in the {'first' if name in one else 'second'}"
+        elif how := _difference(_whole(one[name], both[0]), _whole(other[name], both[1])):
+            found[name] = how
+    return found
+
+
+def _files_at(path: Place) -> Iterator[tuple[str, Path]]:
+    """The names and local paths: the latest checkpoints from the newest on, then the best."""
+    text = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
+    is_url = "://" in text
+    if text.endswith(".pt") if is_url else Path(text).expanduser().is_file():
+        yield text.rpartition("/")[2], local_file(text)
+        return
+    if text and not is_url and not Path(text).expanduser().exists():
+        raise FileNotFoundError(f"{text} does not exist. Name a checkpoint file, or its folder.")
+    store = store_at(path)
+    entries = sorted(
+        retention.entries(store), key=lambda e: (e.prefix != retention.LATEST, e.prefix)
+    )
+    if not entries:
+        raise FileNotFoundError(f"{store} holds no checkpoint. Name the folder of fl.checkpoint.")
+    yield from ((entry.name, store.fetch(entry.name)) for entry in entries)
+
+
+def _read(path: Path) -> File:
+    file = files.read(path, mapped=True)
+    if not file.ours:
+        raise ValueError(
+            f"{path} was not written by fnloop. Its keys begin with {[*file.contents][:5]}, and "
+            "fl.load_checkpoint can load weights from it."
+        )
+    return file
+
+
+def _description(file: File) -> dict[str, object]:
+    ours, run = file.ours, file.ours["ranks"][0]["run"]
+    return {
+        "status": ours["status"] or "under way",
+        "reason": ours["reason"],
+        "progress": dict(run["clock"]),
+        "limits": dict(ours["limits"]),
+        "ranks": len(ours["ranks"]),
+        "objects": {
+            key: {"class": ours["classes"].get(key), **_sizes(state)}
+            for key, state in file.contents.items()
+        },
+        "metrics": {name: _extremes(rows.tolist()) for name, rows in run["history"].items()},
+        "config": ours.get("config"),
+        "versions": {"format": ours["format"], **ours.get("versions", {})},
+    }
+
+
+def _sizes(state: object) -> dict[str, int]:
+    shapes = [
+        (math.prod(each.shape), each.dtype)
+        if isinstance(each, Tensor)
+        else (math.prod(each["shape"]), each["dtype"])
+        for _, each in _leaves("", state)
+        if isinstance(each, Tensor) or _is_shard(each)
+    ]
+    return {
+        "tensors": len(shapes),
+        "values": sum(count for count, _ in shapes),
+        "bytes": sum(count * dtype.itemsize for count, dtype in shapes),
+    }
+
+
+def _extremes(rows: list[list[float]]) -> dict[str, object]:
+    """The file does not say which way is better, so both are given."""
+    points = [{"value": v, "iteration": int(n), "epoch": int(epoch)} for v, n, epoch in rows]
+    numbers = [point for point in points if not math.isnan(point["value"])] or points
+    return {
+        "last": points[-1],
+        "lowest": min(numbers, key=lambda point: point["value"]),
+        "highest": max(numbers, key=lambda point: point["value"]),
+    }
+
+
+def _parts(file: File) -> Iterator[tuple[str, object]]:
+    ranks = file.ours["ranks"]
+    run = ranks[0]["run"]
+    yield from ((key, run["clock"][key]) for key in ("iteration", "epoch"))
+    yield from configs.flattened(file.ours.get("config") or {}, "config/")
+    for key, state in file.contents.items():
+        yield from _leaves(key, state)
+    for rank, own in enumerate(ranks):
+        states = {key: state for key, (state, _) in own["objects"].items()}
+        yield from _leaves(f"rank {rank}", own["buffers"] | states)
+    yield from ((f"history/{name}", rows) for name, rows in run["history"].items())
+
+
+def _leaves(name: str, state: object) -> Iterator[tuple[str, Any]]:
+    if isinstance(state, list | tuple) and any(
+        isinstance(each, Tensor | Mapping | list | tuple) for each in state
+    ):
+        state = dict(enumerate(state))
+    if isinstance(state, Mapping) and not _is_shard(state):
+        for key, value in state.items():
+            yield from _leaves(f"{name}/{key}", value)
+    else:
+        yield name, state
+
+
+def _is_shard(value: object) -> bool:
+    return isinstance(value, dict) and value.keys() == {"shard", "path", "shape", "dtype"}
+
+
+def _whole(value: Any, file: File) -> object:
+    if not _is_shard(value):
+        return value
+    tensor = torch.empty(value["shape"], dtype=value["dtype"], device="cpu")
+    shards.load(file.path, file.ours["shards"], {value["shard"]: tensor})
+    return tensor
+
+
+def _difference(one: object, other: object) -> str | None:
+    if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
+        shown = [text if len(text := repr(each)) <= 40 else "..." for each in (one, other)]
+        return None if repr(one) == repr(other) else " against ".join(shown)
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return " against ".join(f"{tuple(each.shape)} of {each.dtype}" for each in (one, other))
+    if one.layout != torch.strided or one.is_quantized or one.is_complex():
+        return None if len({*digests_of_tensors([one, other])}) == 1 else "the values differ"
+    bits = [each.reshape(-1).contiguous().view(torch.uint8) for each in (one, other)]
+    if torch.equal(*bits):
+        return None
+    changed = (bits[0] != bits[1]).view(one.numel(), -1).any(1)
+    gaps = one.reshape(-1)[changed].double() - other.reshape(-1)[changed].double()
+    return f"{len(gaps):,} of {one.numel():,} values differ, by up to {gaps.abs().max():.3g}"

@@ -1,0 +1,120 @@
+"""The `fnloop` command. Each subcommand imports what it needs, so `--help` does not load torch."""
+
+import argparse
+import json
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Final
+
+import attrs
+
+import fnloop as fl
+from fnloop._cli import display
+from fnloop._rehearsal.records import Size
+
+_SIZES: Final = {
+    "iterations": "the most iterations in an epoch",
+    "epochs": "the most epochs in a run",
+    "batches": "the most batches in an evaluation",
+    "runs": "end the script after this many runs",
+}
+_PARTS_SHOWN: Final = 30
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        status: int = options.command(options)
+    except KeyboardInterrupt:
+        print("fnloop: interrupted.", file=sys.stderr)
+        return 130
+    except (OSError, ValueError, RuntimeError, ImportError) as error:
+        print(f"fnloop: {' '.join(str(error).split())}", file=sys.stderr)
+        return 2
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fnloop", description="Prove that a script resumes, and look into checkpoints."
+    )
+    parser.add_argument("--version", action="version", version=f"fnloop {version('fnloop')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    about = "Find out whether a script resumes exactly."
+    rehearse = commands.add_parser(
+        "rehearse",
+        help=about,
+        description=f"{about} It is run in a short form: unbroken, and cut and resumed.",
+        epilog="Exit status: 0 if it resumes exactly; 1 if not, or if it failed; 3 if two unbroken "
+        "runs differ.",
+        allow_abbrev=False,
+    )
+    rehearse.add_argument("--nproc", type=int, metavar="N", help="run under torchrun, on N ranks")
+    for name, default in attrs.asdict(Size()).items():
+        text = f"{_SIZES[name]}; default: {default}"
+        rehearse.add_argument(f"--{name}", type=int, default=default, metavar="N", help=text)
+    rehearse.add_argument("-m", dest="module", action="store_true", help="the script is a module")
+    rehearse.add_argument("script")
+    rehearse.add_argument("args", nargs=argparse.REMAINDER, default=[], help="the script's own")
+    rehearse.set_defaults(command=_rehearse)
+
+    about = "Show what is in a checkpoint, and whether it is intact."
+    inspect = commands.add_parser("inspect", help=about, description=about)
+    inspect.add_argument("--json", action="store_true", help="print JSON")
+    inspect.add_argument("path", help="a file, folder or URL")
+    inspect.set_defaults(command=_inspect)
+
+    about = "Compare two checkpoints, or two folders with fingerprints."
+    statuses = "Exit status: 0 if they are equal, 1 if not, 2 if one cannot be read."
+    diff = commands.add_parser("diff", help=about, description=about, epilog=statuses)
+    diff.add_argument("a")
+    diff.add_argument("b")
+    diff.set_defaults(command=_diff)
+    return parser
+
+
+def _rehearse(options: argparse.Namespace) -> int:
+    from fnloop._rehearsal.processes import rehearse
+
+    for name in ("SIGTERM", "SIGHUP"):  # These too must end the script and remove the files.
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.default_int_handler)
+    settings = {name: getattr(options, name) for name in (*_SIZES, "module", "nproc")}
+    result = rehearse(options.script, *options.args, **settings)
+    print(f"\n{result}")
+    return result.status
+
+
+def _inspect(options: argparse.Namespace) -> int:
+    found = fl.inspect_checkpoints(options.path)
+    print(json.dumps(display.for_json(found), indent=2) if options.json else display.text(found))
+    problems = [file["problem"] for file in found["files"] if file["problem"]]
+    for problem in problems:
+        print(f"fnloop: {display.printable(problem)}", file=sys.stderr)
+    return 1 if problems else 0
+
+
+def _diff(options: argparse.Namespace) -> int:
+    from fnloop._fingerprints.files import ranks_in
+
+    if ranks_in(Path(options.a)) and ranks_in(Path(options.b)):
+        if difference := fl.first_difference(options.a, options.b):
+            lines = [
+                f"The runs first differ at iteration {difference.iteration}",
+                *difference.parts,
+            ]
+            lines[0] += f", on rank {difference.rank}, in:"
+        else:
+            lines = ["The runs agree in every iteration that both recorded."]
+    else:
+        found = fl.diff_checkpoints(options.a, options.b)
+        lines = ["The checkpoints differ in:" if found else "The checkpoints are equal."]
+        lines += [f"{name}: {how}" for name, how in found.items()]
+    headline, *parts = lines
+    more = [f"and {len(parts) - _PARTS_SHOWN} more"] if len(parts) > _PARTS_SHOWN else []
+    print(headline, *map(display.printable, parts[:_PARTS_SHOWN]), *more, sep="\n  ")
+    return 1 if parts else 0

@@ -1,0 +1,1 @@
+"""Recording digests of a run, and finding where two runs part."""
