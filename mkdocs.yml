@@ -26,6 +26,7 @@ nav:
   - trackers.md
   - checkpoints.md
   - rehearsal.md
+  - long-runs.md
   - stores.md
   - format.md
   - processes.md

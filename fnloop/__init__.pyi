@@ -4,15 +4,16 @@ from ._checkpoint.inspecting import diff_checkpoints, inspect_checkpoints
 from ._checkpoint.plans import before_save, checkpoint, keep_best
 from ._checkpoint.reading import best_checkpoint, latest_checkpoint, load_checkpoint
 from ._checkpoint.since import since
-from ._checkpoint.specs import Save
+from ._checkpoint.specs import Rollback, Save
 from ._checkpoint.stores.protocol import Store
 from ._data.loader import loader
+from ._data.skipping import skip_batches
 from ._data.wrappers import epochwise, grouped, replayed
 from ._fingerprints.comparing import Difference, first_difference
 from ._fingerprints.plans import fingerprint
 from ._interpreter.handles import Handle
 from ._interpreter.result import Point, Result
-from ._language.clock import Clock, Limits, Status, Tick
+from ._language.clock import Clock, Limits, RolledBack, Status, Tick
 from ._language.commands import Detach, Emit, EndEpoch, Publish, Reply, Stop, Suspend
 from ._language.events import Event, Events, Trigger, improved, published
 from ._language.filters import Filter, always, never
@@ -42,6 +43,8 @@ from ._language.schedules import (
 )
 from ._logging.log import log
 from ._loop import Loop
+from ._monitoring.signal_events import on_signal
+from ._monitoring.watchdog import watchdog
 from ._presets import Trainer, trainer
 from ._preview import Forecast, Preview, preview
 from ._torch.stateful import Stateful
@@ -53,9 +56,12 @@ from ._training.evaluation import eval_mode, evaluate
 from ._training.forward import Supervised, on_device, supervised
 from ._training.lr_finder import find_lr, lr_finder
 from ._training.metric_objects import metric
+from ._training.non_finite import find_non_finite
 from ._training.profile import Profile, profile
 from ._training.progress import progress
+from ._training.recovery import recover
 from ._training.scheduling import schedule, schedule_value
+from ._training.step_metrics import step_metrics
 from ._training.stopping import early_stop, require_finite, time_limit
 from ._training.sweep import Sweep
 from ._training.throughput import throughput
@@ -95,6 +101,8 @@ __all__ = [
     "Reply",
     "Resource",
     "Result",
+    "Rollback",
+    "RolledBack",
     "Save",
     "Span",
     "Stage",
@@ -129,6 +137,7 @@ __all__ = [
     "evaluate",
     "every",
     "find_lr",
+    "find_non_finite",
     "fingerprint",
     "first_difference",
     "fold",
@@ -150,6 +159,7 @@ __all__ = [
     "observe",
     "on",
     "on_device",
+    "on_signal",
     "per_epoch",
     "plan",
     "preview",
@@ -157,6 +167,7 @@ __all__ = [
     "profile",
     "progress",
     "published",
+    "recover",
     "replayed",
     "require_finite",
     "schedule",
@@ -164,12 +175,15 @@ __all__ = [
     "scope",
     "since",
     "sinks",
+    "skip_batches",
     "smoothed",
+    "step_metrics",
     "supervised",
     "throughput",
     "time_limit",
     "torch_profile",
     "train_step",
     "trainer",
+    "watchdog",
     "where",
 ]

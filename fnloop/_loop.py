@@ -1,4 +1,4 @@
-"""`Loop`: a step and the plan around it. Only this file wires the parts of a run together."""
+"""`Loop`: a step and the plan around it."""
 
 from __future__ import annotations
 
@@ -6,39 +6,27 @@ import copy
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any, Generic, Self, TypeVar, cast
 
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint.generators import GeneratorService
-from fnloop._checkpoint.manager import CheckpointManager
-from fnloop._checkpoint.signals import SignalService
-from fnloop._checkpoint.specs import CheckpointSpec
-from fnloop._checkpoint.start import Start
-from fnloop._checks import metrics, triggers
-from fnloop._checks.data import require_enough
 from fnloop._checks.metrics import refuse_misspelt
-from fnloop._data.cursor import DataCursor
-from fnloop._data.sharing import SharedData
-from fnloop._distributed.coordinator import RankCoordinator
 from fnloop._interpreter.config import Clocked, RunConfig
 from fnloop._interpreter.handles import Attachments, Handle
-from fnloop._interpreter.protocols import Coordinator
 from fnloop._interpreter.result import Result
-from fnloop._interpreter.run import Run
-from fnloop._interpreter.snapshot import Phase, Snapshot
-from fnloop._language.clock import Clock, Limits, Status, limit_reached, limits_from
+from fnloop._interpreter.snapshot import Snapshot
+from fnloop._language.clock import Clock, limits_from
 from fnloop._language.groups import Group
 from fnloop._language.moments import Moment
-from fnloop._language.plan import AnyPlan, Plan, active, joined_unchecked, plan
-from fnloop._rehearsal.run import RehearsedRun, rehearsed
+from fnloop._language.plan import Plan, active, joined_unchecked, plan
 from fnloop._tables import Table, Tabular
 from fnloop._torch import ranks
 from fnloop._torch.nested import default_size
 from fnloop._torch.scalars import leaves
+from fnloop._wiring import run_with_rollbacks
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -134,6 +122,7 @@ class Loop(Tabular, Generic[B, O]):
         epoch_length: int | None = None,
         start: Result | str | os.PathLike[str] | None = None,
         parent: Moment | None = None,
+        continue_stopped: bool = False,
     ) -> Result:
         """Run until the first limit is reached. With none, run one epoch.
 
@@ -147,6 +136,7 @@ class Loop(Tabular, Generic[B, O]):
             epoch_length: Cut one continuing stream into epochs of this many iterations.
             start: An earlier result, or a checkpoint file, to resume from.
             parent: The outer loop's moment, if this run is part of another.
+            continue_stopped: Go on from a run that `Stop` ended, which otherwise takes no step.
         """
         limits = limits_from(epochs, iterations, samples, until_stopped)
         if epoch_length is not None:
@@ -174,68 +164,12 @@ class Loop(Tabular, Generic[B, O]):
             flatten=leaves,
         )
         with nullcontext() if self._distributed else ranks.Alone():
-            whole = joined_unchecked((self.plan, self.attached, config.extra_plan))
-            parts, rehearsal = active([whole])[0].parts, rehearsed(config, whole.parts)
-            result = _wire_and_run(config, parts, start, self._attachments, rehearsal)
-            if rehearsal:
-                rehearsal.end_the_script_if_cut()
-            return result
+            return run_with_rollbacks(
+                config, start, self._attachments, continue_stopped=continue_stopped
+            )
 
     def _table(self) -> Table:
         return joined_unchecked((self.plan, self.attached))._table()
 
     def __repr__(self) -> str:
         return f"<Loop around {arguments.label_of(self.step)}, {len(self.plan.parts)} parts>"
-
-
-def _wire_and_run(
-    config: RunConfig,
-    parts: Sequence[AnyPlan],
-    start: Start,
-    attachments: Attachments,
-    rehearsal: RehearsedRun | None,
-) -> Result:
-    saved = any(isinstance(part, CheckpointSpec) for part in parts)
-    cursor = DataCursor(config.data, config.epoch_length, saved=saved)
-    coordinator = RankCoordinator() if ranks.world()[1] > 1 else Coordinator()
-    with SignalService(cursor, coordinator) as signals, CheckpointManager() as checkpoints:
-        try:
-            if earlier := checkpoints.find_start(config, parts, start):
-                config = attrs.evolve(config, start=earlier.result._snapshot)
-            actual = rehearsal.shortened(config) if rehearsal else config
-            if earlier and _is_over(earlier.result, actual.limits, earlier.saved_limits):
-                return earlier.result
-            require_enough(config)
-            metrics.before_the_run(parts)
-            triggers.before_the_run(parts, config)
-            check = rehearsal or metrics.MetricCheck()
-            services = [GeneratorService(), check, checkpoints, signals]
-            with SharedData(cursor, config.parent):
-                return Run(actual, cursor, coordinator, services).execute(attachments)
-        except BaseException as error:
-            if error is signals.exit:
-                # The ranks leave together, as the first exit has the launcher signal the others.
-                coordinator.gather(None)
-            else:
-                coordinator.abort(error)
-            raise
-
-
-def _is_over(start: Result, limits: Limits, saved_limits: Limits | None) -> bool:
-    """Whether nothing is left to do after an earlier run. If so, say why."""
-    anew = "drop start=" if saved_limits is None else "name another folder for the checkpoints"
-    if start.status is Status.STOPPED:
-        why = f"was stopped for good ({start.reason}). To begin anew, {anew}"
-    elif start.status is Status.EXHAUSTED and limits == saved_limits:
-        why = f"is over ({start.reason}). To begin anew, {anew}"
-    elif start.status is not Status.SUSPENDED and (
-        reached := limit_reached(
-            limits, start.clock, in_epoch=start._snapshot.phase is Phase.IN_EPOCH
-        )
-    ):
-        why = f"has already {reached}. Pass a higher limit, as it includes that run; or {anew}"
-    else:
-        return False
-    if ranks.world()[0] == 0:
-        arguments.warn(f"No step was taken: the run to resume {why}.")
-    return True

@@ -197,7 +197,7 @@ def _check_steps(
             "The training step is the evaluation step, so nothing would train. Make it with "
             "fl.train_step(forward, model, optimizer)."
         )
-    if isinstance(train_step, TrainStep) and train_step._optimizer not in optimizers:
+    if isinstance(train_step, TrainStep) and not {*train_step.update.optimizers} & {*optimizers}:
         raise ValueError(
             "The training step uses another optimizer, so the wrong rates would be logged. "
             "Pass the step's own as optimizer=."

@@ -6,10 +6,19 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 _installed: SignalHandlers | None = None
+
+
+def require_catchable(number: int, example: str) -> None:
+    unusable = {getattr(signal, name, None) for name in ("SIGKILL", "SIGSTOP", "SIGCHLD")}
+    if number not in set(signal.Signals) or number in unusable:
+        raise ValueError(
+            f"{number!r} is not a signal that a run can wait for. For example: {example}"
+        )
 
 
 def pending() -> SignalHandlers | None:
@@ -57,6 +66,12 @@ class SignalHandlers:
                 signal.raise_signal(number)
             return
         self.received = number
+        notice = (
+            f"\nfnloop: received {signal.Signals(number).name}. The run saves after this iteration "
+            "and exits; a second signal stops it at once.\n"
+        )
+        with suppress(OSError):
+            os.write(2, notice.encode())  # The code that was interrupted may be inside sys.stderr.
         for each, handler in self._earlier.items():
             default = signal.default_int_handler if each == signal.SIGINT else signal.SIG_DFL
             signal.signal(each, handler if callable(handler) else default)

@@ -13,10 +13,16 @@ import fnloop
 PACKAGE = Path(fnloop.__file__).parent
 HELPERS = {"chosen_iterations", "is_better", "is_under"}
 """Pure functions, with no access to a run."""
-CORE = ("fnloop._language", "fnloop._interpreter", "fnloop._loop", "fnloop._checks")
+CORE = (
+    "fnloop._language",
+    "fnloop._interpreter",
+    "fnloop._loop",
+    "fnloop._wiring",
+    "fnloop._checks",
+)
 PRIMITIVES = {
     *("on", "fold", "scope", "during", "observe", "count_samples", "alone", "main_only", "plan"),
-    *("checkpoint", "keep_best", "before_save", "since"),
+    *("checkpoint", "keep_best", "before_save", "since", "skip_batches", "watchdog"),
 }
 """These make the parts that a run interprets. Every other plan is a composition of them."""
 

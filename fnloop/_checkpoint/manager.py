@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Final
 
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import preflight, restore, save, since
-from fnloop._checkpoint.specs import BeforeSave, CheckpointSpec, Save, specs_in
+from fnloop._checkpoint import forks, preflight, restore, rollback, save, since
+from fnloop._checkpoint.specs import BeforeSave, CheckpointSpec, Rollback, Save, specs_in
 from fnloop._checkpoint.start import Found, Start, find_start
 from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects
 from fnloop._checkpoint.unlisted import UnlistedObjects
@@ -26,6 +28,9 @@ from fnloop._language.clock import Status
 from fnloop._language.plan import AnyPlan
 from fnloop._torch import ranks
 
+_ROLLBACK: Final = 1
+"""The lowest bit of a request. Each higher one is a target's."""
+
 
 class CheckpointManager(Service):
     """Every run has one, as a checkpoint plan may be attached at any time.
@@ -39,8 +44,15 @@ class CheckpointManager(Service):
         self._unlisted: UnlistedObjects | None = None
         self._awaits_a_step = False
         self._data_at_the_start: dict[str, object] | None = None
+        self._expects_rollbacks = False
+        self._warned_of: str | None = None
+        self.is_saving = False
+        self.rollback: rollback.Pending | None = None
+        """Once it is set, the run ends without a save."""
 
-    def find_start(self, config: RunConfig, parts: Sequence[AnyPlan], start: Start) -> Found | None:
+    def find_start(
+        self, config: RunConfig, parts: Sequence[AnyPlan], start: Start | rollback.Pending
+    ) -> Found | None:
         """Reserve the stores, and load the objects if the run resumes from a file."""
         specs = dict.fromkeys(part for part in parts if isinstance(part, CheckpointSpec))
         if ranks.world()[1] > 1:
@@ -54,7 +66,15 @@ class CheckpointManager(Service):
         for spec in specs:
             self._targets.append(CheckpointTarget(spec))
         self._data_at_the_start = restore.description(config) if specs else None
-        return find_start(self._targets, config, parts, start)
+        expects = rollback.is_expected(config, parts, saves=bool(self._latest()))
+        self._expects_rollbacks = bool(specs) and any(collectives.gather(expects))
+        if isinstance(start, rollback.Pending):
+            return rollback.go_back(self._targets, config, parts, start)
+        found = find_start(self._targets, config, parts, start)
+        for target in self._latest() if self._expects_rollbacks else ():
+            if target.retention and not target.entries:
+                target.pending_score = 0.0
+        return found
 
     def open(self, run: Run) -> None:
         self._run = run
@@ -66,39 +86,66 @@ class CheckpointManager(Service):
                 arguments.warn(f"This run may not resume bit for bit: {why}")
 
     def request(self) -> int:
-        """A bit for each target that this rank wants a file from."""
+        """Whether this rank wants a rollback, and a bit for each target that it wants saved."""
         if not (self._targets or self._run.plans.specs or self._run.requests):
             return 0
         self._writer.check()
+        self._warn_of_weights()
         self._follow_attachments()
         self._look_at_the_first_step()
         if self._unlisted:
             self._unlisted.check_optimizers()
         self._take_commands()
-        return sum(target.is_due() << index for index, target in enumerate(self._targets))
+        due = sum(target.is_due() << index for index, target in enumerate(self._targets, 1))
+        return due | any(isinstance(each, Rollback) for each in self._run.requests)
+
+    def ending(self, request: int, end: Ending | None) -> Ending | None:
+        if not request & _ROLLBACK:
+            return end
+        with self._saving():
+            self._writer.wait()
+            own = [each for each in self._run.requests if isinstance(each, Rollback)]
+            self.rollback = rollback.agreed(self._run, own, self._latest())
+        return Ending(Status.SUSPENDED, self.rollback.record.reason)
 
     def at_boundary(self, request: int, end: Ending | None) -> None:
         if end and end.status is Status.SUSPENDED:
             return  # The save at the end follows at once.
         if request:
-            self._save(self._chosen(request), self._run.snapshot(), None)
+            with self._saving():
+                self._save(self._chosen(request), self._run.snapshot(), None)
         for target in self._targets if end else ():
             target.end_of_training()
 
     def finish(self, result: Result) -> None:
+        if self.rollback:
+            return
         due = self.request()
-        if self._targets:
-            chosen = [*self._latest(), *self._chosen(collectives.gather(due)[0])]
+        if not self._targets:
+            self.ending(due, None)
+            return
+        with self._saving():
+            rows = collectives.gather(due)
+            # A handler of COMPLETED may yet ask for a rollback.
+            if self.ending(max(row & _ROLLBACK for row in rows), None):
+                return
+            chosen = [*self._latest(), *self._chosen(rows[0])]
             self._save(chosen, result._snapshot, Ending(result.status, result.reason))
             self._writer.wait()
             # No rank leaves before the write is done, or the launcher would end the writer.
             collectives.gather(None)
+        self._warn_of_weights()
+        for target in self._targets if result.status is not Status.SUSPENDED else ():
+            forks.warn_of_a_best_file_elsewhere(result, target, self._run.config.start.clock)
 
     def close(self, error: BaseException | None) -> None:
         """Finish the write under way while the scopes are open, as a store may need them."""
         if self._targets and (run := vars(self).get("_run")):
             objects = [each for target in self._targets for each in target.spec.objects.values()]
             since.note_changes_made(run.state.live, objects)
+        for target in self._targets if self.rollback else ():
+            for module in target.modules.values():
+                module.undo_buffers()
         try:
             self._writer.wait()
         except Exception as second:
@@ -117,11 +164,30 @@ class CheckpointManager(Service):
             if self._unlisted:
                 self._unlisted.close()
 
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        self.is_saving = True
+        try:
+            yield
+        finally:
+            self.is_saving = False
+
+    def _warn_of_weights(self) -> None:
+        """Warn once for each stretch of files whose weights are not finite."""
+        found = next(filter(None, (target.not_finite for target in self._targets)), None)
+        if found and not self._warned_of:
+            self._warned_of = found
+            arguments.warn(
+                f"In the latest checkpoint, {found} is not finite. The newest with finite weights "
+                "is kept, and a restart resumes from it. To get past this, add fl.recover()."
+            )
+        self._warned_of = found
+
     def _latest(self) -> list[CheckpointTarget]:
         return [target for target in self._targets if not target.spec.ranking]
 
     def _chosen(self, bits: int) -> list[CheckpointTarget]:
-        return [target for index, target in enumerate(self._targets) if bits >> index & 1]
+        return [target for index, target in enumerate(self._targets, 1) if bits >> index & 1]
 
     def _take_commands(self) -> None:
         requests = self._run.requests
@@ -179,6 +245,7 @@ class CheckpointManager(Service):
 
     def _save(self, chosen: list[CheckpointTarget], snapshot: Snapshot, end: Ending | None) -> None:
         self._writer.wait()
+        self._warn_of_weights()
         chosen = self._with_companions(chosen)
         if self._unlisted and any(not target.spec.ranking for target in chosen):
             self._unlisted.check(thorough=end is not None)
@@ -199,7 +266,7 @@ class CheckpointManager(Service):
         data = restore.description(self._run.config)
         first = self._with_companions(first)
         unsaved = [target for target in self._latest() if not target.entries]
-        writes = []
+        writes: list[Callable[[], object]] = []
         for target in dict.fromkeys([*first, *best, *chosen]):
             header = {
                 "status": end and end.status.value,
@@ -212,6 +279,12 @@ class CheckpointManager(Service):
                 ),
                 "settings": target.settings,
                 "schedules": target.schedules,
+                "best": [
+                    e.name
+                    for t in self._targets
+                    if t.spec.ranking and t.retention
+                    for e in t.retention.kept()
+                ],
                 "first_of_several": len(unsaved) == len(self._latest()) > 1,
                 "owed": {each.prefix: each.pending_score for each in best if target in first},
             }
@@ -219,8 +292,21 @@ class CheckpointManager(Service):
         for target in chosen:
             target.pending_score = None
         # No file goes before all are written, so the plans always have an iteration in common.
-        work = [*(each.save for each in writes), *(each.remove_replaced for each in writes)]
-        self._writer.submit(work, self._run.bus.interrupt)
+        may_go_back = self._expects_rollbacks and (end is None or end.status is Status.SUSPENDED)
+        writes.append(partial(self._after_the_writes, [*self._targets], may_go_back=may_go_back))
+        self._writer.submit(writes, self._run.bus.interrupt)
+
+    def _after_the_writes(self, targets: list[CheckpointTarget], *, may_go_back: bool) -> None:
+        """This runs in the background."""
+        checkpoints: list[int] = []
+        for target in sorted(targets, key=lambda each: bool(each.spec.ranking)):
+            if target.retention and target.spec.ranking:
+                target.retention.remove_surplus(checkpoints if may_go_back else ())
+            elif target.retention and target.retention.has_saved:
+                target.retention.remove_surplus()
+            checkpoints += [] if target.spec.ranking else [e.iteration for e in target.entries]
+        if not self._warned_of and any(target.not_finite for target in targets):
+            self._run.bus.interrupt()
 
     def _with_companions(self, chosen: list[CheckpointTarget]) -> list[CheckpointTarget]:
         """Add the plans that have other objects, as a run resumes with all from one boundary."""

@@ -97,6 +97,15 @@ class ModuleState:
         last = self._flags() if self._final is None else self._final
         return {"first": sorted(self._first), "last": sorted(last), "buffers": buffers}
 
+    def undo_buffers(self) -> None:
+        """Put them back as they began. A file has only those that had changed by its time."""
+        for key, (module, name, _) in self._non_persistent().items():
+            if key not in self._restored:
+                tensor, _, copy = self._buffers.get(key) or (None, 0, None)
+                setattr(module, name, tensor)
+                if tensor is not None and copy is not None:
+                    tensor.data = copy
+
     def close(self) -> None:
         last = self._flags() if self._begun else None
         if last is not None and (last != self._first or _LEFT_BY_A_RUN in vars(self.model)):

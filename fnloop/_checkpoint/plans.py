@@ -12,9 +12,11 @@ from fnloop._checkpoint.specs import BeforeSave, Changes, CheckpointSpec, Rankin
 from fnloop._checkpoint.stores.remote import Place, store_to_write
 from fnloop._language.clock import Clock
 from fnloop._language.events import Events, Trigger, published, require_trigger
+from fnloop._language.filters import Filter, Reads, never, require_filter
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on
+from fnloop._signals import require_catchable
 
 
 def checkpoint(
@@ -23,7 +25,8 @@ def checkpoint(
     *,
     resume: bool,
     when: Trigger[Moment] = Events.EPOCH_COMPLETED,
-    keep: int = 2,
+    keep: int | None = 2,
+    also_keep: Filter = never,
     signals: Iterable[int] = (),
     changes: Changes = "refuse",
     unsaved: Iterable[object] = (),
@@ -39,7 +42,10 @@ def checkpoint(
             generator may be among them, though those that the run can reach are saved anyway.
         resume: Whether to resume from the newest file. `False` refuses an occupied folder.
         when: When to save. The file is taken at the next boundary.
-        keep: How many files to keep.
+        keep: How many files to keep, or `None` for all. The newest whose weights are finite is kept
+            in any case.
+        also_keep: Files whose iteration this filter holds for, as `every(1000)` may, are kept for
+            good. It takes no checkpoint itself.
         signals: Those that save and exit, besides SIGTERM and Ctrl-C.
         changes: What to do if the optimizer's settings, the keys or the data's length differ from
             the saved run's. Both "ignore" and "apply" go on: with the saved settings, or the new.
@@ -58,11 +64,18 @@ def checkpoint(
         )
     if changes not in get_args(Changes):
         raise ValueError(f'changes must be "refuse", "ignore" or "apply", got {changes!r}.')
+    require_filter(also_keep, "also_keep")
+    if also_keep._reads is not Reads.COUNT:
+        raise ValueError(
+            f"also_keep knows only a file's iteration, which {also_keep!r} does not go by. "
+            "For example: also_keep=every(1000)"
+        )
     arguments.instance(unsaved, Iterable, "unsaved", "a list", "unsaved=[scheduler]")
     spec = CheckpointSpec(
         store_to_write(to),
         objects.named(state, example),
-        arguments.whole(keep, "keep", "keep=2"),
+        None if keep is None else arguments.whole(keep, "keep", "keep=2"),
+        also_keep=also_keep,
         resume=resume or bool((attempt := scratch.current()) and attempt.resumes),
         signals=(signal.SIGTERM, signal.SIGINT, *_signals(signals)),
         changes=changes,
@@ -112,11 +125,6 @@ def before_save(fn: Callable[[Mapping[str, object], Clock], object]) -> Plan[obj
 def _signals(signals: Iterable[int]) -> list[int]:
     arguments.instance(signals, Iterable, "signals", "a list", "signals=[signal.SIGUSR1]")
     numbers = [*signals]
-    unusable = {getattr(signal, name, None) for name in ("SIGKILL", "SIGSTOP", "SIGCHLD")}
     for number in numbers:
-        if number not in set(signal.Signals) or number in unusable:
-            raise ValueError(
-                f"{number!r} is not a signal that a run can wait for. "
-                "For example: signals=[signal.SIGUSR1]"
-            )
+        require_catchable(number, "signals=[signal.SIGUSR1]")
     return numbers

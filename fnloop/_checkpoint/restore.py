@@ -33,8 +33,13 @@ def resume(
     files: Mapping[CheckpointTarget, File],
     config: RunConfig,
     parts: Sequence[AnyPlan],
+    *,
+    in_this_run: bool = False,
 ) -> Result:
-    """`file` has the run's own state. Each target's objects come from its own in `files`."""
+    """`file` has the run's own state. Each target's objects come from its own in `files`.
+
+    With `in_this_run` it is a rollback, so whatever differs from the file is the run's own work.
+    """
     if not file.ours:
         raise ValueError(
             f"{file.path} holds no run to resume, only objects. Load those with "
@@ -45,13 +50,15 @@ def resume(
     regrouped = saved_ranks != world_size
     folds = [part for part in parts if isinstance(part, Fold)]
     known = {kind for fold in folds for kind in codec.classes_in(fold.initial)}
-    loads = [_Load(target, own_file, regrouped) for target, own_file in files.items()]
+    loads = [_Load(target, own_file, regrouped, in_this_run) for target, own_file in files.items()]
     moves = loads[0].moves if loads else devices.Moves({}, {})
     for load in loads[1:]:
         moves.known = load.moves.known | moves.known
     snapshot = snapshots.decoded(_own_part(file)["run"], _own_part(file)["note"], known, moves)
 
-    in_data = _changes_in_data(file.ours, config, regrouped)
+    in_data = (
+        [] if in_this_run and not regrouped else _changes_in_data(file.ours, config, regrouped)
+    )
     differences = [each for load in loads for each in load.differences()]
     if not loads or loads[0].changes == "refuse":
         differences += in_data
@@ -62,7 +69,7 @@ def resume(
             'or changes="ignore" for the saved ones. To begin anew, name another folder.'
         )
 
-    for load in loads:
+    for load in () if in_this_run else loads:
         load.warn_of_another_config()
     held = [*{id(each): each for load in loads for each in load.held.values()}.values()]
     since.make_changes_again(parts, snapshot.scopes, held)
@@ -79,6 +86,8 @@ def resume(
         snapshot = snapshot if rank < saved_ranks else attrs.evolve(snapshot, services={})
     if regrouped or in_data:
         snapshot = _on_other_data(snapshot, config)
+    elif in_this_run and isinstance(position := snapshot.position, DataPosition):
+        snapshot = attrs.evolve(snapshot, position=attrs.evolve(position, from_a_file=False))
 
     status = Status(file.ours["status"] or "suspended")
     states = {fold: snapshot.folds[fold.name] for fold in folds if fold.name in snapshot.folds}
@@ -91,9 +100,14 @@ def resume(
 class _Load:
     """One plan's objects, and the file that they are loaded from."""
 
-    def __init__(self, target: CheckpointTarget, file: File, regrouped: bool) -> None:
+    def __init__(
+        self, target: CheckpointTarget, file: File, regrouped: bool, in_this_run: bool
+    ) -> None:
         self.target, self.file, self._regrouped = target, file, regrouped
         self.held, self.changes = target.spec.objects, target.spec.changes
+        if in_this_run:
+            self.changes = "ignore" if self.changes == "refuse" else self.changes
+            _drop_later_groups(file, self.held)
         self.moves = devices.Moves(_own_part(file).get("devices", {}), self.held)
         _require_same_classes(file, self.held)
         self._in_settings = {
@@ -168,6 +182,12 @@ def _new_schedules(
         (schedules.NewSchedule([each for each in outer if each.optimizer is optimizer]), changed)
         for optimizer, changed in to_apply.items()
     ]
+
+
+def _drop_later_groups(file: File, held: Mapping[str, Stateful]) -> None:
+    for key, each in held.items():
+        if isinstance(each, Optimizer) and key in file.contents:
+            del each.param_groups[len(file.contents[key]["param_groups"]) :]
 
 
 def _own_part(file: File) -> Mapping[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterable
 from typing import Final, NamedTuple
 from urllib.parse import quote
 
@@ -10,6 +11,8 @@ from fnloop._arguments import Mode
 from fnloop._checkpoint.format import files, shards
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.stores.protocol import Store
+from fnloop._language.clock import Tick
+from fnloop._language.filters import Filter
 
 LATEST: Final = "iteration-"
 _NAME: Final = re.compile(
@@ -82,20 +85,44 @@ def first_intact(
 class Retention:
     """One plan's files in a store that it has reserved."""
 
-    def __init__(self, store: Store, prefix: str, keep: int) -> None:
+    def __init__(self, store: Store, prefix: str, keep: int | None, also_keep: Filter) -> None:
         self.store = store
         self.prefix = prefix
-        self._keep = keep
+        self._keep, self._also_keep = keep, also_keep
         self.entries = [entry for entry in entries(store) if entry.prefix == prefix]
+        self.finite: dict[str, bool] = {}
+        """Whether a file's weights are finite, as far as that is known."""
         self._set_aside: list[Entry] = []
+        self._newest: Entry | None = None
         self._undeleted: set[str] = set()
         if isinstance(store, Folder):
             shards.remove(store.path, prefix, but=[entry.name for entry in self.entries])
 
     def newest_intact(self) -> tuple[str, files.File]:
+        """A file whose weights are not finite is passed over, if an earlier one's are."""
         entry, file = first_intact(self.store, self.entries, self._set_aside)
         self.entries = self.entries[self.entries.index(entry) :]
+        self.finite[entry.name] = not file.ours.get("not_finite")
+        if not self.finite[entry.name] and (good := self._newest_finite()):
+            arguments.warn(
+                f"In {entry.name}, {file.ours['not_finite']} is not finite. Going on from "
+                f"{good.name} instead."
+            )
+            self.set_aside(good.iteration)
+            return self.newest_intact()
         return entry.name, file
+
+    def _newest_finite(self) -> Entry | None:
+        for entry in self.entries:
+            if entry.name not in self.finite:
+                try:
+                    ours = files.read(self.store.fetch(entry.name), mapped=True).ours
+                    self.finite[entry.name] = not ours.get("not_finite")
+                except ValueError:
+                    self.finite[entry.name] = False
+            if self.finite[entry.name]:
+                return entry
+        return None
 
     def at(self, iteration: int) -> tuple[str, files.File] | None:
         name = name_for(self.prefix, iteration, 0.0)
@@ -125,21 +152,57 @@ class Retention:
         if math.isnan(score):
             return False
         entry = entry_of(name_for(self.prefix, 10**18, score))
-        return entry is not None and sum(each < entry for each in self.entries) < self._keep
+        return entry is not None and entry in sorted([*self.entries, entry])[: self._keep]
 
-    def add(self, name: str) -> list[str]:
-        """Count a new file in, and return those that it replaces once it is written."""
+    def add(self, name: str) -> None:
+        """Count a new file in. `remove_surplus` must follow once it is written."""
         new = entry_of(name)
         assert new is not None
         self._undeleted -= {name}
-        ranked = sorted({*self.entries, new})
-        self.entries, surplus = ranked[: self._keep], ranked[self._keep :]
-        # A damaged file may yet be repaired by hand, so it stays until a later one exists.
-        surplus += [entry for entry in self._set_aside if entry.iteration <= new.iteration]
-        self._set_aside = [entry for entry in self._set_aside if entry not in surplus]
-        return [entry.name for entry in surplus if entry != new]
+        self._set_aside = [entry for entry in self._set_aside if entry != new]
+        self._newest, self.entries = new, sorted({*self.entries, new})
 
-    def remove(self, name: str) -> None:
+    @property
+    def has_saved(self) -> bool:
+        return self._newest is not None
+
+    def kept(self, up_to: float = math.inf) -> list[Entry]:
+        """The files that `keep` allows, among those up to an iteration."""
+        return [entry for entry in self.entries if entry.iteration <= up_to][: self._keep]
+
+    def remove_surplus(self, checkpoints: Iterable[int] = ()) -> None:
+        """A best file stays if a rollback to one of these iterations would make it count again."""
+        wanted = {*self.kept(), *(entry for each in checkpoints for entry in self.kept(each))}
+        if self.prefix == LATEST:
+            wanted |= {
+                e for e in self.entries if e.iteration and self._also_keep(Tick(e.iteration))
+            }
+            wanted |= {*filter(None, [self._newest_finite()])}
+        surplus = [entry for entry in self.entries if entry not in wanted]
+        self.entries = [entry for entry in self.entries if entry in wanted]
+        # A damaged file may yet be repaired by hand, so it stays until a later one exists.
+        passed = self._newest.iteration if self._newest else -1
+        surplus += [entry for entry in self._set_aside if entry.iteration <= passed]
+        self._set_aside = [entry for entry in self._set_aside if entry not in surplus]
+        for entry in surplus:
+            self._remove(entry.name)
+
+    def remove_after(self, iteration: int) -> None:
+        """Delete the files that a rollback leaves behind, from the latest on."""
+        self.set_aside(iteration)
+        for entry in sorted(self._set_aside, key=lambda entry: -entry.iteration):
+            if entry.iteration > iteration:
+                self._set_aside.remove(entry)
+                self._remove(entry.name)
+
+    def _remove(self, name: str) -> None:
+        try:
+            self._delete(name)
+        except Exception as error:
+            error.add_note(f"fnloop: raised while removing {name} from {self.store}")
+            raise
+
+    def _delete(self, name: str) -> None:
         """Delete a file. In a folder, also try again those that could not be deleted before."""
         if not isinstance(self.store, Folder):
             self.store.remove(name)

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fnloop._checkpoint import devices, objects
+from fnloop._checkpoint import devices, finiteness, objects
 from fnloop._checkpoint.format import codec, files, shards, snapshots
 from fnloop._checkpoint.retention import name_for
 from fnloop._checkpoint.specs import CheckpointSpec
@@ -26,20 +26,13 @@ from fnloop._torch import metric_attributes, ranks, state_dicts
 from fnloop._torch.digests import digest
 
 
-class Write(NamedTuple):
-    """What is left of a save for the background."""
-
-    save: Callable[[], object]
-    remove_replaced: Callable[[], object] = lambda: None
-
-
 def staged_write(
     target: CheckpointTarget,
     writer: AsyncWriter,
     snapshot: Snapshot,
     header: Mapping[str, object],
-) -> Write:
-    """Copy the state now, to be written later. All ranks call this together."""
+) -> Callable[[], object]:
+    """Copy the state now, and return the function that writes it. All ranks call this together."""
     spec, retention, score = target.spec, target.retention, target.pending_score or 0.0
     iteration = snapshot.clock.iteration
     run, note = snapshots.encoded(snapshot)
@@ -73,9 +66,10 @@ def staged_write(
             state_dicts.state_of(held), (key,), partial(keep, held)
         )
     name = "" if retention is None else name_for(retention.prefix, iteration, score)
+    weights = {} if spec.ranking else finiteness.parameter_names(spec.objects)
     finish_shards = _begin_shards(spec, name, sharded) if sharded else lambda: None
     if retention is None:
-        return Write(finish_shards)
+        return finish_shards
 
     _drop_repeated_buffers(by_rank, contents)
     classes = {key: type(held).__name__ for key, held in spec.objects.items()}
@@ -84,12 +78,15 @@ def staged_write(
     metadata: dict[str, object] = {"iteration": iteration, "epoch": snapshot.clock.epoch}
     if spec.ranking:
         metadata |= {"metric": spec.ranking.metric, "score": score}
-    replaced = retention.add(name)
+    retention.add(name)
 
     def write() -> None:
         try:
             # The file comes last: a sharded checkpoint counts only once it exists.
             ours["shards"] = manifest = finish_shards()
+            found = finiteness.first_not_finite(contents, weights)
+            ours["not_finite"] = target.not_finite = found or (manifest and manifest["not_finite"])
+            retention.finite[name] = not target.not_finite
             retention.store.save(name, lambda file: files.write(file, contents, ours), metadata)
             if manifest and isinstance(retention.store, Folder):
                 shards.remove(retention.store.path, name, but=[manifest["folder"]])
@@ -97,15 +94,7 @@ def staged_write(
             error.add_note(f"fnloop: raised while writing {name} to {retention.store}")
             raise
 
-    def remove_replaced() -> None:
-        for old in replaced:
-            try:
-                retention.remove(old)
-            except Exception as error:
-                error.add_note(f"fnloop: raised while removing {old} from {retention.store}")
-                raise
-
-    return Write(write, remove_replaced)
+    return write
 
 
 @functools.cache
@@ -122,7 +111,9 @@ def _begin_shards(
     assert isinstance(spec.store, Folder)  # This was checked before the first step.
     # The name is unique, so that saving an iteration again cannot spoil the earlier save.
     folder = collectives.gather(f"{name}{shards.SUFFIX}{secrets.token_hex(4)}")[0]
-    return shards.begin_saving(tensors, spec.store.path / folder)
+    models = finiteness.parameter_names(spec.objects)
+    weights = {f"{key}.{name}" for key, names in models.items() for name in names}
+    return shards.begin_saving(tensors, spec.store.path / folder, weights)
 
 
 def _own_states(spec: CheckpointSpec) -> dict[str, tuple[object, codec.Note]]:

@@ -19,11 +19,12 @@ from fnloop._signals import SignalHandlers, pending
 class SignalService(Service):
     """Suspends the run on a signal, and raises the matching exit once the run has saved.
 
-    It is also a context manager, which keeps the handlers installed until the last write is done.
+    It is also a context manager, which keeps the handlers installed until the last write is done,
+    and across rollbacks.
     """
 
-    def __init__(self, cursor: DataCursor, ranks: Coordinator) -> None:
-        self._cursor, self._ranks = cursor, ranks
+    def __init__(self, ranks: Coordinator) -> None:
+        self._ranks = ranks
         self._handlers = SignalHandlers()
         self._agreed = 0
         """The signal that any rank has received."""
@@ -31,15 +32,18 @@ class SignalService(Service):
         """What the run raises for that signal, once it has saved."""
 
     def open(self, run: Run) -> None:
-        self._run = run
+        cursor = run.clock.epoch.run.cursor()
+        assert isinstance(cursor, DataCursor)
+        self._run, self._cursor = run, cursor
         self._follow_plans()
 
     def request(self) -> int:
         self._follow_plans()
         return self._handlers.received and 1 << self._handlers.received
 
-    def ending(self, request: int) -> Ending:
-        return Ending(Status.SUSPENDED, f"received {signal.Signals(request.bit_length() - 1).name}")
+    def ending(self, request: int, end: Ending | None) -> Ending:
+        name = signal.Signals(request.bit_length() - 1).name
+        return end or Ending(Status.SUSPENDED, f"received {name}")
 
     def at_boundary(self, request: int, end: Ending | None) -> None:
         self._agreed = max(request.bit_length() - 1, 0)

@@ -81,19 +81,29 @@ def make_changes_again(
     for change in sorted(made, key=made.__getitem__):
         if not (holders and all(change.label in vars(each).get(_MADE, ()) for each in holders)):
             change.fn()
-            _note(change, holders)
+            _note(change.label, holders)
 
 
 def note_changes_made(state: Mapping[object, Any], objects: Iterable[object]) -> None:
     """The objects outlive the run, so they must say which changes they have had."""
-    for part, made_at in state.items():
-        if isinstance(part, LastingChange) and made_at.value is not None:
-            _note(part, _holders(objects))
+    for label in changes_made(state):
+        _note(label, _holders(objects))
 
 
-def _note(change: LastingChange, holders: Iterable[object]) -> None:
+def changes_made(state: Mapping[object, Any]) -> frozenset[str]:
+    """The labels of the changes that a live run has made."""
+    return frozenset(k.label for k, v in state.items() if isinstance(k, LastingChange) and v.value)
+
+
+def changes_in(parts: Sequence[AnyPlan], scopes: Mapping[str, Any]) -> set[str]:
+    """The same, for saved scope states."""
+    labels = (part.label for part in parts if isinstance(part, LastingChange))
+    return {label for label in labels if scopes.get(label, {}).get("value")}
+
+
+def _note(label: str, holders: Iterable[object]) -> None:
     for each in holders:
-        vars(each)[_MADE] = {*vars(each).get(_MADE, ()), change.label}
+        vars(each)[_MADE] = {*vars(each).get(_MADE, ()), label}
 
 
 def _holders(objects: Iterable[object]) -> list[object]:

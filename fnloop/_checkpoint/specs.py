@@ -1,4 +1,4 @@
-"""The parts of a plan, and the command, that checkpointing adds to the language."""
+"""The parts of a plan, and the commands, that checkpointing adds to the language."""
 
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, Never, TypeAlias
@@ -10,6 +10,7 @@ from fnloop._arguments import Mode
 from fnloop._checkpoint.stores.protocol import Store
 from fnloop._language.clock import Clock
 from fnloop._language.commands import Request
+from fnloop._language.filters import Filter, never
 from fnloop._language.plan import Plan, ServiceSpec
 from fnloop._torch.stateful import Stateful
 
@@ -27,9 +28,10 @@ class CheckpointSpec(ServiceSpec):
 
     store: Store
     objects: Mapping[str, Stateful]
-    keep: int
+    keep: int | None
     ranking: Ranking | None = None
     """It is set for a plan that keeps the best files, rather than the latest."""
+    also_keep: Filter = never
     resume: bool = False
     signals: tuple[int, ...] = ()
     changes: Changes = "refuse"
@@ -69,6 +71,27 @@ class Save(Request):
             )
         if self.score is None and any(spec.ranking for spec in specs):
             raise TypeError("A keep_best plan ranks its files. Write fl.Save(best, score=value).")
+
+
+@attrs.frozen
+class Rollback(Request):
+    """At the next boundary, go back to a checkpoint, and go on without the last batches.
+
+    The checkpoint is the newest from before those batches. Later files and logged points are
+    dropped, and scopes close and open again, as they do on resuming.
+
+    Args:
+        reason: For the warning, and for `result.rollbacks`.
+        skip: The number of batches to leave out, up to the latest.
+    """
+
+    reason: str = "a handler returned Rollback"
+    skip: int = 1
+
+    def __attrs_post_init__(self) -> None:
+        example = 'fl.Rollback("the gradient norm spiked", skip=2)'
+        arguments.instance(self.reason, str, "The reason", "a string", example)
+        arguments.whole(self.skip, "skip", example)
 
 
 def specs_in(plan: Plan[Never, Never]) -> list[CheckpointSpec]:

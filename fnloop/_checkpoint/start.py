@@ -7,7 +7,7 @@ from typing import TypeAlias
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import restore
+from fnloop._checkpoint import forks, restore
 from fnloop._checkpoint.format import files
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.stores.remote import local_file
@@ -39,7 +39,7 @@ def find_start(
     begun = start.iteration if isinstance(start, Result) else None
     begun = file.ours.get("iteration", 0) if file else begun
     latest = [target for target in targets if not target.spec.ranking]
-    if later := _newest_files(latest, begun):
+    if later := newest_files([each for each in latest if each.spec.resume], latest, begun):
         file = next(iter(later.values()))
         begun = file.ours["iteration"]
         if start is not None:
@@ -64,17 +64,27 @@ def find_start(
         )
     sources = later or dict.fromkeys(latest or targets, file)
     result = restore.resume(file, sources, config, parts)
-    for target in targets:
-        if target not in sources:
-            target.share_origins(sources)
-        if target.retention and all(entry.iteration != begun for entry in target.entries):
-            target.pending_score = file.ours["owed"].get(target.prefix)
+    take_over(targets, sources, file)
+    if not later and not isinstance(start, Result | None) and forks.is_a_fork(start, file, latest):
+        result = forks.forked(result)
     return Found(result, Limits(**file.ours["limits"]))
 
 
-def _newest_files(targets: Sequence[CheckpointTarget], begun: int | None) -> _Files:
+def take_over(targets: Sequence[CheckpointTarget], loaded: _Files, file: File) -> None:
+    """Give the plans that loaded no file what they need of the saved run."""
+    for target in targets:
+        if target not in loaded:
+            target.share_origins(loaded)
+        saved = {entry.iteration for entry in target.entries}
+        if target.retention and file.ours["iteration"] not in saved:
+            target.pending_score = file.ours["owed"].get(target.prefix)
+
+
+def newest_files(
+    resuming: Sequence[CheckpointTarget], targets: Sequence[CheckpointTarget], begun: int | None
+) -> _Files:
     """The files of the newest boundary after `begun` that together have every plan's objects."""
-    newest = {t: file for t in targets if t.spec.resume and (file := t.later_file(begun))}
+    newest = {t: file for t in resuming if (file := t.later_file(begun))}
     if not newest:
         return {}
     ahead = max(newest, key=lambda target: newest[target].ours["iteration"])

@@ -37,12 +37,16 @@ class CheckpointTarget:
         self._at_the_start: dict[str, settings.Settings] = {}
         self.pending_score: float | None = None
         """The score of a save that is waiting for the boundary."""
+        self.not_finite: str | None = None
+        """A weight that was not finite in the latest file. The background write sets it."""
         self.retention: retention.Retention | None = None
         """Only rank 0 writes files, so this is `None` on other ranks."""
         with ExitStack() as stack:
             if ranks.world()[0] == 0:
                 stack.enter_context(spec.store.reserve(self.prefix))
-                self.retention = retention.Retention(spec.store, self.prefix, spec.keep)
+                self.retention = retention.Retention(
+                    spec.store, self.prefix, spec.keep, spec.also_keep
+                )
             self.unused_gradients = {
                 key: gradients.Unused(each)
                 for key, each in self._optimizers.items()

@@ -7,6 +7,7 @@ from typing import Final
 from fnloop import _arguments as arguments
 from fnloop._checks.metrics import needed_by
 from fnloop._data import sources
+from fnloop._data.skipping import SkipSpec
 from fnloop._interpreter.config import RunConfig
 from fnloop._language.clock import Tick
 from fnloop._language.events import ITERATION_EVENTS, Events, Trigger
@@ -21,9 +22,10 @@ _MOST_PROBES: Final = 20_000
 
 
 def before_the_run(parts: Sequence[AnyPlan], config: RunConfig) -> None:
+    skips = any(isinstance(part, SkipSpec) for part in parts)
     for part in parts:
         for when in triggers_of(part):
-            if problem := _problem_with(when, config):
+            if problem := _problem_with(when, config, skips=skips):
                 arguments.warn(f"In {part!r}, {problem}")
     needed = dict.fromkeys(name for part in parts for name in needed_by(part))
     for name in needed if needed and _has_no_epochs(config) else ():
@@ -39,7 +41,7 @@ def _runs_until_the_epochs_end(part: AnyPlan) -> bool:
     return isinstance(part, Fold) and ITERATION_EVENTS.issuperset(part.when.events)
 
 
-def _problem_with(when: Trigger[Moment], config: RunConfig) -> str | None:
+def _problem_with(when: Trigger[Moment], config: RunConfig, *, skips: bool) -> str | None:
     events = when.events
     unfiltered = all(only is always for only in events.values())
     if unfiltered and Events.EPOCH_COMPLETED not in events:
@@ -58,7 +60,7 @@ def _problem_with(when: Trigger[Moment], config: RunConfig) -> str | None:
             "the trigger waits for an epoch to end, but the data has no length and may never. "
             "Pass epoch_length= to run(), or use Events.ITERATION_COMPLETED(every(n))."
         )
-    most = _most_occurrences(config)
+    most = _most_occurrences(config, skips=skips)
     if not any(_can_hold(only, *most.get(event, (None, None))) for event, only in events.items()):
         bounds = ", ".join(f"{e!r} occurs at most {most[e][0]} times" for e in events if e in most)
         return (
@@ -92,7 +94,9 @@ def _has_no_epochs(config: RunConfig) -> bool:
     return unbounded and sources.length_of(config.data) is None and not sources.varies(config.data)
 
 
-def _most_occurrences(config: RunConfig) -> dict[Trigger[Moment], tuple[int, int | None]]:
+def _most_occurrences(
+    config: RunConfig, *, skips: bool
+) -> dict[Trigger[Moment], tuple[int, int | None]]:
     """How often each built-in event can occur: in the run, and in one epoch."""
     length = config.epoch_length or (
         None if sources.varies(config.data) else sources.length_of(config.data)
@@ -107,7 +111,7 @@ def _most_occurrences(config: RunConfig) -> dict[Trigger[Moment], tuple[int, int
         most |= dict.fromkeys(ITERATION_EVENTS, (min(by_length), length))
     for event, partial in ((Events.EPOCH_STARTED, True), (Events.EPOCH_COMPLETED, False)):
         bounds = [] if epochs is None else [epochs]
-        if iterations and length:
+        if iterations and length and not skips:  # Skipped batches make epochs shorter.
             bounds.append(-(-iterations // length) if partial else iterations // length)
         if bounds:
             most[event] = (min(bounds), 1)

@@ -8,12 +8,16 @@ from itertools import chain, islice
 from typing import Any, Final, NamedTuple
 
 import attrs
+from torch.utils.data import DataLoader
 
 from fnloop import _arguments as arguments
-from fnloop._data import datasets, sources
+from fnloop._data import datasets, skipping, sources
 from fnloop._data.changes import DataChanges
 from fnloop._data.generators import generators_of
 from fnloop._data.replay import batch_digest, first_batch_again, replayed
+from fnloop._data.skipping import SkipSpec
+from fnloop._interpreter.clock import RunClock
+from fnloop._interpreter.protocols import Coordinator
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Phase
 from fnloop._torch.randomness import NO_DRAWS, RandomState, kept_random_state
@@ -38,7 +42,7 @@ class DataPosition:
     number: int = 0
     """It counts from 1, and is the epoch unless `epoch_length` cuts the data."""
     first_iteration: int = 0
-    """The number of iterations before it."""
+    """The number of batches before it, skipped ones included."""
     random: RandomState | None = None
     """The random state when it began, which decides its order. It is `None` until then."""
     at_set_epoch: RandomState | None = None
@@ -66,11 +70,17 @@ class DataPosition:
 class DataCursor:
     """The interpreter's `Cursor`. A pass is one iteration over the data, and usually an epoch."""
 
-    def __init__(self, data: Iterable[object], epoch_length: int | None, *, saved: bool) -> None:
+    def __init__(
+        self, data: Iterable[object], epoch_length: int | None, ranks: Coordinator, *, saved: bool
+    ) -> None:
         """`saved` says that the run takes checkpoints, which must know more about the data."""
         self.data = data
         self.is_open = False
-        self._epoch_length = epoch_length
+        self.inner: DataCursor | None = None
+        """The cursor of the run that a handler of this one is running."""
+        self.runs = 0
+        """The number of such runs so far."""
+        self._epoch_length, self._ranks = epoch_length, ranks
         self._changes = DataChanges(data) if saved else None
         self._one_shot = sources.is_one_shot(data)
         self._position = DataPosition()
@@ -82,11 +92,29 @@ class DataCursor:
         self._completed = False
 
     def open(self, run: Run) -> None:
-        self._clock, self.is_open = run.clock, True
+        self._clock, self._specs, self.is_open = run.clock, run.plans.specs, True
+        numbers = frozenset(n for each in run.config.start.rollbacks for n in each.skipped)
+        self._rolled_back = [SkipSpec(numbers)] if numbers else []
         if isinstance(start := run.config.start.position, DataPosition):
             self._position = start
+            if not self._epoch_length:
+                run.clock.epoch_skips = sum(n > start.first_iteration for n in run.clock.skipped)
+            skipping.warn_of_those_passed(self._skips(), run.clock.batches, {*run.clock.skipped})
             self.seek(in_epoch=run.phase is Phase.IN_EPOCH)
             self._position = attrs.evolve(self._position, from_a_file=False)
+        elif self._changes and (holder := sources.stateful(self.data)) is not None:
+            self._note_the_first_state(holder)
+
+    def _note_the_first_state(self, holder: Stateful) -> None:
+        """A rollback to the start needs it. A loader begins each pass anew by itself."""
+        if not isinstance(holder, DataLoader):
+            first = DataState(copy.deepcopy(holder.state_dict()), 0, finished=True)
+            self._position = attrs.evolve(self._position, data_state=first)
+
+    def clocks(self) -> list[RunClock]:
+        """This run's clock, and those of the runs inside it. Any thread may call this."""
+        inner = self.inner
+        return [self._clock, *(inner.clocks() if inner and inner.is_open else [])]
 
     def begin_epoch(self) -> None:
         if not self._is_continuous() or self._position.random is None:
@@ -96,13 +124,18 @@ class DataCursor:
         return self._epoch_length or sources.length_of(self.data)
 
     def batches(self) -> Iterator[object]:
-        if self._epoch_length is None:
-            return self._current()
-        rest = self._epoch_length - self._clock.epoch_iteration
-        return islice(chain.from_iterable(self._passes()), max(rest, 0))
+        length = self._epoch_length
+        batches = chain.from_iterable(self._passes()) if length else self._current()
+        if skips := self._skips():
+            where = (self._clock, self._ranks)
+            batches = skipping.without_skipped(batches, skips, *where, in_the_length=not length)
+        return islice(batches, max(length - self._clock.epoch_iteration, 0)) if length else batches
+
+    def _skips(self) -> list[SkipSpec]:
+        return [*self._rolled_back, *(each for each in self._specs if isinstance(each, SkipSpec))]
 
     def ran_out(self) -> None:
-        if not self._clock.iteration:
+        if not self._clock.batches:
             raise sources.no_batches()
         if self._fell_short() or (self._one_shot and not self._epoch_length):
             self._position = attrs.evolve(self._position, ended=True)
@@ -112,7 +145,7 @@ class DataCursor:
 
     def _fell_short(self) -> bool:
         """Whether the epoch has had no batch, or fewer than `epoch_length`."""
-        return self._clock.epoch_iteration < (self._epoch_length or 1)
+        return self._clock.epoch_batches < (self._epoch_length or 1)
 
     def is_used_up(self) -> bool:
         # Asking once more lets the loader finish its pass, which draws random numbers.
@@ -148,7 +181,7 @@ class DataCursor:
 
     def _place(self) -> DataPosition:
         if self._completed and self._position.ended:  # A run that continues begins a new pass.
-            return DataPosition(self._position.number, self._clock.iteration)
+            return DataPosition(self._position.number, self._clock.batches)
         position = self._position
         if self._latest_read is None:  # Asking a loader for its state would begin a pass.
             return position
@@ -179,6 +212,9 @@ class DataCursor:
         """Bring the data to the position: through its own state if it has one, else by replay."""
         position, data = self._position, self.data
         if not position.number:
+            datasets.load_states(data, position.datasets)
+            if position.data_state and (holder := sources.stateful(data)) is not None:
+                holder.load_state_dict(copy.deepcopy(position.data_state.state))
             return
         goes_on = position.random is not None and (in_epoch or self._is_continuous())
         with kept_random_state(generators_of(data)):
@@ -190,7 +226,7 @@ class DataCursor:
             elif position.data_state and (holder := sources.stateful(data)) is not None:
                 self._load_state(holder, position.data_state, goes_on=goes_on)
             elif goes_on and position.random is not None:
-                seen = self._clock.iteration - position.first_iteration
+                seen = self._clock.batches - position.first_iteration
                 first = None if warned else position.first_batch
                 known = (position.random, seen, first, not position.inexact)
                 self._read(iter(()) if position.finished else replayed(data, rewind, *known))
@@ -252,7 +288,7 @@ class DataCursor:
             at_set_epoch = RandomState.capture(None if varies else generators_of(self.data))
         self._position = DataPosition(
             self._position.number + 1,
-            self._clock.iteration,
+            self._clock.batches,
             at_set_epoch=at_set_epoch,
             data_state=None if varies else self._position.data_state,
         )
@@ -264,7 +300,7 @@ class DataCursor:
 
     def _passes(self) -> Iterator[Iterator[object]]:
         yield self._current()
-        while not self._one_shot and self._clock.iteration > self._position.first_iteration:
+        while not self._one_shot and self._clock.batches > self._position.first_iteration:
             self._begin_pass()
             yield self._current()
 
@@ -295,9 +331,9 @@ class DataCursor:
         self._latest_read = (self._position.number, finished or self._position.finished)
         holder, clock, self._state_now = sources.stateful(self.data), self._clock, None
         if isinstance(holder, sources.Seekable) and not self._latest_read[1]:
-            state_after, begun = holder.state_after, clock.iteration
+            state_after, begun = holder.state_after, clock.batches
             each = sources.batches_per_item(self.data)
-            self._state_now = lambda: state_after((clock.iteration - begun) * each)
+            self._state_now = lambda: state_after((clock.batches - begun) * each)
         self._pass = chain(batches, self._noting_the_end())
         return self._pass
 

@@ -162,8 +162,12 @@ class _Seeded(Dataset[Any], sources.Relay):
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], object]) -> None:
         self.dataset = dataset
-        self.collate_fn = collate
+        self._collate = collate
         self._stacks = collate is default_collate
+
+    @property
+    def collate_fn(self) -> object:
+        return self._collate
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("_") or name in ("dataset", "set_epoch"):
@@ -189,7 +193,7 @@ class _Seeded(Dataset[Any], sources.Relay):
             for index, seed in zip(order.indices, order.seeds, strict=True):
                 seed_globals(seed % 2**32)
                 samples.append(self.dataset[index])
-            return self.collate_fn(samples)
+            return self._collate(samples)
         finally:
             before.restore()
 

@@ -33,10 +33,14 @@ class SharedData:
         self._wrappers = {
             key: vars(p).copy() for key, p in self._pieces.items() if isinstance(p, sources.Wrapper)
         }
+        for outer in self._outer:
+            outer.inner, outer.runs = outer.inner or self._cursor, outer.runs + 1
         self._token = _enclosing.set((*_enclosing.get(), self._cursor))
 
     def __exit__(self, *error: object) -> None:
         _enclosing.reset(self._token)
+        for outer in self._outer:
+            outer.inner = None if outer.inner is self._cursor else outer.inner
         told = set()
         for piece in sources.pieces(self._cursor.data) if self._pieces else ():
             if id(piece) in self._wrappers:  # Making its source anew might give another one.

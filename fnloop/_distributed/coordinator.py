@@ -100,11 +100,11 @@ class RankCoordinator(Coordinator):
         clock, bus = self._clock, self._bus
         batch = next(batches, _NOTHING)
         if self._length_holds:
-            if clock.epoch_iteration == clock.epoch.length:
+            if clock.epoch_batches == clock.epoch.length:
                 return
             if batch is _NOTHING:
                 raise ValueError(
-                    f"The data ended after {clock.epoch_iteration} batches, short of its len(), "
+                    f"The data ended after {clock.epoch_batches} batches, short of its len(), "
                     "which the other ranks rely on. Correct its __len__, or remove that."
                 )
         counted = clock.samples is not None
@@ -136,6 +136,10 @@ class RankCoordinator(Coordinator):
             ):
                 self._count_samples()
         yield batch
+
+    def agree_on_batch(self, found: bool, skips: bool) -> tuple[bool, bool]:
+        rows = collectives.exchange([found, skips]) if self.in_lockstep else [[found, skips]]
+        return all(row[0] for row in rows), any(row[1] for row in rows)
 
     def _count_samples(self) -> None:
         if self._uncounted is not None:

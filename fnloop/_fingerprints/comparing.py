@@ -72,9 +72,14 @@ def differing(one: Parts, other: Parts) -> tuple[str, ...]:
 
 
 def _latest_run(path: Path) -> dict[int, files.Fingerprint]:
-    run, found = None, dict[int, files.Fingerprint]()
+    run, rollbacks, found = None, 0, dict[int, files.Fingerprint]()
     for each in files.read(path):
         if each.run != run:
             run, found = each.run, {}
+        if each.rollbacks != rollbacks:
+            rollbacks, found = (
+                each.rollbacks,
+                {n: f for n, f in found.items() if n < each.iteration},
+            )
         found[each.iteration] = each  # A resumed run's replaces the killed one's.
     return found

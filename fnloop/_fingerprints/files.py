@@ -15,6 +15,7 @@ from fnloop._torch.fingerprints import Parts
 
 class Fingerprint(NamedTuple):
     run: str
+    rollbacks: int
     iteration: int
     names: list[str]
     digests: str
@@ -35,16 +36,16 @@ def ranks_in(folder: Path) -> list[int]:
 
 def read(path: Path, offset: int = 0) -> Iterator[Fingerprint]:
     """The whole lines from an offset on. One that a kill cut short is left out."""
-    run, names = "", list[str]()
+    run, rollbacks, names = "", 0, list[str]()
     with path.open("rb") as file:
         file.seek(offset)
         for line in file:
             try:
                 entry = json.loads(line)
                 if "parts" in entry:
-                    run, names = entry["run"], entry["parts"]
+                    run, rollbacks, names = entry["run"], entry["rollbacks"], entry["parts"]
                 elif names and len(entry["digests"]) == 8 * len(names):
-                    yield Fingerprint(run, entry["iteration"], names, entry["digests"])
+                    yield Fingerprint(run, rollbacks, entry["iteration"], names, entry["digests"])
             except (ValueError, KeyError, TypeError):
                 continue
 
@@ -54,13 +55,14 @@ class Appender:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._file = path.open("ab")
         self._file.write(b"\n" * bool(self._file.tell()))  # The last line may be cut short.
-        self._header: tuple[str, list[str]] | None = None
+        self._header: dict[str, object] | None = None
 
-    def write(self, run: str, iteration: int, parts: Parts) -> None:
+    def write(self, run: str, rollbacks: int, iteration: int, parts: Parts) -> None:
         lines: list[dict[str, object]] = []
-        if (header := (run, [*parts])) != self._header:
+        header: dict[str, object]
+        if (header := {"run": run, "rollbacks": rollbacks, "parts": [*parts]}) != self._header:
             self._header = header
-            lines.append({"run": run, "parts": header[1]})
+            lines.append(header)
         digests = struct.pack(f">{len(parts)}I", *parts.values()).hex()
         lines.append({"iteration": iteration, "digests": digests})
         self._file.write("".join(f"{json.dumps(line)}\n" for line in lines).encode())

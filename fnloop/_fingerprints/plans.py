@@ -76,9 +76,10 @@ class _Recorder:
 
     def record(self, moment: AfterStep[object, object]) -> None:
         parts = self._fingerprinter.parts({"batch": moment.batch}, {"output": moment.output})
-        self._file.write(self._run, moment.iteration, parts)
+        self._file.write(self._run, len(moment.rollbacks), moment.iteration, parts)
         earlier = self._earlier.pop(moment.iteration, None)
-        if earlier and (names := differing(parts, earlier.parts())):
+        comparable = earlier and earlier.rollbacks == len(moment.rollbacks)
+        if earlier and comparable and (names := differing(parts, earlier.parts())):
             self._earlier.clear()
             arguments.warn(
                 "This run has not resumed bit for bit: it differs from the interrupted run at "

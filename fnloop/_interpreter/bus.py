@@ -27,6 +27,7 @@ class EventBus:
         self._clock = clock
         self._channels: dict[Trigger[Moment], Channel] = {}
         self._best: dict[str, dict[Improvement, float]] = {}
+        self.events = self._channels.keys()
         for event, counted in event_counts.items():
             channel = self.channel(event)
             channel.count, channel.epoch_base, channel.previous = counted

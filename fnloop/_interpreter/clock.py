@@ -14,7 +14,18 @@ M = TypeVar("M", bound=Moment)
 class RunClock:
     """Counts iterations, epochs, samples and seconds, and stamps moments with them."""
 
-    __slots__ = ("_own", "epoch", "iteration", "origin", "samples", "size", "state", "timer")
+    __slots__ = (
+        "_own",
+        "epoch",
+        "epoch_skips",
+        "iteration",
+        "origin",
+        "samples",
+        "size",
+        "skipped",
+        "state",
+        "timer",
+    )
 
     def __init__(
         self, info: RunInfo, state: RunState, timer: Callable[[], float], start: Clock
@@ -29,12 +40,26 @@ class RunClock:
         self.samples = start.samples
         self.size: int | None = None
         """The size of the latest batch, if samples are counted."""
+        self.skipped: list[int] = []
+        """The numbers of the batches that the cursor has left out."""
+        self.epoch_skips = 0
+        """How many of those the epoch's length includes."""
+
+    @property
+    def batches(self) -> int:
+        """The number of batches that the data has given, skipped ones included."""
+        return self.iteration + len(self.skipped)
+
+    @property
+    def epoch_batches(self) -> int:
+        return self.iteration - self.epoch.base + self.epoch_skips
 
     @property
     def epoch_iteration(self) -> int:
         return self.iteration - self.epoch.base
 
     def begin_epoch(self, length: int | None) -> None:
+        self.epoch_skips = 0
         self.epoch = EpochInfo(self.epoch.run, self.epoch.number + 1, self.iteration, length)
 
     def own_seconds(self) -> float:

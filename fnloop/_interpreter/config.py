@@ -42,6 +42,10 @@ class RunConfig:
     default_size: Callable[[object], int]
     flatten: Flatten
     """This and `default_size` come from outside, as they know about tensors."""
+    steps_left_out: Callable[[], int] | None = None
+    """Counts the updates that the step has skipped, if it ever leaves one out of the metrics."""
+    uptime: float = 0.0
+    """The seconds that this call of `run` took before its latest rollback."""
 
     @property
     def is_clocked(self) -> bool:

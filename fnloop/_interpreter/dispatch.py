@@ -72,7 +72,7 @@ class Dispatcher:
                     note(error, f"raised in {self._culprit(handler, moment)}")
                     raise
             if self._queue and not self._bus.depth:
-                self._drain()
+                self.drain()
                 moment = self._renewed(moment)
 
     def enter_durings(self, stack: ExitStack, moment: BeforeStep[object]) -> list[object]:
@@ -135,7 +135,8 @@ class Dispatcher:
         self.fire(channel, channel.count, moment)
         channel.previous = moment.clock
 
-    def _drain(self) -> None:
+    def drain(self) -> None:
+        """Fire the events that are queued, and those that they set off."""
         follow_ups = 0
         try:
             while self._queue:

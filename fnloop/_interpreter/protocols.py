@@ -94,6 +94,10 @@ class Coordinator:
         """In lockstep: one batch, if every rank has one. It also counts the samples."""
         return batches
 
+    def agree_on_batch(self, found: bool, skips: bool) -> tuple[bool, bool]:
+        """Whether every rank has a further batch, and whether any would skip it."""
+        return found, skips
+
     def skips_boundary(self, phase: Phase) -> bool:
         """Whether nothing can need deciding here, so that the ranks need not synchronise."""
         return False
@@ -116,12 +120,15 @@ class Service:
         """At a boundary: what this rank wants done, as bits of the service's own choosing."""
         return 0
 
-    def ending(self, request: int) -> Ending | None:
-        """Why a run that would go on must end, given the request of all ranks."""
-        return None
+    def ending(self, request: int, end: Ending | None) -> Ending | None:
+        """How the run ends here, if at all, given all ranks' request and the ending so far."""
+        return end
 
     def at_boundary(self, request: int, end: Ending | None) -> None:
-        """Do what the ranks have agreed on. At the last boundary the request may be 0."""
+        """Do what the ranks have agreed on. At the last boundary the request may be 0.
+
+        It may emit events, which then fire before the run goes on.
+        """
 
     def recover(self, error: Exception) -> Literal["retry", "boundary"] | None:
         """Fetching a batch has failed. Say how the run goes on, or `None` to let it raise."""

@@ -10,7 +10,7 @@ from fnloop import _arguments as arguments
 from fnloop._arguments import Mode
 from fnloop._interpreter.snapshot import Snapshot
 from fnloop._language import state_view as views
-from fnloop._language.clock import Clock, Status
+from fnloop._language.clock import Clock, RolledBack, Status
 from fnloop._language.moments import Readings
 from fnloop._language.plan import Fold, Resource
 from fnloop._language.ranking import is_better
@@ -64,6 +64,17 @@ class Result:
     @property
     def samples(self) -> int | None:
         return self.clock.samples
+
+    @property
+    def skipped(self) -> tuple[int, ...]:
+        """The numbers of all batches that `skip_batches` and rollbacks have left out, in order."""
+        planned = (number for each in self.rollbacks for number in each.skipped)
+        return tuple(sorted({*self._snapshot.skipped, *planned}))
+
+    @property
+    def rollbacks(self) -> tuple[RolledBack, ...]:
+        """What each rollback was for, where it went back to and what it skipped."""
+        return self._snapshot.rollbacks
 
     @property
     def metrics(self) -> Mapping[str, float]:

@@ -39,6 +39,7 @@ class Run:
         self._reader = Reader(config.flatten)
         self.state = RunState(start.finals, start.history, config.flatten)
         self.clock = RunClock(self._info(), self.state, config.timer, start.clock)
+        self.clock.skipped += start.skipped
         self.bus = EventBus(self.clock, start.event_counts)
         self.plans = ActivePlans(self.clock, self.bus, self._scopes, ranks.alone, start)
         self._dispatcher = Dispatcher(self.clock, self.bus, self.plans)
@@ -100,10 +101,20 @@ class Run:
         """Decide with any other ranks whether to go on, and let the services act."""
         if self._ranks.skips_boundary(self.phase):
             return None
+        while not (end := self._decide()) and self.bus.queue:
+            self._dispatcher.drain()  # A service has emitted an event.
+        return end
+
+    def _decide(self) -> Ending | None:
         self.bus.interrupted = False
         end = self._own_ending()
         own = Decision(end, self.phase, tuple(service.request() for service in self._services))
         end, self.phase, requests = self._ranks.agree(own, plans_changed=bool(self.plans.changes))
+        if not (end or any(requests)):
+            return None
+        asked = [*zip(self._services, requests, strict=True)]
+        for service, request in asked:
+            end = service.ending(request, end) if request else end
         if end and end.status is Status.STOPPED:
             self._dispatcher.ending = Stop(end.reason)
         if end and end.status is Status.EXHAUSTED:
@@ -111,13 +122,9 @@ class Run:
                 f"The run ended early: {end.reason}. For more, pass data that can be read again, "
                 "such as a list or a DataLoader; or lower the limit."
             )
-        if end or any(requests):
-            asked = [*zip(self._services, requests, strict=True)]
-            for service, request in asked:
-                end = end or (service.ending(request) if request else None)
-            for service, request in asked:
-                if request or end:
-                    service.at_boundary(request, end)
+        for service, request in asked:
+            if request or end:
+                service.at_boundary(request, end)
         return end
 
     def _own_ending(self) -> Ending | None:
@@ -167,6 +174,8 @@ class Run:
             detached=self.plans.detached(),
             finals=self.state.finals(),
             history={name: tuple(entries) for name, entries in self.state.history.items()},
+            skipped=tuple(self.clock.skipped),
+            rollbacks=self.config.start.rollbacks,
         )
 
     def _info(self) -> RunInfo:
@@ -183,6 +192,8 @@ class Run:
             gather=self._ranks.gather,
             scopes=self._scopes,
             cursor=weakref.ref(self._cursor),
+            rollbacks=self.config.start.rollbacks,
+            uptime_offset=self.config.uptime - self.config.start.clock.seconds,
         )
 
 

@@ -9,7 +9,7 @@ import attrs
 
 from fnloop._interpreter.channel import EventCount
 from fnloop._interpreter.state import HistoryEntry
-from fnloop._language.clock import Clock, Status
+from fnloop._language.clock import Clock, RolledBack, Status
 from fnloop._language.events import Trigger
 from fnloop._language.moments import Moment
 from fnloop._language.state_view import Folded
@@ -48,3 +48,6 @@ class Snapshot:
     detached: frozenset[tuple[str, int]] = frozenset()
     finals: Mapping[str, object] = attrs.Factory(dict)
     history: Mapping[str, tuple[HistoryEntry, ...]] = attrs.Factory(dict)
+    skipped: tuple[int, ...] = ()
+    """The numbers of the batches that were left out so far."""
+    rollbacks: tuple[RolledBack, ...] = ()

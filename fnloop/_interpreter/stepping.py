@@ -1,7 +1,8 @@
 """The loop itself: from batch to batch, for as long as nothing needs a boundary."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import islice
 
 from fnloop._interpreter.bus import EventBus
@@ -32,6 +33,8 @@ class Stepper:
         self._config, self._clock, self._bus, self._dispatcher = config, clock, bus, dispatcher
         self._cursor, self._ranks, self._services = cursor, ranks, services
         self._step = ranks.wrap_step(config.step_with(clock.now))
+        if config.steps_left_out:
+            self._step = partial(_noting_left_out, self._step, config.steps_left_out, clock)
         self._during_keys: list[object] = []
 
     def iterate(self, *, may_retry: bool = True) -> Phase:
@@ -64,7 +67,7 @@ class Stepper:
                     if bus.interrupted:
                         self._drop_during_values()
                         return Phase.IN_EPOCH
-                del output  # It may hold a graph, and the next step needs that memory.
+                del output, batch  # The next batch and step need their memory.
                 fetching = True
         except Exception as error:
             if not fetching:
@@ -79,7 +82,7 @@ class Stepper:
 
     def just_ended(self) -> bool:
         """Whether the epoch's known length has been reached."""
-        if self._clock.epoch_iteration != self._clock.epoch.length:
+        if self._clock.epoch_batches != self._clock.epoch.length:
             return False
         # The length that ranks have agreed on holds, even where there is more data.
         return self._cursor.is_used_up() or self._ranks.in_lockstep
@@ -112,6 +115,7 @@ class Stepper:
             if samples >= last:
                 self._bus.interrupt()
             yield batch
+            del batch
 
     def _step_within(self, batch: object) -> object:
         """Take the step inside the `during` plans that chose it."""
@@ -127,3 +131,12 @@ class Stepper:
         if self._during_keys:
             self._clock.state.drop(self._during_keys)
             self._during_keys = []
+
+
+def _noting_left_out(
+    step: Callable[[object], object], count: Callable[[], int], clock: RunClock, batch: object
+) -> object:
+    before, output = count(), step(batch)
+    if count() != before:
+        clock.epoch.run.left_out.add(clock.iteration)
+    return output

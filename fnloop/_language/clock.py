@@ -72,6 +72,24 @@ def limit_reached(limits: Limits, clock: Clock, *, in_epoch: bool) -> str | None
     return None
 
 
+class RolledBack(NamedTuple):
+    """A rollback that a run has made."""
+
+    reason: str
+    iteration: int
+    """The one in which the trouble showed."""
+    returned_to: int
+    """The iteration of the checkpoint that the run went back to."""
+    skipped: tuple[int, ...]
+    """The numbers of the batches that it leaves out for this."""
+
+    def __str__(self) -> str:
+        return (
+            f"At iteration {self.iteration}, {self.reason}. The run went back to iteration "
+            f"{self.returned_to}, and skips batch {', '.join(map(str, self.skipped))}"
+        )
+
+
 class Status(enum.Enum):
     """How a run ended."""
 
@@ -80,6 +98,6 @@ class Status(enum.Enum):
     EXHAUSTED = "exhausted"
     """The data ran out before any limit was reached."""
     STOPPED = "stopped"
-    """A handler returned `Stop`. It cannot be continued."""
+    """A handler returned `Stop`. Only `continue_stopped=True` continues it."""
     SUSPENDED = "suspended"
     """A handler returned `Suspend`, or a signal came. It can be resumed."""

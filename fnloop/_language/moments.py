@@ -9,7 +9,7 @@ import attrs
 
 from fnloop import _arguments as arguments
 from fnloop._language import state_view as views
-from fnloop._language.clock import Clock, Limits
+from fnloop._language.clock import Clock, Limits, RolledBack
 from fnloop._language.groups import Group
 from fnloop._language.state_view import StateView
 
@@ -48,6 +48,10 @@ class RunInfo:
     """The run's open scopes, through which an inner run shares the keyed ones."""
     cursor: Callable[[], object]
     """A weak reference to the run's cursor, for an inner run that reads the same data."""
+    rollbacks: tuple[RolledBack, ...] = ()
+    uptime_offset: float = 0.0
+    left_out: set[int] = attrs.Factory(set)
+    """The iterations whose step asked to be left out of the metrics. It only grows."""
 
 
 class EpochInfo(NamedTuple):
@@ -124,6 +128,16 @@ class Moment:
     def seconds(self) -> float:
         """The time spent running, including that of the earlier runs which this one resumes."""
         return self._seconds
+
+    @property
+    def uptime(self) -> float:
+        """The seconds since this call of `run` began. A rollback does not turn them back."""
+        return self._seconds + self._epoch.run.uptime_offset
+
+    @property
+    def rollbacks(self) -> tuple[RolledBack, ...]:
+        """Those that the run has made so far, oldest first."""
+        return self._epoch.run.rollbacks
 
     @property
     def samples(self) -> int | None:
@@ -225,7 +239,12 @@ class AfterStep(BeforeStep[B_co], Generic[B_co, O_co]):
 
     @property
     def parts(self) -> tuple[Self, ...]:
-        """A moment for each batch of a group, with its own size and output; otherwise just this."""
+        """A moment for each batch of a group, with its own size and output; otherwise just this.
+
+        There is none if `train_step` has skipped the update for not being finite.
+        """
+        if self._iteration in self._epoch.run.left_out:
+            return ()
         group, _, output = self._detail
         if type(group) is not Group or not group._outputs:
             return (self,)

@@ -129,7 +129,7 @@ def _required(part: Plan[B, O]) -> Plan[B, O]:
     raise TypeError(f"Expected a plan, got {arguments.shown(given)}. {remedy}")
 
 
-@old_pickles(lambda fields: {"commands": True, "updates": ()} | fields)
+@old_pickles(lambda fields: {"commands": True, "updates": (), "rolls_back": False} | fields)
 @attrs.frozen(eq=False, repr=False)
 class Handler(Plan[B_contra, O_contra]):
     when: Trigger[Moment]
@@ -141,6 +141,7 @@ class Handler(Plan[B_contra, O_contra]):
     reads: tuple[str, ...]
     commands: bool
     updates: tuple[object, ...]
+    rolls_back: bool
 
     @property
     def publishes(self) -> tuple[str, ...]:

@@ -55,36 +55,42 @@ def on(
     when: Trigger[AfterStep[object, object]], fn: Callable[[AfterStep[B, O]], Reply], *,
     name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
     label: str | None = ..., commands: bool = ..., updates: Iterable[object] = ...,
+    rolls_back: bool = ...,
 ) -> Plan[B, O]: ...
 @overload
 def on(
     when: Trigger[BeforeStep[object]], fn: Callable[[BeforeStep[B]], Reply], *,
     name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
     label: str | None = ..., commands: bool = ..., updates: Iterable[object] = ...,
+    rolls_back: bool = ...,
 ) -> Plan[B, object]: ...
 @overload
 def on(
     when: Trigger[M], fn: Callable[[M], Reply], *,
     name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
     label: str | None = ..., commands: bool = ..., updates: Iterable[object] = ...,
+    rolls_back: bool = ...,
 ) -> Plan[object, object]: ...
 @overload
 def on(
     when: Trigger[AfterStep[object, object]], *,
     name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
     label: str | None = ..., commands: bool = ..., updates: Iterable[object] = ...,
+    rolls_back: bool = ...,
 ) -> _AfterStepDecorator: ...
 @overload
 def on(
     when: Trigger[BeforeStep[object]], *,
     name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
     label: str | None = ..., commands: bool = ..., updates: Iterable[object] = ...,
+    rolls_back: bool = ...,
 ) -> _BeforeStepDecorator: ...
 @overload
 def on(
     when: Trigger[M], *,
     name: str | None = ..., stage: Stage = ..., publishes: Declared = ..., reads: Names = ...,
     label: str | None = ..., commands: bool = ..., updates: Iterable[object] = ...,
+    rolls_back: bool = ...,
 ) -> Callable[[Callable[[M], Reply]], Plan[object, object]]: ...
 # fmt: on
 def on(
@@ -98,6 +104,7 @@ def on(
     label: str | None = None,
     commands: bool = True,
     updates: Iterable[object] = (),
+    rolls_back: bool = False,
 ) -> object:
     """Call `fn(moment)` whenever the trigger fires. Without `fn`, this is a decorator.
 
@@ -113,6 +120,8 @@ def on(
         commands: `False` promises that `fn` returns no command on an iteration's events, so that
             several ranks need not synchronise after it. A command there is then an error.
         updates: Objects that `fn` changes. A checkpoint plan that leaves one out is refused.
+        rolls_back: Declares that `fn` may return `Rollback`. The run then needs a checkpoint plan,
+            saves at its start, and keeps the best files that a rollback would need.
     """
     example = "fl.on(Events.EPOCH_COMPLETED, lambda moment: print(moment.epoch))"
     require_trigger(when, "The first argument of on()")
@@ -137,7 +146,7 @@ def on(
                 "commands as a tuple; for set-up and tear-down, use fl.scope."
             )
         shown = name or _label(label, fn)
-        return Handler(when, fn, name, shown, stage, declared, read, commands, updated)
+        return Handler(when, fn, name, shown, stage, declared, read, commands, updated, rolls_back)
 
     return decorate if fn is None else decorate(fn)
 

@@ -10,7 +10,7 @@ from typing import Final
 import attrs
 
 from fnloop import _scratch as scratch
-from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._checkpoint.specs import CheckpointSpec, Rollback
 from fnloop._checkpoint.unlisted import functions_of
 from fnloop._checks.metrics import MetricCheck, needed_by
 from fnloop._data import sharing, sources
@@ -71,6 +71,8 @@ class RehearsedRun(MetricCheck):
         self._fingerprinter = Fingerprinter(objects)
         self._fired: set[tuple[str, object]] = set()
         self._is_cut = False
+        self._start: tuple[int, int] | None = None
+        """The epochs and iterations before the run, which a rollback does not change."""
         if run == self._instructions.size.runs:
             self._note("ending", why="too many runs")
             raise Cut
@@ -79,7 +81,8 @@ class RehearsedRun(MetricCheck):
         """The run never goes beyond the script's own limits."""
         size, limits, clock = self._instructions.size, config.limits, config.start.clock
         start = (clock.epoch - (config.start.phase is Phase.IN_EPOCH), clock.iteration)
-        epochs, iterations = start = self._instructions.starts.get(str(self._number), start)
+        self._start = self._start or self._instructions.starts.get(str(self._number), start)
+        epochs, iterations = start = self._start
         more_epochs, length = (1, size.batches) if self._number is None else (size.epochs, 0)
         length = length or size.iterations * (size.epochs if limits.epochs == epochs + 1 else 1)
         added: list[AnyPlan] = [observe(lambda moment: nullcontext(self._note_span), label=_OWN)]
@@ -117,7 +120,7 @@ class RehearsedRun(MetricCheck):
     def finish(self, result: Result) -> None:
         if self._is_cut and result.status is Status.SUSPENDED:
             self._note_variables("cut")
-        elif self._number is not None:
+        elif self._number is not None and not any(type(r) is Rollback for r in self._run.requests):
             history = {f"history/{name}": points for name, points in result.history.items()}
             self._is_cut = False
             self._record(result, "run end", {}, {"status": result.status.value, **history})

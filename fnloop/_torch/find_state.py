@@ -269,7 +269,7 @@ def variables_of(function: FunctionType) -> Iterator[tuple[str, object]]:
     positional = reversed(code.co_varnames[: code.co_argcount])
     variables += zip(positional, reversed(function.__defaults__ or ()), strict=False)
     variables += (function.__kwdefaults__ or {}).items()
-    loaded, mentioned = _names_in(code) if named else ((), ())
+    loaded, mentioned = names_in(code) if named else ((), ())
     variables += [(name, function.__globals__.get(name)) for name in loaded]
     for name, value in variables:
         if not isinstance(value, ModuleType):
@@ -280,14 +280,14 @@ def variables_of(function: FunctionType) -> Iterator[tuple[str, object]]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
+def names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """The globals that the code reads, and all the globals and attributes that it mentions."""
     loaded = [op.argval for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"]
     mentioned = [*code.co_names]
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
-            loaded += _names_in(inner)[0]
-            mentioned += _names_in(inner)[1]
+            loaded += names_in(inner)[0]
+            mentioned += names_in(inner)[1]
     return tuple(dict.fromkeys(loaded)), tuple(dict.fromkeys(mentioned))
 
 

@@ -32,6 +32,10 @@ class Updater:
     def updated_objects(self) -> list[object]:
         raise NotImplementedError
 
+    def steps_left_out(self) -> int | None:
+        """How many of its calls metrics should leave out, or `None` if they never should."""
+        raise NotImplementedError
+
 
 def is_stateful(value: object) -> bool:
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
@@ -81,6 +85,24 @@ def kept_objects(objects: Iterable[Stateful]) -> Iterator[None]:
                 _keep_values(stack, parameter.grad)
             stack.callback(setattr, parameter, "grad", parameter.grad)
         yield
+
+
+def saved_buffers(modules: Iterable[nn.Module]) -> Callable[[], None]:
+    """Copy the modules' own buffers on their devices. The result puts them back."""
+    saved = [
+        (module, name, buffer, buffer if buffer is None else buffer.clone())
+        for module in modules
+        for name, buffer in compat.buffers_of(module).items()
+        if buffer is None or buffer.dtype is not torch.bool  # Those are masks, and often large.
+    ]
+
+    def put_back() -> None:
+        for module, name, buffer, values in saved:
+            setattr(module, name, buffer)
+            if buffer is not None and values is not None:
+                _put_back_values(buffer, values)
+
+    return put_back
 
 
 def _keep_module(stack: ExitStack, module: nn.Module) -> None:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
+from torch import Tensor
+
 from fnloop import _arguments as arguments
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep
@@ -81,6 +83,8 @@ def smoothed(
 ) -> Plan[Any, Any]:
     """A running average of `fn(output)`, from the first value on and across epochs.
 
+    A value that is not finite shows, and the average then recovers.
+
     Args:
         name: The metric's.
         fn: Gives a number, or a tensor of values to average.
@@ -104,7 +108,7 @@ def smoothed(
                 continue
             value = amount(fn(part.batch, part.output) if with_batch else fn(part.output), source)
             if decay is not None and kept:
-                kept = (decay * _mean_of(kept) + (1 - decay) * value,)
+                kept = (_blended(_mean_of(kept), value, decay),)
             else:
                 kept = (*kept, value)[-length:]
         return kept
@@ -119,6 +123,14 @@ def smoothed(
         publish=_mean_of,
         merge=lambda windows: tuple(float(value) for each in windows for value in each),
     )
+
+
+def _blended(average: Amount, value: Amount, decay: float) -> Amount:
+    """An average that is not finite would stay so for ever, so it begins anew."""
+    blend = decay * average + (1 - decay) * value
+    if isinstance(average, Tensor) and isinstance(blend, Tensor):
+        return blend.where(average.isfinite(), value)
+    return blend if math.isfinite(average) else value
 
 
 def _mean_of(values: Sequence[Amount]) -> Amount:

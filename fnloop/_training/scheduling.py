@@ -72,7 +72,7 @@ def schedule(
 
 
 def _refuse_twice(scheduler: LRScheduler, moment: Moment) -> AbstractContextManager[None]:
-    if any(step._scheduler is scheduler for step in reached(TrainStep, moment.step)):
+    if any(scheduler in step.update.schedulers for step in reached(TrainStep, moment.step)):
         raise ValueError(
             f"The {type(scheduler).__name__} would be stepped twice, by train_step(scheduler=) "
             "and by fl.schedule. Drop one of the two."

@@ -45,6 +45,7 @@ def early_stop(
 
     def count(state: _Watch, moment: Published) -> _Watch:
         bar, best, failures = state
+        failures *= failures < patience  # A run that is continued gets its patience anew.
         if is_better(moment.value, best[0], mode):
             best = (moment.value, moment.iteration, moment.epoch)
         if is_better(moment.value, bar, mode, min_delta):
@@ -70,10 +71,17 @@ def early_stop(
 def time_limit(seconds: float) -> Plan[object, object]:
     """Suspend the run once it has gone on for this long. A resumed run gets the time anew."""
     seconds = arguments.real(seconds, "seconds", "fl.time_limit(4 * 3600)", above=0)
-    deadline = scope(lambda moment: nullcontext(moment.seconds + seconds), label="time_limit")
+
+    def opened(moment: Moment) -> nullcontext[float]:
+        # The scope opens again after a rollback, which gives no more time.
+        return nullcontext(
+            seconds + (0 if moment.rollbacks and moment.event is Events.STARTED else moment.uptime)
+        )
+
+    deadline = scope(opened, label="time_limit")
 
     def check(moment: Moment) -> Suspend | None:
-        late = moment.seconds >= moment.resource(deadline)
+        late = moment.uptime >= moment.resource(deadline)
         return Suspend(f"reached the time limit of {seconds:g} seconds") if late else None
 
     # It fires only when the clock has moved, so that ranks need not synchronise on every step.
@@ -95,10 +103,13 @@ def require_finite(fn: Callable[[Any], Amount] = loss_of) -> Plan[object, Any]:
 
     def check(moment: AfterStep[object, object]) -> None:
         value = float(amount(fn(moment.output), "require_finite()"))
-        if not math.isfinite(value):
+        if not math.isfinite(value) and moment.parts:  # A skipped update has no parts.
             raise FloatingPointError(
                 f"The loss is {value} at iteration {moment.iteration} (epoch {moment.epoch}). "
-                "Check that batch, lower the learning rate, or look for a log or root of zero."
+                "Check that batch, lower the learning rate, or look for a log or root of zero. To "
+                "see the first module that is not finite, resume with the plan "
+                f"fl.find_non_finite(model, when=fl.at({moment.iteration})). To get past such "
+                "batches, use fl.recover() in place of fl.require_finite()."
             )
 
     checking = on(Events.ITERATION_COMPLETED, check, label="require_finite", stage=Stage.UPDATE)

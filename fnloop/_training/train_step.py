@@ -1,7 +1,7 @@
 """`train_step`: one update of the weights, from one batch or a group of them."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Generic, TypeVar, cast, overload
 
 import attrs
@@ -10,18 +10,20 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fnloop import _arguments as arguments
 from fnloop._distributed import collectives, ddp
 from fnloop._distributed.collectives import Sizes
 from fnloop._language.groups import Group
+from fnloop._moved import old_pickles
 from fnloop._torch import compat, ranks
 from fnloop._torch.find_state import reached
 from fnloop._torch.nested import default_size, map_tensors
 from fnloop._torch.outputs import WithLoss, joined, loss_of
-from fnloop._torch.stateful import Updater, parameters_of
+from fnloop._torch.stateful import Updater, is_stateful, parameters_of, saved_buffers
 from fnloop._training.forward import Supervised
+from fnloop._training.update import Scheduler, Update
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -30,20 +32,29 @@ L = TypeVar("L", bound=WithLoss)
 _EXAMPLE = "fl.train_step(forward, model, optimizer, scheduler=scheduler, clip_norm=1.0)"
 
 
+def _from_the_first_release(fields: dict[str, Any]) -> dict[str, Any]:
+    if "update" not in fields:
+        schedulers = tuple(filter(None, [fields["_scheduler"]]))
+        settings = (fields["_clip_norm"], fields["_scaler"])
+        fields["update"] = Update((fields["_optimizer"],), schedulers, *settings)
+    return {"_with_buffers": None, "_left_out": 0} | fields
+
+
+@old_pickles(_from_the_first_release)
 @attrs.define(eq=False, repr=False)
 class TrainStep(Updater, Generic[B, O]):
     """A step that takes a batch or a `Group`. Build one with `train_step`."""
 
     _forward: Callable[[B], O]
     _model: nn.Module
-    _optimizer: Optimizer
-    _scheduler: LRScheduler | None
-    _clip_norm: float | None
-    _scaler: GradScaler | None
+    update: Update
     size_of: Callable[[B], int] | None
     """Counts a batch. A `Loop` without a `size=` of its own uses this."""
     _parallel: bool
     _sharded: bool
+    _with_buffers: list[nn.Module] | None
+    """The modules whose buffers a skipped update puts back. `None` if none is ever skipped."""
+    _left_out: int = 0
     _mode_checked: bool = False
     _gradients_checked: bool = False
 
@@ -58,26 +69,46 @@ class TrainStep(Updater, Generic[B, O]):
         """A loop on several ranks calls this form, if it has exchanged the batch sizes already."""
         if not self._mode_checked:
             self._check_mode()
-        self._optimizer.zero_grad()
+        self.update.zero_grad()
+        put_back = None if self._with_buffers is None else saved_buffers(self._with_buffers)
         if isinstance(batch, Group):
-            output = self._accumulate(batch, sizes)
+            counted = None if self.size_of else batch.sizes
+            own = counted or [int((self.size_of or default_size)(each)) for each in batch]
+            sizes = self._exchanged(sum(own), sizes)
+            output = self._accumulate(batch, own, sizes)
         else:
-            weighing = self._weighing(batch, sizes) if self._parallel else None
-            output = self._backward(batch, 1, weighing)
-        self._update()
+            own = [int(self.size_of(batch)) if self.size_of else _size_if_clear(batch)]
+            sizes = self._exchanged(own[0], sizes)
+            output = self._backward(batch, 1 if own[0] else 0, sizes)
+        if not any(sizes() if sizes else own):
+            return output
+        if put_back is None:
+            self.update.make(None, agree=False)
+            return output
+        loss = torch.as_tensor(loss_of(output) if any(own) else 0.0)
+        if not self.update.make(loss, agree=sizes is not None):
+            put_back()
+            self._left_out += 1
         return output
 
     def updated_objects(self) -> list[object]:
         """What a checkpoint plan must list beside the model."""
-        scaler = self._scaler if self._scaler and self._scaler.is_enabled() else None
-        return [each for each in (self._optimizer, self._scheduler, scaler) if each is not None]
+        update = self.update
+        scalers = [update.scaler] if update.scaler and update.scaler.is_enabled() else []
+        return [*update.optimizers, *update.schedulers, *scalers]
 
-    def _accumulate(self, group: Group[B], by_rank: Sizes | None) -> O:
-        counted = None if self.size_of else group.sizes
-        sizes = counted or [int((self.size_of or default_size)(batch)) for batch in group]
+    def steps_left_out(self) -> int | None:
+        return None if self._with_buffers is None else self._left_out
+
+    def _exchanged(self, own: int, known: Sizes | None) -> Sizes | None:
+        """Each rank's size, or `None` if this rank trains by itself."""
+        if not self._parallel or ranks.world()[1] == 1:
+            return None
+        return known or collectives.exchange_sizes(own)
+
+    def _accumulate(self, group: Group[B], sizes: Sequence[int], by_rank: Sizes | None) -> O:
         total = sum(sizes) or 1
         shares = [size / total for size in sizes]
-        weighing = self._weighing(group, by_rank, sum(sizes)) if self._parallel else None
         if (
             self._sharded
             and ranks.world()[1] > 1
@@ -88,7 +119,7 @@ class TrainStep(Updater, Generic[B, O]):
                 "which gives the ranks equal numbers of batches."
             )
         *earlier, last = [
-            (batch, share, weighing) for batch, share in zip(group, shares, strict=True)
+            (batch, share, by_rank) for batch, share in zip(group, shares, strict=True)
         ]
         outputs: list[O] = []
         copied: set[int] = set()
@@ -110,57 +141,29 @@ class TrainStep(Updater, Generic[B, O]):
                 copied.add(id(parameter))
                 parameter.grad = parameter.grad.clone()
 
-    def _weighing(
-        self, batch: Any, sizes: Sizes | None, size: int | None = None
-    ) -> Callable[[], float] | None:
-        """Gives this rank's weight in the joined batch, once the others' sizes have arrived."""
-        rank, world_size = ranks.world()
-        if world_size == 1:
-            return None
-        if sizes is None:
-            if size is None:
-                size = self.size_of(batch) if self.size_of else _size_if_clear(batch)
-            sizes = collectives.exchange_sizes(int(size))
-        return lambda: sizes()[rank] * world_size / (sum(sizes()) or 1)
-
-    def _backward(self, batch: B, weight: float, weighing: Callable[[], float] | None) -> O:
+    def _backward(self, batch: B, weight: float, sizes: Sizes | None) -> O:
         output = self._forward(batch)
         loss = loss_of(output)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise _unusable(loss)
-        if weighing is not None:
-            weight *= weighing()
+        if sizes is not None:  # The others' sizes have travelled during the forward pass.
+            rank, world_size = ranks.world()
+            weight *= sizes()[rank] * world_size / (sum(sizes()) or 1)
         if weight != 1:
             loss = loss * weight
         # The mean over a batch of size 0 is NaN, but other ranks wait for this backward pass.
         if weight or self._parallel:
-            torch.autograd.backward(loss if self._scaler is None else self._scaler.scale(loss))
+            scaler = self.update.scaler
+            with nullcontext() if weight else _with_zero_gradients(loss):
+                torch.autograd.backward(loss if scaler is None else scaler.scale(loss))
             if not self._gradients_checked:
                 self._check_gradients()
         return _detached(output)
 
-    def _update(self) -> None:
-        optimizer, scaler = self._optimizer, self._scaler
-        if scaler is not None and self._has_gradients():
-            scaler.unscale_(optimizer)
-        else:
-            scaler = None  # It refuses to step without any, as after a group of size 0.
-        if self._clip_norm is not None:
-            nn.utils.clip_grad_norm_(parameters_of(optimizer), self._clip_norm)
-        if scaler is None:
-            optimizer.step()
-        elif not _scaled_step(scaler, optimizer, must_know=self._scheduler is not None):
-            return
-        if self._scheduler is not None:
-            self._scheduler.step()
-
-    def _has_gradients(self) -> bool:
-        return any(each.grad is not None for each in parameters_of(self._optimizer))
-
     def _check_gradients(self) -> None:
         self._gradients_checked = True
         # FSDP gives its shards no gradients until a group's last batch.
-        if not (self._sharded or self._has_gradients()):
+        if not (self._sharded or self.update.has_gradients()):
             arguments.warn(
                 "The loss gave none of the optimizer's parameters a gradient, so nothing trains. "
                 "Build the forward function from the same model as the optimizer."
@@ -178,34 +181,40 @@ class TrainStep(Updater, Generic[B, O]):
 def train_step(
     forward: Callable[[B], L],
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     *,
-    scheduler: LRScheduler | None = None,
+    scheduler: Scheduler | Sequence[Scheduler] | None = None,
     clip_norm: float | None = None,
     scaler: GradScaler | None = None,
     size: Callable[[B], int] | None = None,
+    skip_non_finite: bool = False,
 ) -> TrainStep[B, L]:
     """A step that makes one update, and returns the forward function's output, detached.
 
     It leaves the unscaled gradients in place and never changes the model's mode. Given a group
-    from `grouped`, it accumulates, weighing each batch by its size.
+    from `grouped`, it accumulates, weighing each batch by its size. A batch or group of size 0
+    makes no update.
 
     Args:
         forward: Its output has a `loss`, or is the loss: the mean over the batch.
         model: The module that is trained, in any DDP, FSDP2 or compile wrapper.
-        optimizer: It is zeroed at the start of each step.
-        scheduler: Stepped with each update that the scaler does not skip.
-        clip_norm: The largest total norm of the unscaled gradients.
+        optimizer: One, or a list of them for different parameters. Each step zeroes them first.
+        scheduler: One or a list, stepped with each update that is not skipped.
+        clip_norm: The largest total norm of the unscaled gradients, over all optimizers.
         scaler: For float16.
         size: Counts a batch: its tokens, say, if the loss is a mean over those.
+        skip_non_finite: Make no update if the loss or the gradient norm is not finite on any rank.
+            The buffers are put back, and metrics leave the step out. It waits for an accelerator.
     """
     arguments.function(forward, "The forward function", ("batch",), _EXAMPLE)
     arguments.instance(model, nn.Module, "The second argument", "a torch.nn.Module", _EXAMPLE)
-    require_optimizer(optimizer, model, _EXAMPLE)
-    if isinstance(optimizer, LBFGS):
-        raise TypeError("LBFGS needs a closure. Write its step by hand, and pass that to fl.Loop.")
-    if scheduler is not None:
-        _require_scheduler(scheduler, optimizer)
+    optimizers = tuple(optimizer) if isinstance(optimizer, Sequence) else (optimizer,)
+    _require_optimizers(optimizers, model)
+    given = scheduler if isinstance(scheduler, Sequence) else [scheduler]
+    schedulers = tuple(each for each in given if each is not None)
+    for each in schedulers:
+        _require_scheduler(each, optimizers)
+    arguments.instance(skip_non_finite, bool, "skip_non_finite", "True or False", _EXAMPLE)
     if clip_norm is not None:
         clip_norm = arguments.real(clip_norm, "clip_norm", _EXAMPLE, above=0)
     if scaler is not None:
@@ -217,9 +226,10 @@ def train_step(
     model = outer[0] if outer else model
     sharded = bool(ddp.sharded([model]))
     parallel = sharded or bool(ddp.replicated([model]))
-    return TrainStep(
-        forward, model, optimizer, scheduler, clip_norm, scaler, size, parallel, sharded
-    )
+    update = Update(optimizers, schedulers, clip_norm, scaler)
+    with_buffers = [each for each in model.modules() if compat.buffers_of(each)]
+    kept = with_buffers if skip_non_finite else None
+    return TrainStep(forward, model, update, size, parallel, sharded, kept)
 
 
 def require_optimizer(optimizer: Optimizer, model: nn.Module, example: str) -> None:
@@ -231,14 +241,36 @@ def require_optimizer(optimizer: Optimizer, model: nn.Module, example: str) -> N
         )
 
 
-def _require_scheduler(scheduler: LRScheduler, optimizer: Optimizer) -> None:
-    arguments.instance(scheduler, LRScheduler, "scheduler", "a torch scheduler", _EXAMPLE)
-    if isinstance(scheduler, ReduceLROnPlateau):
+def _require_optimizers(optimizers: Sequence[Optimizer], model: nn.Module) -> None:
+    for optimizer in optimizers or [cast("Optimizer", optimizers)]:
+        require_optimizer(optimizer, model, _EXAMPLE)
+        if isinstance(optimizer, LBFGS):
+            raise TypeError(
+                "LBFGS needs a closure. Write its step by hand, and pass that to fl.Loop."
+            )
+    held = [{*map(id, parameters_of(each))} for each in optimizers]
+    if sum(map(len, held)) > len(set().union(*held)):
+        raise ValueError("Two of the optimizers hold the same parameter. Give each to just one.")
+
+
+def _require_scheduler(scheduler: Any, optimizers: Sequence[Optimizer]) -> None:
+    if not (is_stateful(scheduler) and callable(getattr(scheduler, "step", None))):
+        raise TypeError(
+            "scheduler must be a torch scheduler, or have step(), state_dict() and "
+            f"load_state_dict(), got {arguments.shown(scheduler)}. For example: {_EXAMPLE}"
+        )
+    if isinstance(getattr(scheduler, "scheduler", scheduler), ReduceLROnPlateau):
         raise TypeError(
             "ReduceLROnPlateau steps on a metric, not with each update. Add it to the plan: "
             'fl.schedule(scheduler, Events.EPOCH_COMPLETED, metric="val/loss").'
         )
-    if scheduler.optimizer is not optimizer:
+    by_hand = (
+        "fl.on(Events.EPOCH_COMPLETED, lambda m: scheduler.step(m.epoch), updates=[scheduler])"
+    )
+    arguments.function(scheduler.step, "The scheduler's step", (), by_hand)
+    # A wrapper, such as Accelerate's, shares its groups with the optimizer inside.
+    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
+    if groups is not None and not any(groups is each.param_groups for each in optimizers):
         raise ValueError("The scheduler belongs to another optimizer. Build it from this one.")
 
 
@@ -249,19 +281,18 @@ def _size_if_clear(batch: object) -> int:
         return 1
 
 
-def _scaled_step(scaler: GradScaler, optimizer: Optimizer, *, must_know: bool) -> bool:
-    """Step through the scaler, and say whether the update was made."""
-    if must_know and optimizer.defaults.get("fused"):
-        # A fused optimizer skips inside its kernel. Only the scale tells, and reading it waits.
-        scale = scaler.get_scale()
-        scaler.step(optimizer)
-        scaler.update()
-        return scaler.get_scale() >= scale
-    updates: list[object] = []
-    with optimizer.register_step_post_hook(lambda *called: updates.append(called)):
-        scaler.step(optimizer)
-    scaler.update()
-    return bool(updates)
+@contextmanager
+def _with_zero_gradients(loss: Tensor) -> Iterator[None]:
+    """Zero times NaN is NaN, so each gradient is replaced just before its parameter takes it."""
+    with ExitStack() as hooks:
+        seen, waiting = set(), [loss.grad_fn]
+        while waiting:
+            if (node := waiting.pop()) is not None and node not in seen:
+                seen.add(node)
+                waiting += [following for following, _ in node.next_functions]
+                if (leaf := getattr(node, "variable", None)) is not None:
+                    hooks.enter_context(leaf.register_hook(torch.zeros_like))
+        yield
 
 
 def _detached(output: O) -> O:

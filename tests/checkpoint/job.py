@@ -1,6 +1,8 @@
 """A noisy training job that can be interrupted in many ways. Tests import it."""
 
 import argparse
+import itertools
+import math
 import multiprocessing
 import os
 import random
@@ -124,6 +126,19 @@ class Job:
         return [state, history, dict(result.metrics), result.iteration, chance]
 
 
+def poisoned(module, bad, factor=math.nan, skipped=()):
+    """For `during`: spoils the batches with these numbers, whichever iterations they are."""
+
+    def poison(moment):
+        number, left_out = 0, {*skipped, *(n for each in moment.rollbacks for n in each.skipped)}
+        for _ in range(moment.iteration):
+            number = next(n for n in itertools.count(number + 1) if n not in left_out)
+        scale = factor if number in bad else 1
+        return module.register_forward_hook(lambda module, inputs, output: output * scale)
+
+    return poison
+
+
 def launched(folder, arguments):
     """As the main function of a process, which leads a group of its own."""
     os.setsid()
@@ -138,6 +153,7 @@ def launched(folder, arguments):
     parser.add_argument("--at", type=int, help="the iteration to be interrupted in")
     parser.add_argument("--signal", default="SIGKILL", type=lambda name: signal.Signals[name])
     parser.add_argument("--group", action="store_true")
+    parser.add_argument("--bad", type=int, nargs="+", help="batches whose loss is NaN")
     parser.add_argument("--where", default="backward")
     run(parser.parse_args(arguments, argparse.Namespace(folder=folder)))
 
@@ -182,6 +198,8 @@ def run(options):
         fl.log(Events.ITERATION_COMPLETED, sinks.TensorBoard(folder), probes.metrics()),
         fl.scope(closing),
     ]
+    if options.bad:
+        plans += [fl.during(fl.always, poisoned(job.model[0], options.bad)), fl.recover(factor=99)]
     if options.at and options.where == "backward":
         plans.append(fl.during(fl.at(options.at), in_backward))
     elif options.at and options.where == "fetch":

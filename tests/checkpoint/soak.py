@@ -15,6 +15,8 @@ from checkpoint import job
 from models import assert_identical, curves
 
 ARGUMENTS = ["--data=workers", "--epochs=40", "--every=2", "--keep=1"]
+BAD = range(1, 240, 9)
+ARGUMENTS += ["--bad", *map(str, BAD)]
 
 
 def attempt(context, folder, seconds=None):
@@ -57,8 +59,8 @@ def main():
                 in_a_write += any(folder.glob(".*.partial"))
             assert_identical(outcome(folder), expected)
     print(
-        f"{kills} kills, {in_a_write} of them during a write, over {runs} runs. Each run ended "
-        "with the weights, history, curves and best files of the unbroken one."
+        f"{kills} kills, {in_a_write} of them during a write, over {runs} runs with {len(BAD)} bad "
+        "batches. Each ended with the weights, history, curves and best files of the unbroken one."
     )
 
 

@@ -108,9 +108,22 @@ def test_optuna_prunes_trials_that_all_use_one_plan(run, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("name", ["cross_validation", "debug_gradients", "gan", "reinforce"])
+@pytest.mark.parametrize(
+    "name", ["cross_validation", "debug_gradients", "gan", "recover", "reinforce"]
+)
 def test_they_pass_the_rehearsal(run, name):
     testing.check_resume(lambda folder: run(name, "--steps 60" * (name == "debug_gradients")))
+
+
+def test_recover_trains_through_bad_batches_that_ruin_a_run_without_it(run):
+    with pytest.warns(fl.LoopWarning) as caught:
+        results = run("recover", "")
+    clean, recovered, ruined = (each.metrics["val/accuracy"] for each in results.values())
+    assert abs(clean - recovered) < 0.01
+    assert (clean > 0.95, ruined < 0.2) == (True, True)
+    assert results["with recover"].skipped == (150, 299, 300, 301)
+    assert "the loss spiked" in str(caught[0].message)
+    assert Image.open("runs/recover/curves.png").format == "PNG"
 
 
 def test_debugging_suggests_a_rate_that_trains(run, capsys):
@@ -144,7 +157,9 @@ def test_they_pass_mypy_without_casts_or_ignores():
     programs = sorted((ROOT / "docs" / "examples").glob("*.py"))
     command = [sys.executable, "-m", "mypy", "--strict", *programs]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert "no issues found in 5 source files" in done.stdout, done.stdout + done.stderr
+    assert f"no issues found in {len(programs)} source files" in done.stdout, (
+        done.stdout + done.stderr
+    )
     for program in programs:
         words = program.read_text().replace("(", " ").replace("[", " ").split()
         assert not {"cast", "typing.cast", "type:", "mypy:", "Any"} & set(words), program.name

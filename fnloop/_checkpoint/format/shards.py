@@ -10,6 +10,7 @@ from typing import Any, Final, TypedDict, cast
 import torch
 from torch import Tensor
 
+from fnloop._checkpoint import finiteness
 from fnloop._checkpoint.stores.folder import sync_folder
 from fnloop._distributed import collectives
 from fnloop._torch import compat
@@ -20,9 +21,12 @@ SUFFIX: Final = ".shards-"
 class Manifest(TypedDict):
     folder: str
     checksums: dict[str, int]
+    not_finite: str | None
 
 
-def begin_saving(tensors: dict[str, Tensor], folder: Path) -> Callable[[], Manifest]:
+def begin_saving(
+    tensors: dict[str, Tensor], folder: Path, weights: set[str]
+) -> Callable[[], Manifest]:
     """Copy this rank's shards. The result writes them, and waits until every rank has."""
     from torch.distributed.checkpoint.filesystem import FileSystemWriter
     from torch.distributed.checkpoint.state_dict_saver import save
@@ -44,8 +48,14 @@ def begin_saving(tensors: dict[str, Tensor], folder: Path) -> Callable[[], Manif
             ) from error
         sync_folder(folder)
         mine = [*folder.glob(f"__{rank}_*"), *([folder / ".metadata"] if rank == 0 else [])]
-        sums = collectives.gather_on(group, {path.name: _checksum(path) for path in mine})
-        return {"folder": folder.name, "checksums": {k: v for s in sums for k, v in s.items()}}
+        own = {"shards": {key: each for key, each in copies.items() if key in weights}}
+        found = finiteness.first_not_finite(own, {"shards": weights})
+        rows = collectives.gather_on(group, ({path.name: _checksum(path) for path in mine}, found))
+        return {
+            "folder": folder.name,
+            "checksums": {name: each for sums, _ in rows for name, each in sums.items()},
+            "not_finite": next((each.removeprefix("shards/") for _, each in rows if each), None),
+        }
 
     return finish
 

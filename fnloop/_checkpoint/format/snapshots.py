@@ -13,7 +13,7 @@ from fnloop._data.cursor import DataPosition, DataState
 from fnloop._interpreter.channel import EventCount
 from fnloop._interpreter.snapshot import Phase, Snapshot
 from fnloop._interpreter.state import HistoryEntry
-from fnloop._language.clock import Clock
+from fnloop._language.clock import Clock, RolledBack
 from fnloop._language.events import (
     BuiltIn,
     Event,
@@ -60,6 +60,8 @@ def encoded(snapshot: Snapshot) -> tuple[Any, codec.Note]:
         "folds": dict(snapshot.folds),
         "scopes": dict(snapshot.scopes),
         "detached": sorted(snapshot.detached),
+        "skipped": [*snapshot.skipped],
+        "rollbacks": [each._asdict() for each in snapshot.rollbacks],
         "metrics": {name: float(value) for name, value in finals if isinstance(value, Number)},
         "results": {
             name: value.value
@@ -108,6 +110,8 @@ def decoded(data: Any, note: codec.Note, known: Iterable[type], moves: devices.M
         folds=record["folds"],
         scopes=record["scopes"],
         detached=frozenset(record["detached"]),
+        skipped=tuple(record.get("skipped", ())),
+        rollbacks=tuple(RolledBack(**each) for each in record.get("rollbacks", ())),
         finals=record["metrics"] | {name: NonNumber(v) for name, v in record["results"].items()},
         history={
             name: tuple(

@@ -1,0 +1,126 @@
+"""Going back to a checkpoint within one call of `run`, to go on without some batches.
+
+The run ends without a save. A new one then resumes, exactly as a new process would, from the file
+that `go_back` chooses. It first deletes what came after that file, and saves the file again with
+the batches to skip. After a kill before that save, the run only meets the same trouble again.
+"""
+
+from collections.abc import Sequence
+from itertools import count, islice
+from types import FunctionType
+from typing import NamedTuple
+
+import attrs
+
+from fnloop import _arguments as arguments
+from fnloop._checkpoint import restore, since, start
+from fnloop._checkpoint.format.files import File
+from fnloop._checkpoint.specs import Rollback
+from fnloop._checkpoint.targets import CheckpointTarget
+from fnloop._checkpoint.unlisted import functions_of
+from fnloop._data import sources
+from fnloop._distributed import collectives
+from fnloop._interpreter.config import RunConfig
+from fnloop._interpreter.run import Run
+from fnloop._language.clock import RolledBack
+from fnloop._language.plan import AnyPlan, Handler
+from fnloop._torch import find_state, ranks
+
+_ADD_A_PLAN = (
+    "Add fl.checkpoint(folder, state, resume=True), for it to have somewhere to go back to."
+)
+
+
+class Pending(NamedTuple):
+    """A rollback that the ranks have agreed on."""
+
+    record: RolledBack
+    """Until the file is chosen, its `returned_to` is the latest iteration that would do."""
+    earlier: tuple[RolledBack, ...]
+    lasting_changes: frozenset[str]
+    uptime: float
+
+
+def is_expected(config: RunConfig, parts: Sequence[AnyPlan], *, saves: bool) -> bool:
+    """Whether to keep what a rollback needs. A handler that is not declared may still name one."""
+    if declared := [part for part in parts if isinstance(part, Handler) and part.rolls_back]:
+        if not saves:
+            raise ValueError(f"The plan {declared[0].label} may roll the run back. {_ADD_A_PLAN}")
+        return True
+    roots = functions_of(config, parts)[1:] if saves else []
+    found = find_state.search(roots, lambda kind: kind in (Rollback, FunctionType)).found
+    values = [each.value for each in found]
+    return any(
+        type(v) is Rollback or "Rollback" in find_state.names_in(v.__code__)[1] for v in values
+    )
+
+
+def agreed(run: Run, own: Sequence[Rollback], latest: Sequence[CheckpointTarget]) -> Pending:
+    """Join the ranks' commands. If there is no way back, raise while `FAILED` can still fire."""
+    saved = [entry.iteration for target in latest for entry in target.entries]
+    rows = collectives.gather(([(each.skip, each.reason) for each in own], saved))
+    skip, reason = max((each for commands, _ in rows for each in commands), key=lambda c: c[0])
+    clock, oldest = run.clock, min(rows[0][1], default=None)
+    where = f"At {clock.where()}, {reason}, but the run cannot roll back"
+    if not latest:
+        raise ValueError(f"{where}. {_ADD_A_PLAN}")
+    if not (skip := min(skip, clock.iteration)):
+        raise ValueError(f"{where}: it has had no batch to skip. Return fl.Stop(...) instead.")
+    if oldest is None or oldest > clock.iteration - skip:
+        raise ValueError(
+            f"{where}: it has no checkpoint from before its last {skip} batch(es). Raise keep= in "
+            "fl.checkpoint, and give a handler of your own fl.on(..., rolls_back=True)."
+        )
+    skipped = set(clock.skipped)
+    numbers = islice((n for n in count(clock.batches, -1) if n not in skipped), skip)
+    record = RolledBack(reason, clock.iteration, clock.iteration - skip, tuple(sorted(numbers)))
+    made = since.changes_made(run.state.live)
+    uptime = clock.now().seconds + clock.epoch.run.uptime_offset
+    return Pending(record, run.config.start.rollbacks, made, uptime)
+
+
+def go_back(
+    targets: Sequence[CheckpointTarget],
+    config: RunConfig,
+    parts: Sequence[AnyPlan],
+    pending: Pending,
+) -> start.Found:
+    latest = [target for target in targets if not target.spec.ranking]
+    for retention in [target.retention for target in latest if target.retention]:
+        retention.set_aside(pending.record.returned_to)
+    files = start.newest_files(latest, latest, None)
+    file = next(iter(files.values()))
+    record = pending.record._replace(returned_to=file.ours["iteration"])
+    result = restore.resume(file, files, config, parts, in_this_run=True)
+    # Best files go last. Until then, a run that is restarted would write them again anyway.
+    for target in sorted(targets, key=lambda each: bool(each.spec.ranking)):
+        if target.retention:
+            target.retention.remove_after(record.returned_to)
+    start.take_over(targets, files, file)
+    for target in latest:
+        target.pending_score = 0.0
+    snapshot = attrs.evolve(result._snapshot, rollbacks=(*pending.earlier, record), stopping=None)
+    if ranks.world()[0] == 0:
+        kept = pending.lasting_changes - since.changes_in(parts, snapshot.scopes)
+        arguments.warn(" ".join([f"{record}.", *_caveats(targets, file, config, kept)]))
+    return start.Found(attrs.evolve(result, snapshot=snapshot))
+
+
+def _caveats(
+    targets: Sequence[CheckpointTarget], file: File, config: RunConfig, kept: frozenset[str]
+) -> list[str]:
+    caveats = []
+    there = {entry.name for target in targets for entry in target.entries}
+    if gone := [name for name in file.ours.get("best", ()) if name not in there]:
+        caveats.append(
+            f"{gone[0]} had been replaced by a file that is now dropped. To keep such files, give "
+            "the handler fl.on(..., rolls_back=True)."
+        )
+    if kept:
+        caveats.append(
+            f"Of the change {min(kept)!r}, only modes, frozen parameters and added parameter "
+            "groups are undone."
+        )
+    if sources.is_one_shot(config.data) and sources.stateful(config.data) is None:
+        caveats.append("The data can be read only once, so the batches in between are lost too.")
+    return caveats

@@ -1,0 +1,148 @@
+"""The only place that wires the parts of a run together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import attrs
+import torch
+
+from fnloop import _arguments as arguments
+from fnloop._checkpoint.generators import GeneratorService
+from fnloop._checkpoint.manager import CheckpointManager
+from fnloop._checkpoint.rollback import Pending
+from fnloop._checkpoint.signals import SignalService
+from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._checkpoint.start import Found, Start
+from fnloop._checks import metrics, triggers
+from fnloop._checks.data import require_enough
+from fnloop._data.cursor import DataCursor
+from fnloop._data.sharing import SharedData
+from fnloop._distributed.coordinator import RankCoordinator
+from fnloop._interpreter.config import RunConfig
+from fnloop._interpreter.handles import Attachments
+from fnloop._interpreter.protocols import Coordinator
+from fnloop._interpreter.result import Result
+from fnloop._interpreter.run import Run
+from fnloop._interpreter.snapshot import Phase
+from fnloop._language.clock import Limits, Status, limit_reached
+from fnloop._language.plan import AnyPlan, Fold, active, joined_unchecked
+from fnloop._monitoring.signal_events import SignalEvents
+from fnloop._monitoring.watchdog import Watchdog
+from fnloop._rehearsal.run import RehearsedRun, rehearsed
+from fnloop._torch import ranks
+from fnloop._torch.find_state import reached
+from fnloop._torch.stateful import Updater
+
+
+def run_with_rollbacks(
+    config: RunConfig, start: Start, attachments: Attachments, *, continue_stopped: bool
+) -> Result:
+    """One call of `run` has one `Run`, and another after each rollback."""
+
+    def all_parts() -> AnyPlan:
+        return joined_unchecked((config.own_plan, *attachments.plans(), config.extra_plan))
+
+    whole = all_parts()
+    rehearsal = rehearsed(config, whole.parts)
+    coordinator = RankCoordinator() if ranks.world()[1] > 1 else Coordinator()
+    origin: Start | Pending = start
+    with SignalService(coordinator) as signals, SignalEvents() as events:
+        wiring = _Wiring(attachments, coordinator, signals, events, rehearsal, continue_stopped)
+        while True:
+            outcome = wiring.run(config, active([whole])[0].parts, origin)
+            if isinstance(outcome, Result):
+                break
+            origin, whole = outcome, all_parts()
+            config = attrs.evolve(config, uptime=outcome.uptime)
+    if rehearsal:
+        rehearsal.end_the_script_if_cut()
+    return outcome
+
+
+class _Wiring(NamedTuple):
+    """What lasts for a whole call of `run`."""
+
+    attachments: Attachments
+    coordinator: Coordinator
+    signals: SignalService
+    events: SignalEvents
+    rehearsal: RehearsedRun | None
+    continue_stopped: bool
+
+    def run(
+        self, config: RunConfig, parts: Sequence[AnyPlan], start: Start | Pending
+    ) -> Result | Pending:
+        saved = any(isinstance(part, CheckpointSpec) for part in parts)
+        cursor = DataCursor(config.data, config.epoch_length, self.coordinator, saved=saved)
+        config = attrs.evolve(config, steps_left_out=_steps_left_out(config.step, parts))
+        with CheckpointManager() as checkpoints:
+            try:
+                if earlier := checkpoints.find_start(config, parts, start):
+                    snapshot = earlier.result._snapshot
+                    stopping = None if self.continue_stopped else snapshot.stopping
+                    config = attrs.evolve(config, start=attrs.evolve(snapshot, stopping=stopping))
+                actual = self.rehearsal.shortened(config) if self.rehearsal else config
+                if not isinstance(start, Pending):
+                    if earlier and _is_over(earlier, actual.limits, self.continue_stopped):
+                        return earlier.result
+                    require_enough(config)
+                    metrics.before_the_run(parts)
+                    triggers.before_the_run(parts, config)
+                services = [
+                    GeneratorService(),
+                    self.rehearsal or metrics.MetricCheck(),
+                    Watchdog(cursor, lambda: checkpoints.is_saving),
+                    checkpoints,
+                    self.signals,
+                    self.events,
+                ]
+                with SharedData(cursor, config.parent):
+                    run = Run(actual, cursor, self.coordinator, services)
+                    result = run.execute(self.attachments)
+                return checkpoints.rollback or result
+            except BaseException as error:
+                if error is self.signals.exit:
+                    # The ranks leave together, as the first exit has the launcher signal the rest.
+                    self.coordinator.gather(None)
+                else:
+                    self.coordinator.abort(error)
+                raise
+
+
+def _steps_left_out(step: object, parts: Sequence[AnyPlan]) -> Callable[[], int] | None:
+    """Counts the updates that were skipped for not being finite, if a fold or metric may care."""
+    if isinstance(step, Updater):
+        found = [step]
+    else:
+        measures = torch.is_grad_enabled() and any(
+            isinstance(p, Fold) or p.publishes for p in parts
+        )
+        found = reached(Updater, step) if measures else []
+    found = [each for each in found if each.steps_left_out() is not None]
+    return (lambda: sum(each.steps_left_out() or 0 for each in found)) if found else None
+
+
+def _is_over(earlier: Found, limits: Limits, continue_stopped: bool) -> bool:
+    """Whether nothing is left to do after an earlier run. If so, say why."""
+    start, saved_limits = earlier.result, earlier.saved_limits
+    anew = "drop start=" if saved_limits is None else "name another folder for the checkpoints"
+    if start.status is Status.STOPPED and not continue_stopped:
+        why = (
+            f"was stopped for good ({start.reason}). To go on all the same, pass "
+            f"continue_stopped=True. To begin anew, {anew}"
+        )
+    elif start.status is Status.EXHAUSTED and limits == saved_limits:
+        why = f"is over ({start.reason}). To begin anew, {anew}"
+    elif start.status is not Status.SUSPENDED and (
+        reached := limit_reached(
+            limits, start.clock, in_epoch=start._snapshot.phase is Phase.IN_EPOCH
+        )
+    ):
+        why = f"has already {reached}. Pass a higher limit, as it includes that run; or {anew}"
+    else:
+        return False
+    if ranks.world()[0] == 0:
+        arguments.warn(f"No step was taken: the run to resume {why}.")
+    return True
