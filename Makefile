@@ -4,7 +4,7 @@ PIP := pip install --quiet --no-compile
 # The large environments take pip minutes, and uv seconds.
 UV := $(BIN)/uv pip install --quiet --system-certs
 WORKERS ?= 2
-GPU_TESTS = $(shell grep -rlE 'mark\.gpu|def test_.*\(cluster' tests --include='test_*.py')
+GPU_TESTS = $(shell grep -rlE 'mark\.gpu|def test_.*\((cluster|four)' tests --include='test_*.py')
 
 # Modules are compiled on their first import. Without the cache, every process would compile torch.
 unexport PYTHONDONTWRITEBYTECODE

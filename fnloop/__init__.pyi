@@ -1,5 +1,6 @@
 from . import probes, sinks
 from ._arguments import LoopWarning
+from ._checkpoint.exporting import export_checkpoint
 from ._checkpoint.inspecting import diff_checkpoints, inspect_checkpoints
 from ._checkpoint.plans import before_save, checkpoint, keep_best
 from ._checkpoint.reading import best_checkpoint, latest_checkpoint, load_checkpoint
@@ -48,6 +49,7 @@ from ._monitoring.watchdog import watchdog
 from ._presets import Trainer, trainer
 from ._preview import Forecast, Preview, preview
 from ._torch.stateful import Stateful
+from ._torch.trainable import trainable
 from ._training.averages import mean, smoothed
 from ._training.collect import collect
 from ._training.derived import derived
@@ -136,6 +138,7 @@ __all__ = [
     "eval_mode",
     "evaluate",
     "every",
+    "export_checkpoint",
     "find_lr",
     "find_non_finite",
     "fingerprint",
@@ -183,6 +186,7 @@ __all__ = [
     "time_limit",
     "torch_profile",
     "train_step",
+    "trainable",
     "trainer",
     "watchdog",
     "where",

@@ -8,8 +8,11 @@ import operator
 import os
 import sys
 import warnings
-from collections.abc import Iterable
-from typing import Literal, SupportsIndex, TypeAlias
+from collections.abc import Callable, Iterable
+from typing import Literal, ParamSpec, SupportsIndex, TypeAlias, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 Mode: TypeAlias = Literal["min", "max"]
 """Whether lower or higher values of a metric are better."""
@@ -26,6 +29,22 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, LoopWarning, stacklevel=level)
+
+
+def hinting(**ours: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Decorate a function, so that another library's keywords get an error that names ours."""
+
+    def decorate(fn: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(fn)
+        def checked(*arguments: P.args, **keywords: P.kwargs) -> T:
+            for theirs in ours.keys() & keywords:
+                corrected = f"{ours[theirs]}={shown(keywords[theirs])}"
+                raise TypeError(f"{fn.__name__}() has no argument {theirs}. Write {corrected}.")
+            return fn(*arguments, **keywords)
+
+        return checked
+
+    return decorate
 
 
 def shown(value: object) -> str:

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Final, Generic, Self, TypeVar, cast
 
 import attrs
 
@@ -24,14 +24,24 @@ from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, active, joined_unchecked, plan
 from fnloop._tables import Table, Tabular
 from fnloop._torch import ranks
-from fnloop._torch.nested import default_size
 from fnloop._torch.scalars import leaves
+from fnloop._torch.sizes import default_size
 from fnloop._wiring import run_with_rollbacks
 
 B = TypeVar("B")
 O = TypeVar("O")
 C = TypeVar("C")
 R = TypeVar("R")
+
+_IN_PLACE_OF: Final = {
+    "on": "Write loop.attach(fl.on(event, handler)).",
+    "add_event_handler": "Write loop.attach(fl.on(event, handler)). To attach ignite's own "
+    "objects, use fnloop.ignite.adapt.",
+    "has_event_handler": "To attach ignite's own objects, use fnloop.ignite.adapt.",
+    "state": "Read the moment that a handler gets, or the result that run() returns.",
+    "terminate": "Return fl.Stop(reason) from a handler.",
+}
+"""What to write for an attribute of ignite's `Engine`."""
 
 
 @attrs.frozen(init=False, eq=False, repr=False)
@@ -45,6 +55,8 @@ class Loop(Tabular, Generic[B, O]):
             the batch's tensors share, or 1 for a plain number. A group is the sum of its batches.
         timer: Gives the time in seconds.
         distributed: With `False`, it acts as the only process even under `torchrun`.
+        data_parallel: The device mesh or process group that the data is split over, if that is not
+            all ranks. Loaders, metrics, `samples` and inner runs follow it.
     """
 
     step: Callable[[B], O]
@@ -53,6 +65,7 @@ class Loop(Tabular, Generic[B, O]):
     _size: Callable[[B], int] | None
     _timer: Callable[[], float]
     _distributed: bool
+    _replicas: ranks.Replicas | None
     _attachments: Attachments
 
     def __init__(
@@ -62,6 +75,7 @@ class Loop(Tabular, Generic[B, O]):
         size: Callable[[B], int] | None = None,
         timer: Callable[[], float] = time.monotonic,
         distributed: bool = True,
+        data_parallel: ranks.DataParallel | None = None,
     ) -> None:
         example = "fl.Loop(lambda batch: model(batch)), or fl.Loop.with_clock(step)"
         arguments.function(step, "The step", ("batch",), example)
@@ -70,7 +84,8 @@ class Loop(Tabular, Generic[B, O]):
             arguments.function(size, "size", ("batch",), "size=lambda batch: len(batch[0])")
         arguments.function(timer, "timer", (), "timer=time.monotonic")
         empty: Plan[B, O] = plan()
-        values = (step, empty, size, timer, distributed, Attachments(empty))
+        replicas = None if data_parallel is None else ranks.replicas_of(data_parallel)
+        values = (step, empty, size, timer, distributed, replicas, Attachments(empty))
         for name, value in zip(attrs.fields_dict(Loop), values, strict=True):
             object.__setattr__(self, name, value)
 
@@ -81,11 +96,18 @@ class Loop(Tabular, Generic[B, O]):
         size: Callable[[C], int] | None = None,
         timer: Callable[[], float] = time.monotonic,
         distributed: bool = True,
+        data_parallel: ranks.DataParallel | None = None,
     ) -> Loop[C, R]:
         """A loop whose step is called as `step(batch, clock)`."""
         example = "fl.Loop.with_clock(lambda batch, clock: train(batch, clock.iteration))"
         arguments.function(step, "The step", ("batch", "clock"), example)
-        return Loop(Clocked(step), size=size, timer=timer, distributed=distributed)
+        return Loop(
+            Clocked(step),
+            size=size,
+            timer=timer,
+            distributed=distributed,
+            data_parallel=data_parallel,
+        )
 
     def using(self, *plans: Plan[B, O]) -> Self:
         """A new loop with these plans added, and without this one's attachments."""
@@ -111,6 +133,7 @@ class Loop(Tabular, Generic[B, O]):
         """Refuse clashing and misspelt names now, as `run` would before its first step."""
         refuse_misspelt(active([plan(self.plan, self.attached, *plans)])[0].parts, list)
 
+    @arguments.hinting(max_epochs="epochs", max_iters="iterations", max_steps="iterations")
     def run(
         self,
         data: Iterable[B | Group[B]],
@@ -163,10 +186,16 @@ class Loop(Tabular, Generic[B, O]):
             default_size=default_size,
             flatten=leaves,
         )
-        with nullcontext() if self._distributed else ranks.Alone():
+        with nullcontext() if self._distributed else ranks.Alone(), ranks.InRun(self._replicas):
             return run_with_rollbacks(
                 config, start, self._attachments, continue_stopped=continue_stopped
             )
+
+    if not TYPE_CHECKING:  # To a type checker it would allow any attribute.
+
+        def __getattr__(self, name):
+            hint = _IN_PLACE_OF.get(name, "")
+            raise AttributeError(f"A Loop has no attribute {name!r}. {hint}".rstrip())
 
     def _table(self) -> Table:
         return joined_unchecked((self.plan, self.attached))._table()

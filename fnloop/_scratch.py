@@ -39,6 +39,8 @@ class Scratch:
         missing = [each for each in (folder, *folder.parents) if not each.exists()]
         with (self.folder / "created").open("ab") as listing:
             listing.write(b"".join(os.fsencode(each) + b"\0" for each in missing))
+        with (self.folder / "places").open("ab") as listing:
+            listing.write(os.fsencode(folder) + b"\0")
         with suppress(OSError):
             folder.mkdir(parents=True, exist_ok=True)
 
@@ -69,6 +71,16 @@ def for_writing(folder: Path) -> Path:
     """The folder in full, or its stand-in during a rehearsal."""
     folder, scratch = folder.expanduser().absolute(), current()
     return scratch.stand_in(folder) if scratch else folder
+
+
+def written_by_the_script(attempt: Path) -> list[str]:
+    """The files that have changed, during this attempt, in the folders that were redirected."""
+    with suppress(OSError):
+        began = (attempt / "instructions.json").stat().st_mtime_ns
+        folders = filter(None, (attempt / "places").read_bytes().split(b"\0"))
+        paths = [path for each in folders for path in Path(os.fsdecode(each)).iterdir()]
+        return [str(each) for each in paths if each.is_file() and each.stat().st_mtime_ns >= began]
+    return []
 
 
 def remove_created_folders(attempt: Path) -> None:

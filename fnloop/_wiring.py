@@ -15,7 +15,7 @@ from fnloop._checkpoint.rollback import Pending
 from fnloop._checkpoint.signals import SignalService
 from fnloop._checkpoint.specs import CheckpointSpec
 from fnloop._checkpoint.start import Found, Start
-from fnloop._checks import metrics, triggers
+from fnloop._checks import hints, metrics, triggers
 from fnloop._checks.data import require_enough
 from fnloop._data.cursor import DataCursor
 from fnloop._data.sharing import SharedData
@@ -103,6 +103,7 @@ class _Wiring(NamedTuple):
                     result = run.execute(self.attachments)
                 return checkpoints.rollback or result
             except BaseException as error:
+                hints.add_to(error, config.data)
                 if error is self.signals.exit:
                     # The ranks leave together, as the first exit has the launcher signal the rest.
                     self.coordinator.gather(None)

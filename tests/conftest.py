@@ -38,6 +38,13 @@ def three():
     yield from clustered(3)
 
 
+@pytest.fixture(scope="module", params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
+def four(request):
+    if request.param == "nccl" and torch.cuda.device_count() < 4:
+        pytest.skip("needs four GPUs")
+    yield from clustered(4, request.param)
+
+
 @pytest.fixture(scope="session")
 def gpus():
     yield from clustered(min(torch.cuda.device_count(), 3), "nccl")

@@ -36,6 +36,7 @@ SHIPPED = trees(
     "_training/*.py",
     "_fingerprints/*.py",
     "_logging/*.py",
+    "ignite/*.py",
     "probes/*.py",
     "sinks/*.py",
     "_presets.py",

@@ -9,10 +9,11 @@ import typing
 from pathlib import Path
 
 import fnloop
+import fnloop.ignite
 import fnloop.testing
 
 PINNED = Path(__file__).with_name("public_api.txt")
-MODULES = (fnloop, fnloop.probes, fnloop.sinks, fnloop.testing)
+MODULES = (fnloop, fnloop.probes, fnloop.sinks, fnloop.testing, fnloop.ignite)
 BUILT_FOR_USERS = (fnloop.Moment, fnloop.Trainer, fnloop.Profile)
 SPECIAL = {"__call__", "__and__", "__or__", "__invert__", "__enter__", "__iter__", "__len__"}
 

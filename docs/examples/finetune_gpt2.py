@@ -1,6 +1,7 @@
-"""Fine-tune distilgpt2 on a text file, within a budget of tokens and a limit on time.
+"""Fine-tune distilgpt2 with LoRA on a shuffled stream, within limits on tokens and on time.
 
-When the time is up, the run saves itself and exits. The same command carries on from there.
+When the time is up, the run saves itself and exits, and the same command resumes it. At the end
+the best adapter is exported, for `peft.PeftModel.from_pretrained`.
 """
 
 import argparse
@@ -10,8 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from datasets import Dataset
+from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fnloop as fl
@@ -26,7 +30,8 @@ class Batch(NamedTuple):
     labels: Tensor
 
 
-def collate(passages: list[Tensor]) -> Batch:
+def collate(rows: list[dict[str, list[int]]]) -> Batch:
+    passages = [torch.tensor(row["ids"]) for row in rows]
     # Padding is on the right, where a causal model cannot see it, so no mask is needed.
     return Batch(
         pad_sequence(passages, batch_first=True),
@@ -39,13 +44,13 @@ def tokens(batch: Batch) -> int:
     return int((batch.labels[:, 1:] != IGNORED).sum())
 
 
-def read_passages(path: Path | None, length: int) -> list[Tensor]:
+def read_passages(path: Path | None, length: int) -> list[dict[str, list[int]]]:
     """The text's paragraphs, each once, in pieces of at most `length` tokens."""
     text = path.read_text(encoding="utf-8") if path else "\n\n".join(topics.values())
     paragraphs = dict.fromkeys(" ".join(each.split()) for each in text.split("\n\n"))
     encoded = AutoTokenizer.from_pretrained(MODEL)(list(paragraphs), verbose=False)["input_ids"]
-    pieces = [piece for ids in encoded for piece in torch.split(torch.tensor(ids), length)]
-    return [piece for piece in pieces if len(piece) > 1]
+    pieces = [ids[at : at + length] for ids in encoded for at in range(0, len(ids), length)]
+    return [{"ids": piece} for piece in pieces if len(piece) > 1]
 
 
 def train(args: argparse.Namespace) -> fl.Result:
@@ -53,20 +58,25 @@ def train(args: argparse.Namespace) -> fl.Result:
     if len(passages) <= args.held_out:
         raise SystemExit(f"The text has just {len(passages)} passages. Lower --held-out.")
     train_set, val_set = passages[: -args.held_out], passages[-args.held_out :]
-    train_loader = fl.loader(train_set, args.batch_size, shuffle=True, collate_fn=collate)
+    # A large corpus would come from load_dataset(..., streaming=True), and be used in the same way.
+    stream = Dataset.from_list(train_set).to_iterable_dataset().shuffle(seed=0, buffer_size=500)
+    train_loader = DataLoader(stream, args.batch_size, collate_fn=collate)
     val_loader = fl.loader(val_set, args.batch_size, collate_fn=collate)
 
     torch.manual_seed(0)
-    model: torch.nn.Module = AutoModelForCausalLM.from_pretrained(MODEL)
+    lora = LoraConfig(task_type="CAUSAL_LM", lora_alpha=16, lora_dropout=0.05, fan_in_fan_out=True)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL), lora)
+    adapter = fl.trainable(model)  # Its checkpoints leave out the frozen weights.
     model.to(args.device).train()  # from_pretrained() leaves it in eval mode.
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-3)
     warm_up = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=args.warm_up)
 
     def predict(batch: Batch) -> Tensor:
         loss: Tensor = model(batch.input_ids, labels=batch.labels, use_cache=False).loss
         return loss
 
-    forward = fl.on_device(predict, args.device, autocast=torch.bfloat16)
+    precision = None if args.device == "cpu" else torch.bfloat16  # Many CPUs are slow at it.
+    forward = fl.on_device(predict, args.device, autocast=precision)
     # With size=tokens, accumulation and means are weighted by tokens, and `samples` counts them.
     step = fl.train_step(forward, model, optimizer, scheduler=warm_up, clip_norm=1.0, size=tokens)
     evaluator = fl.Loop(forward, size=tokens).using(
@@ -95,14 +105,19 @@ def train(args: argparse.Namespace) -> fl.Result:
         fl.time_limit(args.seconds),
         fl.checkpoint(
             args.out,
-            {"model": model, "optimizer": optimizer, "warm_up": warm_up},
+            {"model": adapter, "optimizer": optimizer, "warm_up": warm_up},
             resume=True,
             when=Events.ITERATION_COMPLETED(every(seconds=600)),
             keep=1,
         ),
+        fl.keep_best(args.out, {"model": adapter}, "val/perplexity", mode="min"),
         fl.progress("loss"),
     )
-    return trainer.run(fl.grouped(train_loader, args.accumulate), samples=args.tokens)
+    result = trainer.run(fl.grouped(train_loader, args.accumulate), samples=args.tokens)
+    if result.status is not fl.Status.SUSPENDED:
+        fl.load_checkpoint(fl.best_checkpoint(args.out), model)
+        model.save_pretrained(str(args.out / "adapter"))
+    return result
 
 
 def main() -> fl.Result:
@@ -120,7 +135,7 @@ def main() -> fl.Result:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     result = train(parser.parse_args())
     if result.status is fl.Status.SUSPENDED:
-        print(f"Out of time after {result.samples} tokens. Run the same command to carry on.")
+        print(f"Out of time after {result.samples} tokens. Run the same command to resume.")
     else:
         first, *_, last = result.history["val/perplexity"]
         print(f"Perplexity went from {first.value:.1f} to {last.value:.1f}.")

@@ -27,7 +27,7 @@ def is_a_fork(
         return False
     folder = os.fspath(start).rpartition("/")[0] if "://" in str(start) else file.path.parent
     later = (e for e in retention.entries(store_at(folder)) if e.iteration > file.ours["iteration"])
-    return file.ours["status"] is None or any(later)
+    return collectives.gather(file.ours["status"] is None or any(later))[0]
 
 
 def forked(result: Result) -> Result:
@@ -45,6 +45,7 @@ def warn_of_a_best_file_elsewhere(result: Result, target: CheckpointTarget, star
     own = retention.entry_of(retention.name_for(target.prefix, best.iteration, best.value))
     if (
         own
+        and not target.retention.has_met_damage
         and best.iteration <= start.iteration
         and not any(entry.badness <= own.badness for entry in target.entries)
     ):

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import torch
 from torch import Tensor
@@ -16,7 +16,21 @@ from fnloop._checkpoint.stores.remote import Place, local_file, store_at
 from fnloop._torch.digests import digests_of_tensors
 
 
-def inspect_checkpoints(path: Place) -> dict[str, Any]:
+class Inspection(TypedDict):
+    file: str
+    status: str
+    reason: str
+    progress: dict[str, float | None]
+    limits: dict[str, int | None]
+    ranks: int
+    objects: dict[str, dict[str, str | int | None]]
+    metrics: dict[str, dict[str, dict[str, float]]]
+    config: dict[str, object] | None
+    versions: dict[str, str | int]
+    files: list[dict[str, str | int | None]]
+
+
+def inspect_checkpoints(path: Place) -> Inspection:
     """Describe a checkpoint file, or all those in a folder or at a URL, as plain data.
 
     Returns:
@@ -39,7 +53,7 @@ def inspect_checkpoints(path: Place) -> dict[str, Any]:
             entry["problem"] = str(error).replace(str(local), name)
     if described is None:
         raise ValueError(listing[0]["problem"])
-    return {**described, "files": listing}
+    return cast("Inspection", {**described, "files": listing})
 
 
 def diff_checkpoints(a: Place, b: Place) -> dict[str, str]:
@@ -48,15 +62,22 @@ def diff_checkpoints(a: Place, b: Place) -> dict[str, str]:
     A folder stands for its newest checkpoint. The progress, objects, history and config are
     compared. Times and the states of generators are not, as unused ones may be unseeded.
     """
-    both = [_read(next(_files_at(each))[1]) for each in (a, b)]
+    both = [newest_file(each) for each in (a, b)]
     one, other = (dict(_parts(file)) for file in both)
     found = {}
     for name in one | other:
         if name not in one or name not in other:
             found[name] = f"only in the {'first' if name in one else 'second'}"
-        elif how := _difference(_whole(one[name], both[0]), _whole(other[name], both[1])):
-            found[name] = how
+        elif how := _difference(whole(one[name], both[0]), whole(other[name], both[1])):
+            points = [
+                len(cast("Tensor", each[name])) for each in (one, other) if name[:8] == "history/"
+            ]
+            found[name] = "{} points against {}".format(*points) if len({*points}) > 1 else how
     return found
+
+
+def newest_file(path: Place) -> File:
+    return _read(next(_files_at(path))[1])
 
 
 def _files_at(path: Place) -> Iterator[tuple[str, Path]]:
@@ -78,7 +99,7 @@ def _files_at(path: Place) -> Iterator[tuple[str, Path]]:
 
 
 def _read(path: Path) -> File:
-    file = files.read(path, mapped=True)
+    file = files.read(path)
     if not file.ours:
         raise ValueError(
             f"{path} was not written by fnloop. Its keys begin with {[*file.contents][:5]}, and "
@@ -160,7 +181,7 @@ def _is_shard(value: object) -> bool:
     return isinstance(value, dict) and value.keys() == {"shard", "path", "shape", "dtype"}
 
 
-def _whole(value: Any, file: File) -> object:
+def whole(value: Any, file: File) -> object:
     if not _is_shard(value):
         return value
     tensor = torch.empty(value["shape"], dtype=value["dtype"], device="cpu")

@@ -64,7 +64,8 @@ class CheckpointManager(Service):
                     "rank the same ones. Each has state to save, and only rank 0 writes."
                 )
         for spec in specs:
-            self._targets.append(CheckpointTarget(spec))
+            self._targets.append(target := CheckpointTarget(spec))
+            preflight.require_shared(spec, target.prefix)
         self._data_at_the_start = restore.description(config) if specs else None
         expects = rollback.is_expected(config, parts, saves=bool(self._latest()))
         self._expects_rollbacks = bool(specs) and any(collectives.gather(expects))
@@ -82,6 +83,7 @@ class CheckpointManager(Service):
             self._prepare(target)
         if self._latest():
             self._watch_unlisted()
+            preflight.warn_of_hook_states([each.spec for each in self._latest()], run.config)
             if (why := replay.why_inexact(run.config.data)) and ranks.world()[0] == 0:
                 arguments.warn(f"This run may not resume bit for bit: {why}")
 

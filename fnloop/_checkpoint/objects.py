@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -10,12 +10,14 @@ from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
 from fnloop._checkpoint import devices
-from fnloop._checkpoint.format import codec, shards
+from fnloop._checkpoint.format import codec, files, shards
 from fnloop._checkpoint.format.files import RESERVED, File
 from fnloop._torch import compat, state_dicts
 from fnloop._torch.ranks import is_sharded
 from fnloop._torch.state_dicts import bare_key, state_of, wrappers_in
 from fnloop._torch.stateful import Stateful, parameters_of
+from fnloop._torch.trainable import Trainable, frozen_digests, trainable
+from fnloop._torch.wrapped import is_zero_redundancy
 
 
 def named(state: Mapping[str, object], example: str) -> dict[str, Stateful]:
@@ -23,13 +25,6 @@ def named(state: Mapping[str, object], example: str) -> dict[str, Stateful]:
     if RESERVED in held:
         raise ValueError(f"The key {RESERVED!r} is reserved. Give that object another.")
     return held
-
-
-def with_states(file: File, states: Mapping[str, tuple[object, codec.Note]]) -> File:
-    """The file, with one rank's own states in place of rank 0's."""
-    contents = {**file.contents, **{key: state for key, (state, _) in states.items()}}
-    notes = {**file.ours["notes"], **{key: note for key, (_, note) in states.items()}}
-    return File(file.path, contents, {**file.ours, "notes": notes})
 
 
 def load(
@@ -44,12 +39,15 @@ def load(
     `own_moves` is for the states of this rank's own, where the others are rank 0's.
     """
     sharded: dict[str, Tensor] = {}
+    objects = {key: _as_saved(held, file.contents[key]) for key, held in objects.items()}
     saved = file.ours["ranks"][0].get("devices", {}) if file.ours else {}
     moves = devices.Moves(saved, objects)
     if own_moves is not None:
         moves.known |= own_moves.known
     states = {key: _decoded(file, key, held, sharded, moves) for key, held in objects.items()}
     for key, held in objects.items():
+        if isinstance(held, Trainable):
+            held.expect(states[key], f"{key!r} in {file.path}", strict=strict)
         if isinstance(held, nn.Module):
             states[key] = _fitted(f"{key!r} in {file.path}", held, states[key], strict)
         elif isinstance(held, Optimizer):
@@ -57,12 +55,20 @@ def load(
     if sharded:
         shards.load(file.path, file.ours["shards"], sharded)
     for key, held in objects.items():
-        if isinstance(held, nn.Module) and not strict:
+        if isinstance(held, Trainable):
+            held.load_checked(states[key])
+        elif isinstance(held, nn.Module) and not strict:
             held.load_state_dict(states[key], strict=False)
         elif isinstance(held, Optimizer):
             _load_optimizer(held, states[key])
         else:
             held.load_state_dict(states[key])
+
+
+def _as_saved(held: Stateful, saved: object) -> Stateful:
+    """A whole model can take what `trainable` has saved."""
+    partial = isinstance(held, nn.Module) and frozen_digests(saved) is not None
+    return trainable(held) if isinstance(held, nn.Module) and partial else held
 
 
 def stand_in(tensor: Tensor, path: codec.Path) -> dict[str, object]:
@@ -91,7 +97,10 @@ def _decoded(
         return sharded.setdefault(entry["shard"], tensor)
 
     note = _with_weights_on_host(file.note(key)) if isinstance(held, nn.Module) else file.note(key)
-    return codec.decode(file.contents[key], note, shard=empty, device=moves.target)
+    state = file.contents[key]
+    if not isinstance(held, nn.Module):  # It may keep its tensors, which are mapped from the file.
+        state = files.unmapped(state)
+    return codec.decode(state, note, shard=empty, device=moves.target)
 
 
 def _with_weights_on_host(note: codec.Note) -> codec.Note:
@@ -123,7 +132,8 @@ def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDi
         found = {key.removeprefix("module."): value for key, value in found.items()}
     found |= {k: live[keys[k]] for k in keys.keys() - found if nn.parameter.is_lazy(live[keys[k]])}
     misfits = {key: "is not in the model" for key in found if key not in keys}
-    misfits |= {key: "is not in the file" for key in keys if key not in found}
+    known = {*found, *(frozen_digests(saved) or ())}
+    misfits |= {key: "is not in the file" for key in keys if key not in known}
     for key in keys.keys() & found.keys():
         ours, theirs = live[keys[key]], found[key]
         comparable = isinstance(ours, Tensor) and not nn.parameter.is_lazy(ours)
@@ -136,6 +146,8 @@ def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDi
             "Build the model as before. Or start a run in a new folder from the weights that fit: "
             'fl.load_checkpoint(path, {"model": model}, strict=False).'
         )
+    if misfits:
+        arguments.warn(f"Of {where}, {len(misfits)} keys were not loaded: {_grouped(misfits)}.")
     fitted = OrderedDict(
         (keys[key], _placed(value, live[keys[key]]))
         for key, value in found.items()
@@ -144,6 +156,16 @@ def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDi
     versions, paths = (compat.module_versions(each) or {} for each in (saved, live))
     compat.set_module_versions(fitted, {p: versions.get(bare_key(p, wrappers), {}) for p in paths})
     return fitted
+
+
+def _grouped(misfits: Mapping[str, str]) -> str:
+    """The first few keys of each kind of misfit."""
+    kinds: dict[str, list[str]] = {}
+    for key, how in misfits.items():
+        kinds.setdefault("of another shape" if how[:3] == "was" else how[3:], []).append(key)
+    return "; ".join(
+        f"{kind}: {', '.join(keys[:8])}{', ...' * (len(keys) > 8)}" for kind, keys in kinds.items()
+    )
 
 
 def _shape_late_buffers(model: nn.Module, saved: Mapping[str, object], wrappers: set[str]) -> None:
@@ -207,10 +229,15 @@ def _load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     for parameter, state in states.items():
         if isinstance(state, dict):
             state.update({key: _placed(value, parameter) for key, value in state.items()})
+    if is_zero_redundancy(optimizer):
+        cast("Any", optimizer).optim.state.clear()  # It would keep what the file lacks.
+        optimizer.load_state_dict(saved)
+        optimizer.state.clear()  # Only the optimizer inside uses its state, and this is a copy.
+        return
     optimizer.load_state_dict(saved)
     # torch casts all state to each parameter's dtype, which would round wider state.
     for parameter, state in states.items():
         for key, value in state.items() if isinstance(state, dict) else ():
-            cast = optimizer.state[parameter].get(key)
-            if isinstance(value, Tensor) and isinstance(cast, Tensor) and cast.dtype != value.dtype:
-                optimizer.state[parameter][key] = value.to(cast.device)
+            now = optimizer.state[parameter].get(key)
+            if isinstance(value, Tensor) and isinstance(now, Tensor) and now.dtype != value.dtype:
+                optimizer.state[parameter][key] = value.to(now.device)

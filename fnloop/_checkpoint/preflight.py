@@ -1,21 +1,25 @@
 """Refusing, before the first step, a checkpoint that could not bring the run back."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from fnloop import _arguments as arguments
+from fnloop._checkpoint import visibility
 from fnloop._checkpoint.format import codec
 from fnloop._checkpoint.specs import CheckpointSpec
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.stores.protocol import Store
 from fnloop._data import sources
-from fnloop._distributed import ddp
+from fnloop._distributed import collectives, ddp
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.snapshot import Snapshot
-from fnloop._torch import ranks, state_dicts
+from fnloop._torch import compat, ranks, state_dicts
 from fnloop._torch.find_state import reached
+from fnloop._torch.nested import walk
 
 
 def require_ready(store: Store) -> None:
@@ -43,6 +47,37 @@ def require_savable(spec: CheckpointSpec, snapshot: Snapshot, data: object) -> N
         states["The data's state"] = holder.state_dict()
     for label, state in states.items():
         codec.encode(state, (label,), look)
+
+
+def require_shared(spec: CheckpointSpec, prefix: str) -> None:
+    """Each rank writes its own shards, so all must see one folder."""
+    if ranks.world()[1] == 1 or not isinstance(spec.store, Folder):
+        return
+    states = [state_dicts.state_of(held) for held in spec.objects.values()]
+    if any(collectives.gather(any(map(ranks.is_sharded, walk(states))))) and (
+        blind := visibility.blind_ranks(spec.store, prefix, patient=True)
+    ):
+        raise ValueError(
+            f"The state is sharded, and each rank writes its own shards, but the ranks {blind} do "
+            f"not see rank 0's folder. In place of {spec.store}, name a folder that all share."
+        )
+
+
+def warn_of_hook_states(specs: Sequence[CheckpointSpec], config: RunConfig) -> None:
+    listed = [each for spec in specs for each in (*spec.objects.values(), *spec.unsaved)]
+    several = ranks.world()[1] > 1 and ranks.world()[0] == 0
+    for wrapper in reached(DistributedDataParallel, config.step, *listed) if several else ():
+        for state in compat.hook_states(wrapper):
+            if not any(each is state for each in reached(type(state), *_not_modules(listed))):
+                arguments.warn(
+                    f"This run may not resume bit for bit: the {type(state).__name__} of DDP's "
+                    "communication hook is not saved. List an object whose state_dict() has it, "
+                    "or accept that with unsaved=[state]."
+                )
+
+
+def _not_modules(objects: Sequence[object]) -> list[object]:
+    return [each for each in objects if not isinstance(each, nn.Module)]
 
 
 def warn_of_cudnn_dropout(spec: CheckpointSpec) -> None:

@@ -1,15 +1,18 @@
 """Finding a checkpoint, and loading objects from one."""
 
+import importlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import cast
 
 import attrs
+from torch import nn
 
-from fnloop._checkpoint import objects, retention
-from fnloop._checkpoint.format import files
-from fnloop._checkpoint.stores.remote import Place, local_file, store_to_read
+from fnloop._checkpoint import foreign, matching, objects, per_rank, retention
+from fnloop._checkpoint.format.files import File
+from fnloop._checkpoint.stores.remote import Place, store_to_read
+from fnloop._torch.state_dicts import bare_modules
 from fnloop._torch.stateful import Stateful, is_stateful
 
 
@@ -44,31 +47,60 @@ def best_checkpoint(to: Place, metric: str | None = None) -> Path:
 def load_checkpoint(
     path: str | os.PathLike[str], state: Mapping[str, object] | Stateful, *, strict: bool = True
 ) -> None:
-    """Load objects from a file of fnloop's or ignite's, or from a bare state dict.
+    """Load objects from a checkpoint: fnloop's, another library's, or one written by hand.
 
-    Each stays on the device that it is on, wherever the file was saved.
+    It reads files of `torch.save` and safetensors, and the folders of Hugging Face's models,
+    adapters and Trainer. In another library's file, an object takes the entry under its key, or
+    else the one entry and prefix that fit it. Each object stays on the device that it is on.
 
     Args:
-        path: The file, or its fsspec URL. Nothing in it is unpickled unsafely.
-        state: The objects by their keys in the file; or one object, if the file has just one.
-        strict: With `False`, a model takes only those weights whose names and shapes fit.
+        path: The file, its fsspec URL, or the folder. Nothing in it is unpickled unsafely.
+        state: The objects by their keys in the file, or one object.
+        strict: With `False`, a model takes only those weights whose names and shapes fit, and a
+            warning names the rest.
+
+    Raises:
+        KeyError: Nothing in the file fits an object, or several entries do.
+        ValueError: The shapes differ; or the file is damaged, unsafe or of another kind.
+
+    Example:
+        >>> torch.save({"epoch": 3, "model_state_dict": nn.Linear(2, 1).state_dict()}, "a.pt")
+        >>> fl.load_checkpoint("a.pt", nn.Linear(2, 1))
     """
     example = 'fl.load_checkpoint(fl.best_checkpoint("runs/a"), {"model": model})'
     single = is_stateful(state)
     named = cast("Mapping[str, object]", {"model": state} if single else state)
     held = objects.named(named, example)
-    file = files.read(local_file(path))
-    if single and file.ours and len(file.contents) == 1:
-        held = dict(zip(file.contents, held.values(), strict=True))
-    elif len(held) == 1 and not file.ours and not _has_entries(file, held):
-        file = attrs.evolve(file, contents=dict.fromkeys(held, file.contents))
-    if missing := [key for key in held if key not in file.contents]:
-        raise KeyError(f"{path} has no {missing}. Use some of its keys: {[*file.contents][:10]}.")
+    file = foreign.read(path, only_models=all(isinstance(o, nn.Module) for o in held.values()))
+    if file.ours:
+        if single and len(file.contents) == 1:
+            held = dict(zip(file.contents, held.values(), strict=True))
+        if missing := [key for key in held if key not in file.contents]:
+            keys = [*file.contents][:10]
+            raise KeyError(f"{path} has no {missing}. Use some of its keys: {keys}.")
+        file = per_rank.with_own_parameters(file)
+    else:
+        if file.path.is_dir() and foreign.ADAPTER in file.contents:
+            held = _without_the_adapted(file, held)
+        found = {k: matching.state_for(file, k, o, named=not single) for k, o in held.items()}
+        file = attrs.evolve(file, contents=found)
     objects.load(file, held, strict=strict)
 
 
-def _has_entries(file: files.File, held: Mapping[str, Stateful]) -> bool:
-    """Whether the file names its objects, rather than being one object's state."""
-    values = file.contents.values()
-    all_states = bool(values) and all(isinstance(value, Mapping) for value in values)
-    return all_states or any(isinstance(file.contents.get(key), Mapping) for key in held)
+def _without_the_adapted(file: File, held: Mapping[str, Stateful]) -> dict[str, Stateful]:
+    """Load a folder's adapter into the model, and return the other objects."""
+    for model in [each for each in held.values() if isinstance(each, nn.Module)]:
+        adapted = [each for _, each in bare_modules(model) if hasattr(each, "peft_config")]
+        if not adapted:
+            raise ValueError(
+                f"{file.path} holds a peft adapter, and the model has none. Wrap it first, as in "
+                "peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))."
+            )
+        peft = importlib.import_module("peft")
+        result = peft.set_peft_model_state_dict(adapted[0], file.contents[foreign.ADAPTER])
+        if result.unexpected_keys:
+            raise ValueError(
+                f"The model has no place for {result.unexpected_keys[:3]} of {file.path}. Give it "
+                "the adapter's own config: peft.PeftConfig.from_pretrained(folder)."
+            )
+    return {key: each for key, each in held.items() if not isinstance(each, nn.Module)}

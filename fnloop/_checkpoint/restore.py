@@ -4,13 +4,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
-import torch
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import configs, devices, gradients, objects, schedules, settings, since
+from fnloop._checkpoint import (
+    configs,
+    devices,
+    gradients,
+    objects,
+    per_rank,
+    schedules,
+    settings,
+    since,
+)
 from fnloop._checkpoint.format import codec, snapshots
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.targets import CheckpointTarget
@@ -23,7 +30,7 @@ from fnloop._interpreter.snapshot import Snapshot
 from fnloop._language.clock import Status
 from fnloop._language.plan import AnyPlan, Fold
 from fnloop._language.readings import Reader
-from fnloop._torch import metric_attributes, ranks, state_dicts
+from fnloop._torch import metric_attributes, ranks
 from fnloop._torch.find_state import schedulers_within
 from fnloop._torch.stateful import Stateful
 
@@ -45,16 +52,16 @@ def resume(
             f"{file.path} holds no run to resume, only objects. Load those with "
             "fl.load_checkpoint(path, state), and run without start=."
         )
-    rank, world_size = ranks.world()
-    saved_ranks = len(file.ours["ranks"])
-    regrouped = saved_ranks != world_size
+    shares = per_rank.shares_in(file)
+    regrouped = shares != collectives.gather(ranks.data_share())
+    own = per_rank.own_part(file, regrouped=regrouped)
     folds = [part for part in parts if isinstance(part, Fold)]
     known = {kind for fold in folds for kind in codec.classes_in(fold.initial)}
     loads = [_Load(target, own_file, regrouped, in_this_run) for target, own_file in files.items()]
     moves = loads[0].moves if loads else devices.Moves({}, {})
     for load in loads[1:]:
         moves.known = load.moves.known | moves.known
-    snapshot = snapshots.decoded(_own_part(file)["run"], _own_part(file)["note"], known, moves)
+    snapshot = snapshots.decoded(own["run"], own["note"], known, moves)
 
     in_data = (
         [] if in_this_run and not regrouped else _changes_in_data(file.ours, config, regrouped)
@@ -82,8 +89,9 @@ def resume(
     for schedule, changed in new_schedules:
         schedule.apply(changed)
     if regrouped:
-        _warn_of_other_ranks(saved_ranks, world_size, config.data)
-        snapshot = snapshot if rank < saved_ranks else attrs.evolve(snapshot, services={})
+        _warn_of_other_ranks(len(shares), shares[0][1], config.data)
+        if ranks.data_share()[0] >= shares[0][1]:
+            snapshot = attrs.evolve(snapshot, services={})
     if regrouped or in_data:
         snapshot = _on_other_data(snapshot, config)
     elif in_this_run and isinstance(position := snapshot.position, DataPosition):
@@ -108,7 +116,8 @@ class _Load:
         if in_this_run:
             self.changes = "ignore" if self.changes == "refuse" else self.changes
             _drop_later_groups(file, self.held)
-        self.moves = devices.Moves(_own_part(file).get("devices", {}), self.held)
+        self._own = per_rank.own_part(file, regrouped=regrouped)
+        self.moves = devices.Moves(self._own.get("devices", {}), self.held)
         _require_same_classes(file, self.held)
         self._in_settings = {
             key: settings.changes(each, file.ours["settings"][key], _saved_settings(file, key))
@@ -129,15 +138,15 @@ class _Load:
             arguments.warn(f"The config differs from the saved run's: {'; '.join(found)}.")
 
     def load_objects(self, moves: devices.Moves) -> None:
-        own, held = _own_part(self.file), self.held
-        file = self.file if self._regrouped else objects.with_states(self.file, own["objects"])
+        own, held = self._own, self.held
+        file = self.file if self._regrouped else per_rank.with_own_objects(self.file)
         objects.load(file, {key: each for key, each in held.items() if key in file.contents}, moves)
         for key, saved in own.get("modules", {}).items():
             if key in self.target.modules:
                 self.target.modules[key].load(saved)
         if self._regrouped:
             return
-        _load_own_buffers(own["buffers"], held)
+        per_rank.load_the_rest(self.file, held, moves)
         for key, saved in own["gradients"].items():
             if isinstance(owner := held.get(key), Optimizer):
                 gradients.restore(owner, saved)
@@ -190,13 +199,6 @@ def _drop_later_groups(file: File, held: Mapping[str, Stateful]) -> None:
             del each.param_groups[len(file.contents[key]["param_groups"]) :]
 
 
-def _own_part(file: File) -> Mapping[str, Any]:
-    """What this rank saved. A rank that the saved run did not have takes rank 0's."""
-    saved: Sequence[Mapping[str, Any]] = file.ours["ranks"]
-    rank = ranks.world()[0]
-    return saved[rank if rank < len(saved) else 0]
-
-
 def description(config: RunConfig) -> dict[str, object]:
     """What must stay the same about the data."""
     holder = sources.stateful(config.data)
@@ -238,15 +240,6 @@ def _saved_settings(file: File, key: str) -> settings.Settings:
     return settings.of(file.contents[key]["param_groups"])
 
 
-def _load_own_buffers(saved: Mapping[str, Any], held: Mapping[str, Stateful]) -> None:
-    with torch.no_grad():
-        for key, buffers in saved.items():
-            if isinstance(model := held.get(key), nn.Module):
-                live = state_dicts.buffers_of(model)
-                for name, value in buffers.items():
-                    live[name].copy_(value)
-
-
 def _on_other_data(snapshot: Snapshot, config: RunConfig) -> Snapshot:
     """The rest of the epoch under way is of unknown length, and the data's state may not fit."""
     portable = isinstance(sources.stateful(config.data), sources.Seekable)
@@ -260,15 +253,17 @@ def _on_other_data(snapshot: Snapshot, config: RunConfig) -> Snapshot:
     )
 
 
-def _warn_of_other_ranks(before: int, now: int, data: object) -> None:
+def _warn_of_other_ranks(before: int, shares: int, data: object) -> None:
+    now, shares_now = ranks.world()[1], ranks.data_share()[1]
+    split = f", with the data in {shares_now} shares and not {shares}" if before == now else ""
     if isinstance(sources.stateful(data), sources.Seekable):
         samples = "No sample is repeated or dropped, unless fewer than one for each rank are left."
     else:
         samples = "In that epoch, samples may be repeated or dropped; fl.loader avoids that."
     if ranks.world()[0] == 0:
         arguments.warn(
-            f"The checkpoint is from {before} rank(s), and this run has {now}. No longer exact are "
-            "the random draws, the batches that make up each update, each rank's own state, and "
-            f"the training metrics of the epoch under way. {samples} To resume exactly, run on "
-            f"{before} rank(s)."
+            f"The checkpoint is from {before} rank(s), and this run has {now}{split}. No longer "
+            "exact are the random draws, the batches that make up each update, each rank's own "
+            f"state, and the training metrics of the epoch under way. {samples} To resume exactly, "
+            f"run on {before} rank(s){', split as before' * bool(split)}."
         )

@@ -92,6 +92,7 @@ class Retention:
         self.entries = [entry for entry in entries(store) if entry.prefix == prefix]
         self.finite: dict[str, bool] = {}
         """Whether a file's weights are finite, as far as that is known."""
+        self.has_met_damage = False
         self._set_aside: list[Entry] = []
         self._newest: Entry | None = None
         self._undeleted: set[str] = set()
@@ -116,7 +117,7 @@ class Retention:
         for entry in self.entries:
             if entry.name not in self.finite:
                 try:
-                    ours = files.read(self.store.fetch(entry.name), mapped=True).ours
+                    ours = files.read(self.store.fetch(entry.name)).ours
                     self.finite[entry.name] = not ours.get("not_finite")
                 except ValueError:
                     self.finite[entry.name] = False
@@ -145,6 +146,7 @@ class Retention:
                 return files.identity_in(file.ours) or "not fnloop"
             except files.DamagedError as error:
                 self._set_aside.append(self.entries.pop(0))
+                self.has_met_damage = True
                 arguments.warn(f"{error} Otherwise the next file takes its place.")
         return None
 

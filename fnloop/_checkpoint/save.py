@@ -10,10 +10,9 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
-from fnloop._checkpoint import devices, finiteness, objects
+from fnloop._checkpoint import devices, finiteness, objects, per_rank
 from fnloop._checkpoint.format import codec, files, shards, snapshots
 from fnloop._checkpoint.retention import name_for
 from fnloop._checkpoint.specs import CheckpointSpec
@@ -23,7 +22,6 @@ from fnloop._checkpoint.writer import AsyncWriter
 from fnloop._distributed import collectives
 from fnloop._interpreter.snapshot import Snapshot
 from fnloop._torch import metric_attributes, ranks, state_dicts
-from fnloop._torch.digests import digest
 
 
 def staged_write(
@@ -35,13 +33,12 @@ def staged_write(
     """Copy the state now, and return the function that writes it. All ranks call this together."""
     spec, retention, score = target.spec, target.retention, target.pending_score or 0.0
     iteration = snapshot.clock.iteration
-    run, note = snapshots.encoded(snapshot)
-    own = {
+    run, note = snapshots.encoded(snapshot, target.history)
+    own: dict[str, Any] = {
         "run": run,
         "note": note,
         "devices": devices.of(spec.objects),
-        "buffers": _own_buffers(spec),
-        "objects": _own_states(spec),
+        **per_rank.states(spec.objects),
         "gradients": {key: each.copies() for key, each in target.unused_gradients.items()},
         "modules": {key: each.state() for key, each in target.modules.items()},
         "metrics": {
@@ -63,7 +60,7 @@ def staged_write(
     contents, notes = {}, {}
     for key, held in spec.objects.items():
         contents[key], notes[key] = codec.encode(
-            state_dicts.state_of(held), (key,), partial(keep, held)
+            state_dicts.whole_state_of(held), (key,), partial(keep, held)
         )
     name = "" if retention is None else name_for(retention.prefix, iteration, score)
     weights = {} if spec.ranking else finiteness.parameter_names(spec.objects)
@@ -71,7 +68,7 @@ def staged_write(
     if retention is None:
         return finish_shards
 
-    _drop_repeated_buffers(by_rank, contents)
+    per_rank.drop_repeated_buffers(by_rank, contents)
     classes = {key: type(held).__name__ for key, held in spec.objects.items()}
     ours = {**codec.encode(header, ("header",))[0], "classes": classes, "versions": _versions()}
     ours |= {"iteration": iteration, "notes": notes, "ranks": by_rank}
@@ -114,43 +111,3 @@ def _begin_shards(
     models = finiteness.parameter_names(spec.objects)
     weights = {f"{key}.{name}" for key, names in models.items() for name in names}
     return shards.begin_saving(tensors, spec.store.path / folder, weights)
-
-
-def _own_states(spec: CheckpointSpec) -> dict[str, tuple[object, codec.Note]]:
-    """The states of objects such as a replay buffer, where they differ from rank 0's."""
-    if ranks.world()[1] == 1:
-        return {}
-    states = {
-        key: held.state_dict()
-        for key, held in spec.objects.items()
-        if not isinstance(held, nn.Module | Optimizer)
-    }
-    sharded: list[object] = []
-
-    def look(tensor: Tensor, path: codec.Path) -> Tensor:
-        sharded.extend(path[:1] * ranks.is_sharded(tensor))
-        return tensor
-
-    # The notes are left out, as they name each rank's device.
-    digests = {key: digest(codec.encode(state, (key,), look)[0]) for key, state in states.items()}
-    main = collectives.gather(digests)[0]
-    differing = [key for key in states if digests[key] != main[key] and key not in sharded]
-    return {key: codec.encode(states[key], (key,)) for key in differing}
-
-
-def _own_buffers(spec: CheckpointSpec) -> dict[str, dict[str, Tensor]]:
-    """This rank's buffers, such as batch norm's statistics, which differ between the ranks."""
-    if ranks.world()[0] == 0:
-        return {}
-    modules = {key: held for key, held in spec.objects.items() if isinstance(held, nn.Module)}
-    return {key: state_dicts.buffers_of(module) for key, module in modules.items()}
-
-
-def _drop_repeated_buffers(by_rank: list[dict[str, Any]], contents: Mapping[str, Any]) -> None:
-    for each in by_rank:
-        for key, buffers in each["buffers"].items():
-            for name, value in [*buffers.items()]:
-                main = contents[key].get(name)
-                # A copy from a GPU may not have arrived yet, and so cannot be compared.
-                if main is None or (not main.is_pinned() and torch.equal(main, value)):
-                    del buffers[name]

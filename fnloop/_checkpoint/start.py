@@ -7,10 +7,9 @@ from typing import TypeAlias
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import forks, restore
+from fnloop._checkpoint import forks, restore, visibility
 from fnloop._checkpoint.format import files
 from fnloop._checkpoint.format.files import File
-from fnloop._checkpoint.stores.remote import local_file
 from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
@@ -35,7 +34,7 @@ def find_start(
     targets: Sequence[CheckpointTarget], config: RunConfig, parts: Sequence[AnyPlan], start: Start
 ) -> Found | None:
     """Choose between `start` and the newest checkpoint, and load the objects from a file."""
-    file = None if isinstance(start, Result | None) else files.read(local_file(start))
+    file = None if isinstance(start, Result | None) else files.read(visibility.start_file(start))
     begun = start.iteration if isinstance(start, Result) else None
     begun = file.ours.get("iteration", 0) if file else begun
     latest = [target for target in targets if not target.spec.ranking]

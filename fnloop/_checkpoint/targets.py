@@ -6,16 +6,19 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from itertools import chain
 
+import attrs
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from fnloop._checkpoint import gradients, retention, schedules, settings
-from fnloop._checkpoint.format import files
+from fnloop._checkpoint import gradients, retention, schedules, settings, visibility
+from fnloop._checkpoint.format import files, snapshots
 from fnloop._checkpoint.modules import ModuleState, models_in
 from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._checkpoint.stores.folder import Folder
 from fnloop._distributed import collectives
 from fnloop._torch import compat, ranks
+from fnloop._torch.wrapped import inner_optimizer
 
 
 class CheckpointTarget:
@@ -35,6 +38,7 @@ class CheckpointTarget:
         models = {} if spec.ranking else models_in(spec.objects)
         self.modules = {key: ModuleState(each) for key, each in models.items()}
         self._at_the_start: dict[str, settings.Settings] = {}
+        self.history = snapshots.HistoryRows()
         self.pending_score: float | None = None
         """The score of a save that is waiting for the boundary."""
         self.not_finite: str | None = None
@@ -48,9 +52,9 @@ class CheckpointTarget:
                     spec.store, self.prefix, spec.keep, spec.also_keep
                 )
             self.unused_gradients = {
-                key: gradients.Unused(each)
+                key: gradients.Unused(inner)
                 for key, each in self._optimizers.items()
-                if not spec.ranking and compat.takes_step_hooks(each)
+                if not spec.ranking and compat.takes_step_hooks(inner := inner_optimizer(each))
             }
             for each in self.unused_gradients.values():
                 stack.callback(each.close)
@@ -119,10 +123,14 @@ class CheckpointTarget:
 
     def _on_all_ranks(self, name: str | None, file: files.File | None) -> files.File | None:
         name = collectives.gather(name)[0]
-        if name and file is None:
-            # Rank 0 has verified the shards. The file itself may be this rank's own download.
-            file = files.read(self.spec.store.fetch(name), verify_shards=False)
-        return file
+        if not name or ranks.world()[1] == 1:
+            return file
+        store = self.spec.store
+        unseen = isinstance(store, Folder) and visibility.blind_ranks(store, self.prefix)
+        path = visibility.sent(store.fetch(name)) if unseen else None
+        # Rank 0 has verified the shards. The file itself may be this rank's own download.
+        file = file or files.read(path or store.fetch(name), verify_shards=False)
+        return attrs.evolve(file, path=store.fetch(name)) if unseen else file
 
     def set_aside_files_after(self, iteration: int, identity: str | None) -> None:
         """The run repeats the iterations after this one, for which another plan has no file."""

@@ -22,7 +22,7 @@ from fnloop._data import sources
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.run import Run
 from fnloop._language.plan import AnyPlan, Fold, Handler, Resource, Scope
-from fnloop._torch import compat, find_state, metric_attributes, ranks
+from fnloop._torch import compat, find_state, metric_attributes, ranks, wrapped
 from fnloop._torch.digests import SAMPLE, digest, digests_of_samples
 from fnloop._torch.nested import walk
 from fnloop._torch.stateful import Updater, parameters_of
@@ -49,7 +49,8 @@ class UnlistedObjects:
         listed = [each for spec in specs for each in (*spec.objects.values(), *spec.unsaved)]
         scopes = {part: run.state.live.get(part) for part in parts if isinstance(part, Scope)}
         listed += [value for scope, value in scopes.items() if scope.name]
-        self._wrappers = [each for each in listed if not isinstance(each, _TORCHS)]
+        listed += [*map(wrapped.inner_scheduler, listed)]
+        self._wrappers = [each for each in listed if not _is_known(each)]
         self._covered = {id(each): each for each in _saved_with(listed)}
         """The listed objects and their parts. They are kept, so that no id is used again."""
         self._in_wrappers = {id(each.value) for each in _search(("", w) for w in self._wrappers)}
@@ -91,6 +92,9 @@ class UnlistedObjects:
                 self._watched.append((found, watch))
         elif isinstance(value, Optimizer):
             self._found_optimizers.add(value)
+        elif wrapped.is_accelerator_type(type(value)):
+            listed = wrapped.ListedAccelerator(value)
+            self._watched.append((found, _StateWatch(listed, lambda held: held.state_dict())))
         elif not self._is_listed(value):
             self._covered |= {id(each): each for each in find_state.schedulers_within([value])}
             self._watched.append((found, _StateWatch(value, lambda held: held.state_dict())))
@@ -161,7 +165,7 @@ class UnlistedObjects:
     def _warn_of_unsaved_weights(self, specs: Sequence[CheckpointSpec]) -> None:
         """This is known before the first step, unless a user's own object may be saving them."""
         objects = [item for spec in specs for item in spec.objects.items()]
-        for key, each in objects if all(isinstance(o, _TORCHS) for _, o in objects) else ():
+        for key, each in objects if all(_is_known(o) for _, o in objects) else ():
             trained = parameters_of(each) if isinstance(each, Optimizer) else []
             if any(p.requires_grad and id(p) not in self._covered for p in trained):
                 self._covered |= {id(p): p for p in trained}
@@ -172,9 +176,15 @@ class UnlistedObjects:
                 )
 
 
+def _is_known(listed: object) -> bool:
+    """Whether it is of a kind whose state is known, and so saves nothing else that it holds."""
+    return isinstance(wrapped.inner_scheduler(listed), _TORCHS | wrapped.ListedAccelerator)
+
+
 def _search(roots: Iterable[tuple[str, object]]) -> list[find_state.Found]:
     def has_state(kind: type) -> bool:
-        return all(callable(getattr(kind, n, None)) for n in ("state_dict", "load_state_dict"))
+        methods = (getattr(kind, name, None) for name in ("state_dict", "load_state_dict"))
+        return all(map(callable, methods)) or wrapped.is_accelerator_type(kind)
 
     return find_state.search(roots, has_state).found
 
@@ -183,6 +193,8 @@ def _saved_with(listed: Sequence[object]) -> Iterator[object]:
     """The objects, with the submodules, tensors, schedulers and optimizers that they save."""
     yield from chain(listed, find_state.schedulers_within(listed))
     for each in listed:
+        if isinstance(each, wrapped.ListedAccelerator):
+            yield from (each.accelerator, each.accelerator.scaler)
         if isinstance(each, nn.Module):
             yield from chain(each.modules(), each.parameters(), each.buffers())
         if isinstance(each, nn.Module | Optimizer):  # It may be a wrapper around an optimizer.

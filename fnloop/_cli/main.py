@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 import attrs
 
@@ -74,7 +74,20 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("a")
     diff.add_argument("b")
     diff.set_defaults(command=_diff)
+
+    about = "Write one object's weights as a safetensors file."
+    export = commands.add_parser("export", help=about, description=about)
+    export.add_argument("--key", help="the object's key; default: the only one, or model")
+    export.add_argument("file", help="a checkpoint, or a folder for its newest")
+    export.add_argument("out", metavar="OUT.safetensors")
+    export.set_defaults(command=_export)
     return parser
+
+
+def _export(options: argparse.Namespace) -> int:
+    fl.export_checkpoint(options.file, options.out, options.key)
+    print(f"Wrote {display.printable(options.out)}.")
+    return 0
 
 
 def _rehearse(options: argparse.Namespace) -> int:
@@ -90,7 +103,7 @@ def _rehearse(options: argparse.Namespace) -> int:
 
 
 def _inspect(options: argparse.Namespace) -> int:
-    found = fl.inspect_checkpoints(options.path)
+    found: dict[str, Any] = {**fl.inspect_checkpoints(options.path)}
     print(json.dumps(display.for_json(found), indent=2) if options.json else display.text(found))
     problems = [file["problem"] for file in found["files"] if file["problem"]]
     for problem in problems:
@@ -99,7 +112,7 @@ def _inspect(options: argparse.Namespace) -> int:
 
 
 def _diff(options: argparse.Namespace) -> int:
-    from fnloop._fingerprints.files import ranks_in
+    from fnloop._fingerprints.files import last_iteration, ranks_in
 
     if ranks_in(Path(options.a)) and ranks_in(Path(options.b)):
         if difference := fl.first_difference(options.a, options.b):
@@ -109,7 +122,9 @@ def _diff(options: argparse.Namespace) -> int:
             ]
             lines[0] += f", on rank {difference.rank}, in:"
         else:
-            lines = ["The runs agree in every iteration that both recorded."]
+            a, b = (last_iteration(Path(each)) for each in (options.a, options.b))
+            ends = f" The first has reached iteration {a}, and the second {b}." * (a != b)
+            lines = [f"The runs agree in every iteration that both recorded.{ends}"]
     else:
         found = fl.diff_checkpoints(options.a, options.b)
         lines = ["The checkpoints differ in:" if found else "The checkpoints are equal."]

@@ -134,7 +134,10 @@ class DataChanges:
         if isinstance(value, dict):
             return len(value), [each for item in islice(value.items(), _ITEMS * 4) for each in item]
         if isinstance(value, list | tuple | range):
-            return len(value), [*value[:: max(len(value) // _ITEMS, 1)]]
+            # A dataset may be a subclass, whose own methods would load samples.
+            base: Any = next(each for each in (list, tuple, range) if isinstance(value, each))
+            length = base.__len__(value)
+            return length, [*base.__getitem__(value, slice(None, None, max(length // _ITEMS, 1)))]
         if isinstance(value, FunctionType):
             held = []
             for cell in value.__closure__ or ():

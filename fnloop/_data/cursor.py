@@ -80,6 +80,8 @@ class DataCursor:
         """The cursor of the run that a handler of this one is running."""
         self.runs = 0
         """The number of such runs so far."""
+        self.notes: set[object] = set()
+        """What those runs leave for the next ones."""
         self._epoch_length, self._ranks = epoch_length, ranks
         self._changes = DataChanges(data) if saved else None
         self._one_shot = sources.is_one_shot(data)
@@ -307,6 +309,7 @@ class DataCursor:
     def _current(self) -> Iterator[object]:
         if self._pass is not None:
             return self._pass
+        sources.forget_passes(self.data)
         fixed = type(self.data) in sources.FIXED
         random = NO_DRAWS if fixed else RandomState.capture(generators_of(self.data))
         self._position = attrs.evolve(self._position, random=random)

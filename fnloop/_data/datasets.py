@@ -20,7 +20,8 @@ def within(data: object) -> dict[str, Any]:
     samplers = {id(sampler) for loader in loaders for sampler in sources.samplers_of(loader)}
     found: dict[str, Any] = {}
     for piece in pieces:
-        around = isinstance(piece, DataLoader | Sampler | sources.Wrapper | sources.Relay)
+        ours = sources.Wrapper | sources.Relay | sources.Ordering
+        around = isinstance(piece, DataLoader | Sampler | ours)
         if not around and id(piece) not in samplers:
             found[f"{type(piece).__name__} {len(found)}"] = piece
     return found
@@ -30,7 +31,10 @@ def samplers_and_collators(data: object) -> dict[str, Any]:
     """Those that have no state of their own. Another library's collator holds only settings."""
     pieces = [*sources.pieces(data)]
     loaders = [p for p in pieces if isinstance(p, DataLoader) and not is_stateful(p)]
-    collators = [getattr(piece, "collate_fn", None) for piece in pieces]
+    collators = [
+        piece._collate if isinstance(piece, sources.Relay) else getattr(piece, "collate_fn", None)
+        for piece in pieces
+    ]
     found = [
         *(sampler for loader in loaders for sampler in sources.samplers_of(loader)),
         *(each for each in collators if is_users(type(each).__module__) and not is_stateful(each)),

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from itertools import count, pairwise
-from typing import Any, Generic, NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, Any, Generic, Protocol, cast
 
-import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
 from fnloop._data import sources
+from fnloop._data.orders import Batches, Pass
+from fnloop._data.samples import Collating, SeededDataset
 from fnloop._torch import ranks
-from fnloop._torch.randomness import RandomState, seed_globals
+
+if TYPE_CHECKING:
+    from fnloop._torch.ranks import DataParallel
 
 T = TypeVar("T")
 B = TypeVar("B", default=Any)
 T_co = TypeVar("T_co", covariant=True)
+
+# Pickles of the first release have these names.
+_Batches, _Seeded, _as_it_is = Batches, SeededDataset, Collating()
 
 
 class Indexed(Protocol[T_co]):
@@ -28,9 +33,11 @@ class Indexed(Protocol[T_co]):
 
 def loader(
     dataset: Indexed[T],
-    batch_size: int,
+    batch_size: int = 1,
     *,
     shuffle: bool = False,
+    sampler: Iterable[object] | None = None,
+    batch_sampler: Iterable[Sequence[object]] | None = None,
     seed: int = 0,
     drop_last: bool = False,
     collate_fn: Callable[[list[T]], B] = default_collate,
@@ -41,37 +48,78 @@ def loader(
     timeout: float = 0,
     worker_init_fn: Callable[[int], None] | None = None,
     multiprocessing_context: str | None = None,
+    generator: torch.Generator | None = None,
+    data_parallel: DataParallel | None = None,
 ) -> Loader[B]:
     """A torch `DataLoader` that resumes at any batch without loading those before it.
 
     Each sample is loaded with the global generators seeded from the seed, the epoch and its
-    position, so the workers and their number change nothing. With several processes, each rank
-    gets its share, without padding.
+    position, so the workers and their number change nothing. A pass that no `set_epoch` announced
+    is the next epoch. With several processes, each rank gets its share, without padding.
 
     Args:
         dataset: Anything with a length and an index.
         batch_size: For each rank.
         shuffle: Whether each epoch has another order.
+        sampler: Its indices are drawn at the start of each pass, with the global generators and
+            its own seeded from the seed and the epoch. Unless it is a `DistributedSampler`, they
+            are shared out among the ranks.
+        batch_sampler: The same, for whole batches.
         seed: The same on all ranks.
+        generator: Its initial seed is added to `seed`.
+        data_parallel: As for `Loop`, whose value is the default during a run. Pass it here too if
+            you take the loader's `len` before the run.
 
     The other arguments are those of `DataLoader`.
+
+    Returns:
+        A `DataLoader`. Its `dataset` stands for yours, which is `loader.dataset.dataset`.
+
+    Raises:
+        TypeError: The dataset is a stream.
+        ValueError: It is empty, or two arguments both decide the order.
+
+    Example:
+        >>> [batch.tolist() for batch in fl.loader(range(5), 2)]
+        [[0, 1], [2, 3], [4]]
     """
     example = "fl.loader(dataset, 32, shuffle=True, seed=0)"
     length = sources.length_of(dataset)
-    if isinstance(dataset, IterableDataset | str) or length is None or not _is_indexed(dataset):
+    indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+    if isinstance(dataset, IterableDataset | str) or length is None or not indexed:
         raise TypeError(
             f"fl.loader needs a dataset with a length and an index, got "
             f"{arguments.shown(dataset)}. For a stream use torch's DataLoader, which resumes by "
             f"replay. For example: {example}"
         )
     batch_size = arguments.whole(batch_size, "batch_size", example)
-    arguments.function(collate_fn, "collate_fn", ("samples",), "collate_fn=list")
+    collate = default_collate if cast("object", collate_fn) is None else collate_fn
+    arguments.function(collate, "collate_fn", ("samples",), "collate_fn=list")
     if not length:
         raise sources.no_batches()
+    if sampler is not None and shuffle:
+        raise ValueError("The sampler decides the order. Drop shuffle=True.")
+    if batch_sampler is not None and (
+        batch_size > 1 or shuffle or drop_last or sampler is not None
+    ):
+        raise ValueError(
+            "The batch sampler decides the batches. Drop batch_size, shuffle, sampler and "
+            "drop_last."
+        )
     seed = arguments.whole(seed, "seed", example, least=0)
+    seed += generator.initial_seed() if generator else 0
+    batches = Batches(dataset, batch_size, bool(shuffle), seed, bool(drop_last))
+    batches.source = batch_sampler if sampler is None else sampler
+    batches.has_whole_batches = batch_sampler is not None
+    batches.replicas = None if data_parallel is None else ranks.replicas_of(data_parallel)
+    if isinstance(batches.source, Iterator) or not isinstance(batches.source, Iterable | None):
+        raise TypeError(
+            f"A sampler must be read anew in each epoch, got {arguments.shown(batches.source)}. "
+            "Pass a torch Sampler, or a list of indices."
+        )
     return Loader(
-        _Seeded(dataset, collate_fn),
-        _Batches(dataset, batch_size, bool(shuffle), seed, bool(drop_last)),
+        SeededDataset(dataset.dataset if type(dataset) is SeededDataset else dataset, collate),
+        batches,
         num_workers=num_workers,
         persistent_workers=persistent_workers,
         pin_memory=pin_memory,
@@ -82,180 +130,99 @@ def loader(
     )
 
 
-def _is_indexed(dataset: object) -> bool:
-    return hasattr(dataset, "__getitem__")
-
-
-class _Order(NamedTuple):
-    """What a worker is told to load."""
-
-    epoch: int
-    indices: list[int]
-    seeds: range
-
-
-class _Batches:
-    """Cuts an epoch's order into one slice for each update, and each slice among the ranks."""
-
-    def __init__(self, sized: Any, size: int, shuffle: bool, seed: int, drop_last: bool) -> None:
-        self._sized, self._shuffle, self._drop_last = sized, shuffle, drop_last
-        self.size: int = size
-        self.seed: int = seed
-        self.epoch = 0
-        self.start = 0
-        """How many samples of the order the next pass leaves out."""
-
-    def settings(self) -> dict[str, object]:
-        return {
-            "number of samples": len(self._sized),
-            "batch_size": self.size,
-            "shuffle": self._shuffle,
-            "seed": self.seed,
-        }
-
-    def layout(self) -> tuple[int, int, bool]:
-        return len(self._sized), self.size, self._drop_last
-
-    def ends(self, start: int) -> Callable[[int], int]:
-        """Gives the position after so many updates."""
-        world, total, size = ranks.world()[1], len(self._sized), self.size
-        last = total - (total - start) % (size * world) if self._drop_last else total
-
-        def end_of(updates: int) -> int:
-            end = min(start + updates * size * world, last)
-            # The last update borrows samples, so that every rank has at least one.
-            return last - world if updates and 0 < last - end < world and size > 1 else end
-
-        return end_of
-
-    def slices(self, start: int) -> Iterator[range]:
-        """The positions of this rank's batches, each ending where the update's slice does."""
-        rank, world = ranks.world()
-        for begin, end in pairwise(map(self.ends(start), count())):
-            if begin + rank >= end:
-                return
-            yield range(begin + rank, end, world)
-
-    def __len__(self) -> int:
-        (rank, world), total = ranks.world(), len(self._sized)
-        updates, rest = divmod(total, self.size * world)
-        shared = rest > rank or (rest and updates and self.size > 1)
-        return updates + bool(shared and not self._drop_last)
-
-    def __iter__(self) -> Iterator[_Order]:
-        # The epoch is read now, as another pass may begin before this one is read.
-        return self._orders(self.epoch, self.start)
-
-    def _orders(self, epoch: int, start: int) -> Iterator[_Order]:
-        ordering, drawing = np.random.SeedSequence([self.seed, epoch]).generate_state(2).tolist()
-        order = np.arange(len(self._sized))
-        if self._shuffle:
-            generator = torch.Generator().manual_seed(ordering)
-            order = torch.randperm(len(order), generator=generator, device="cpu").numpy()
-        for batch in self.slices(start):
-            seeds = range(drawing + batch.start, drawing + batch.stop, batch.step)
-            yield _Order(epoch, order[batch.start : batch.stop : batch.step].tolist(), seeds)
-
-
-class _Seeded(Dataset[Any], sources.Relay):
-    """The user's dataset, loading a whole batch at a time."""
-
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], object]) -> None:
-        self.dataset = dataset
-        self._collate = collate
-        self._stacks = collate is default_collate
-
-    @property
-    def collate_fn(self) -> object:
-        return self._collate
-
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("_") or name in ("dataset", "set_epoch"):
-            raise AttributeError(name)
-        return getattr(self.dataset, name)
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __getitem__(self, index: int) -> object:
-        return self.dataset[index]
-
-    def __getitems__(self, order: _Order) -> object:
-        if type(self.dataset) is TensorDataset and self._stacks:
-            return [tensor[order.indices] for tensor in self.dataset.tensors]
-        if order.epoch != self._epoch:  # A persistent worker has its own copy of the dataset.
-            self._epoch = order.epoch
-            for piece in sources.pieces(self.dataset):
-                sources.tell_epoch(piece, order.epoch)
-        before = RandomState.capture(host=True)
-        try:
-            samples = []
-            for index, seed in zip(order.indices, order.seeds, strict=True):
-                seed_globals(seed % 2**32)
-                samples.append(self.dataset[index])
-            return self._collate(samples)
-        finally:
-            before.restore()
-
-
-def _as_it_is(batch: object) -> object:
-    return batch
-
-
 class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
     """Unlike its base, it is typed by its batches, so a wrong `collate_fn` is a type error."""
 
-    def __init__(self, dataset: _Seeded, batches: _Batches, **options: Any) -> None:
+    _measured_for: int | None = None
+    """The number of ranks that the first `len` was worked out for."""
+
+    def __init__(self, dataset: SeededDataset, batches: Batches, **options: Any) -> None:
         # With a generator of its own, starting a pass draws nothing from the global one.
         super().__init__(
             dataset,
             batch_sampler=cast("Any", batches),
-            collate_fn=_as_it_is,
+            collate_fn=Collating(dataset._collate),
             generator=torch.Generator(),
             **options,
         )
-        vars(self)["batch_size"] = batches.size
+        vars(self).update(batch_size=batches.batch_size, drop_last=batches.drop_last)
+        if batches.source is not None and not batches.has_whole_batches:
+            vars(self)["sampler"] = batches.source
         self._batches = batches
-        self._stacks = dataset._stacks
         self._state = {"epoch": 0, "position": 0}
         self._loaded: Mapping[str, int] | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "collate_fn" and type(value) is not Collating:
+            cast("SeededDataset", self.dataset)._collate, value = value, Collating(value)
+        super().__setattr__(name, value)
 
     def settings(self) -> dict[str, object]:
         return self._batches.settings()
 
     def layout(self) -> tuple[int, int, bool] | None:
-        return self._batches.layout() if self._stacks else None
+        stacks = cast("SeededDataset", self.dataset)._collate is default_collate
+        return self._batches.layout() if stacks else None
+
+    def splits_by_rank(self) -> bool:
+        return self._batches.share()[1] == ranks.world()[1]
+
+    def __len__(self) -> int:
+        rank, world = self._batches.share()
+        if ranks.has_replicas() and self._measured_for not in (None, world):
+            arguments.warn(
+                f"This loader's len() was taken before the run, for {self._measured_for} ranks, "
+                f"but the run splits the data among {world}. If a schedule uses it, pass "
+                "data_parallel= to fl.loader too."
+            )
+        self._measured_for = world
+        return self._batches.length(rank, world)
 
     def set_epoch(self, epoch: int) -> None:
-        self._batches.epoch = epoch
+        self.next_pass = (epoch, 0)
 
     def state_dict(self) -> dict[str, int]:
         return dict(self._loaded or self._state)
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Make the next pass resume at this position, if it is of the same epoch."""
+        """Make the next pass resume at this position, unless another epoch has been announced."""
         self._loaded = dict(state)
+        if self.next_pass[0] is None:
+            self.next_pass = (None, state["epoch"])
 
     def __iter__(self) -> Iterator[B]:  # type: ignore[override]  # torch names its own iterator
-        loaded, self._loaded = self._loaded, None
-        epoch = self._batches.epoch
-        start = loaded["position"] if loaded and loaded["epoch"] == epoch else 0
-        self._batches.start = start
+        loaded, self._loaded = self._loaded or {}, None
+        announced, since = self.next_pass
+        epoch, self.next_pass = (announced or 0) + since, (announced, since + 1)
+        start = loaded["position"] if loaded.get("epoch") == epoch else 0
+        current = self._batches.begin(epoch, start, self._batches.share())
         self._state = state = {"epoch": epoch, "position": start}
-        end_of = self._batches.ends(start)
+        if self._batches.source is not None:
+            state["order"] = current.checksum()
+            if start and loaded.get("order") != state["order"]:
+                arguments.warn(
+                    "This run does not resume bit for bit: the sampler gave another order than "
+                    "before, so samples may be repeated or missed. If it shuffles in place or "
+                    "counts its passes, have it shuffle a copy, and take the epoch from set_epoch."
+                )
+        end_of, fixed = current.ends(), dict(state)
         self.state_after: Callable[[int], object]
-        self.state_after = lambda batches: {"epoch": epoch, "position": end_of(batches)}
-        # Under another default device, torch could not draw the workers' seed from our generator.
-        with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
-            batches = super().__iter__()
-        return self._tracked(batches, self._batches.slices(start), state)
+        self.state_after = lambda batches: fixed | {"position": end_of(batches)}
+        self._batches.own_pass = current
+        try:
+            # Under another default device, torch could not draw the workers' seed.
+            with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
+                return self._tracked(super().__iter__(), current, state)
+        finally:
+            self._batches.own_pass = None
 
-    def _tracked(
-        self, batches: Iterator[B], slices: Iterator[range], state: dict[str, int]
-    ) -> Iterator[B]:
-        for batch, positions in zip(batches, slices, strict=False):
-            each, more = divmod(positions.stop - state["position"], world := positions.step)
-            self.latest_sizes: list[int] = [each + 1] * more + [each] * (world - more)
-            state["position"] = positions.stop
+    def _tracked(self, batches: Iterator[B], current: Pass, state: dict[str, int]) -> Iterator[B]:
+        slices = current.slices()
+        for batch in batches:
+            end = next(slices).stop
+            each, more = divmod(end - state["position"], current.world)
+            self.latest_sizes: list[int] = [each + 1] * more + [each] * (current.world - more)
+            state["position"] = end
             yield batch
-        state["position"] = 0  # The pass is over, so another would be a whole one.
+            del batch  # The next one needs its memory.
+        state.update(epoch=current.epoch + 1, position=0)

@@ -143,7 +143,8 @@ def _may_carry_draws(data: object) -> bool:
     inner = sources.root(data)
     if isinstance(inner, DataLoader) and not isinstance(inner.dataset, IterableDataset):
         # torch's own samplers draw the whole order at the start of a pass.
-        return not all(map(sources.is_torchs, sources.samplers_of(inner)))
+        in_torchs_order = all(map(sources.is_torchs, sources.samplers_of(inner)))
+        return sources.is_prepared(inner) or not in_torchs_order
     return not sources.is_one_shot(data)
 
 

@@ -16,6 +16,12 @@ def is_inside_a_run() -> bool:
     return bool(_enclosing.get())
 
 
+def notes_of_the_outer_run() -> set[object] | None:
+    """During an inner run: a set that lasts as long as the run around it."""
+    enclosing = _enclosing.get()
+    return enclosing[-2].notes if len(enclosing) > 1 else None
+
+
 class SharedData:
     """A context around one run. On exit, what it shares with outer runs is in their epoch again."""
 
@@ -33,6 +39,9 @@ class SharedData:
         self._wrappers = {
             key: vars(p).copy() for key, p in self._pieces.items() if isinstance(p, sources.Wrapper)
         }
+        # An outer run may be cycling through a loader where it cannot be seen.
+        loaders = sources.seekables(self._cursor.data) if self._outer else []
+        self._next_passes = [(each, each.next_pass) for each in loaders]
         for outer in self._outer:
             outer.inner, outer.runs = outer.inner or self._cursor, outer.runs + 1
         self._token = _enclosing.set((*_enclosing.get(), self._cursor))
@@ -50,3 +59,5 @@ class SharedData:
         for outer in self._outer if told else ():
             with kept_random_state(generators_of(outer.data)):
                 outer.set_epoch_again(told)
+        for each, next_pass in self._next_passes:
+            each.next_pass = next_pass

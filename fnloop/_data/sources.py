@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sized
-from typing import cast
+from typing import Any, cast
 
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler
 
@@ -36,6 +36,9 @@ class Seekable:
     state_after: Callable[[int], object]
     """Gives the state after so many batches of the pass that was begun last."""
 
+    next_pass: tuple[int | None, int] = (None, 0)
+    """The epoch that `set_epoch` announced, if any, and the number of passes begun since."""
+
     latest_sizes: list[int]
     """Each rank's number of samples, in the batch that was given last."""
 
@@ -43,15 +46,24 @@ class Seekable:
         """What decides `latest_sizes`; or `None`, if those may not be the sizes of the batches."""
         raise NotImplementedError
 
+    def splits_by_rank(self) -> bool:
+        """Whether it gives every rank other batches."""
+        raise NotImplementedError
+
     def settings(self) -> dict[str, object]:
         """What must stay the same for a run to resume exactly."""
         raise NotImplementedError
+
+
+class Ordering:
+    """The base of `fl.loader`'s batch sampler, whose `set_epoch` only notes the number."""
 
 
 class Relay:
     """The base of a wrapper that calls `set_epoch` on its dataset inside a loader's worker."""
 
     _epoch: int | None = None
+    _collate: Callable[[list[Any]], object]
 
 
 def root(data: object) -> object:
@@ -114,7 +126,7 @@ def attributes(holder: object) -> list[object]:
     """An object's attributes, with the items of those that are small containers."""
     found = []
     for value in getattr(holder, "__dict__", {}).values():
-        if not isinstance(value, list | tuple | dict):
+        if isinstance(value, Relay) or not isinstance(value, list | tuple | dict):
             found.append(value)
         elif len(value) <= _LARGEST_CONTAINER:
             found += value.values() if isinstance(value, dict) else value
@@ -134,7 +146,24 @@ def takes_epochs(piece: object) -> bool:
 
 def hears_epochs(data: object) -> bool:
     """Whether `set_epoch` runs code that may draw random numbers."""
-    return any(hasattr(p, "set_epoch") and not isinstance(p, Seekable) for p in pieces(data))
+    ours = (Seekable, Ordering)
+    return any(hasattr(p, "set_epoch") and not isinstance(p, ours) for p in pieces(data))
+
+
+def seekables(data: object) -> list[Seekable]:
+    return [piece for piece in pieces(data) if isinstance(piece, Seekable)]
+
+
+def forget_passes(data: object) -> None:
+    """Make the next pass the announced epoch's, even if a handler has read the data since."""
+    for piece in seekables(data):
+        if piece.next_pass[0] is not None:
+            piece.next_pass = (piece.next_pass[0], 0)
+
+
+def is_prepared(data: object) -> bool:
+    """Whether it is a loader of Accelerate's, which loads one batch ahead."""
+    return isinstance(data, DataLoader) and "base_dataloader" in vars(data)
 
 
 def batches_per_item(data: object) -> int:
@@ -146,7 +175,9 @@ def stateful(data: object) -> Stateful | None:
     inner = data
     while isinstance(inner, Wrapper):
         inner = inner.source
-    usable = is_stateful(inner) and not (_forgets_its_order(inner) or is_replayed(data))
+    # Accelerate's loaders all have the two methods, which fail unless the one inside has them.
+    actual = vars(inner)["base_dataloader"] if is_prepared(inner) else inner
+    usable = is_stateful(actual) and not (_forgets_its_order(inner) or is_replayed(data))
     return cast("Stateful", inner) if usable else None
 
 
@@ -181,8 +212,11 @@ def _forgets_its_order(data: object) -> bool:
 
 
 def samplers_of(loader: DataLoader[object]) -> list[object]:
-    outer = [each for each in (loader.sampler, loader.batch_sampler) if each is not None]
-    return [*outer, *(each.sampler for each in outer if isinstance(each, BatchSampler))]
+    found: list[object] = [loader.sampler, loader.batch_sampler]
+    for each in found:  # The list grows, as Accelerate's batch sampler holds another.
+        if isinstance(each, BatchSampler):
+            found += [vars(each).get(name) for name in ("sampler", "batch_sampler")]
+    return [each for each in found if each is not None]
 
 
 def is_torchs(value: object) -> bool:

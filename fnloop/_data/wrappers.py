@@ -7,6 +7,7 @@ from typing import Generic, TypeVar
 from fnloop import _arguments as arguments
 from fnloop._data import sources
 from fnloop._language.groups import Group
+from fnloop._torch.find_state import reached
 
 B = TypeVar("B")
 
@@ -70,6 +71,7 @@ class _Grouped(sources.Wrapper, Generic[B]):
             self.drained = len(group) < self.batches_per_item
             if group:
                 yield group
+            del group  # The next one needs its memory.
 
     def __len__(self) -> int:
         length = sources.length_of(self.source)
@@ -88,6 +90,9 @@ class _Epochwise(sources.Wrapper, Generic[B]):
         self._data_for = data_for
 
     def set_epoch(self, epoch: int) -> None:
+        # The function may hide a loader in its result, as zip does.
+        for loader in reached(sources.Seekable, self._data_for):
+            sources.tell_epoch(loader, epoch)
         self.source = self._of(epoch + 1)
 
     def _of(self, epoch: int) -> Iterable[B]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -17,13 +18,21 @@ from fnloop._torch.nested import map_tensors
 T = TypeVar("T")
 
 Sizes: TypeAlias = Callable[[], list[int]]
-"""Waits for each rank's size of its batch."""
+"""Waits for the batch size of each rank that the data is split over."""
 
 _CANNOT_GO_ON: Final = "This rank cannot go on."
+_ONLY_SOME: Final = (
+    "If only some ranks run a loop, as under `if moment.rank == 0:`, put its handler in "
+    "fl.main_only(...), or build it with fl.Loop(step, distributed=False)."
+)
 _NO_ANSWER: Final = (
     "A rank has died or stopped answering. Look in its output for the cause, then start all ranks "
-    "again. If it was only slow, raise init_process_group's timeout."
+    f"again. If it was only slow, raise init_process_group's timeout. {_ONLY_SOME}"
 )
+_WIDTH: Final = 14
+"""All rows are padded to this, as gloo ends the process if their sizes differ."""
+_GATHER: Final = -1
+_BROADCAST: Final = -2
 
 _groups: dict[str, tuple[object, dist.ProcessGroup]] = {}
 """For each purpose, torch's default group and the group that fnloop made under it."""
@@ -64,9 +73,23 @@ def gather(value: T) -> list[T]:
     """Each rank's value, by rank. With several, its tensors arrive on the CPU."""
     if ranks.world()[1] == 1:
         return [value]
-    group()  # A failure to connect has its own message.
+    own = pickle.dumps(map_tensors(_host_copy, value))
+    lengths = [int(length) for (length,) in _begin_exchange([len(own)], _GATHER)()]
+    rows = torch.empty(len(lengths), max(lengths), dtype=torch.uint8, device="cpu")
+    padded = torch.frombuffer(bytearray(own.ljust(max(lengths))), dtype=torch.uint8)
     with _with_other_ranks_errors():
-        return gather_on(group(), map_tensors(_host_copy, value))
+        dist.all_gather([*rows], padded, group=group())
+    return [pickle.loads(row.numpy().data) for row in rows]
+
+
+def broadcast(block: bytes) -> bytes:
+    """Rank 0's bytes."""
+    if not (length := int(_begin_exchange([len(block)], _BROADCAST)()[0][0])):
+        return b""
+    buffer = bytearray(block.ljust(length))
+    with _with_other_ranks_errors():
+        dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), 0, group=group())
+    return bytes(buffer)
 
 
 def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -84,9 +107,13 @@ def exchange(row: Sequence[float]) -> list[list[float]]:
     return _begin_exchange(row)()
 
 
-def _begin_exchange(row: Sequence[float]) -> Callable[[], list[list[float]]]:
-    mine = torch.tensor(row, dtype=torch.float64, device="cpu")
-    rows = mine.new_empty(group().size(), len(row))
+def _begin_exchange(row: Sequence[float], kind: int = 0) -> Callable[[], list[list[float]]]:
+    """Every collective begins so, and so ranks that are in different ones can tell."""
+    label = [ranks.depth(), kind or len(row)]
+    mine = torch.tensor(
+        [*label, *row, *[0] * (_WIDTH - len(row))], dtype=torch.float64, device="cpu"
+    )
+    rows = mine.new_empty(group().size(), len(mine))
     work = dist.all_gather([*rows], mine, group=group(), async_op=True)
 
     def result() -> list[list[float]]:
@@ -95,15 +122,26 @@ def _begin_exchange(row: Sequence[float]) -> Callable[[], list[list[float]]]:
             waiting, work = [work], None  # A finished work would keep the connections open.
             with _with_other_ranks_errors():
                 waiting.pop().wait()
-        return cast("list[list[float]]", rows.tolist())
+        found = rows.tolist()
+        if any(each[:2] != label for each in found):
+            raise RuntimeError(f"The ranks are at different points of the program. {_ONLY_SOME}")
+        return [each[2 : 2 + len(row)] for each in found]
 
     return result
 
 
 def exchange_sizes(size: int) -> Sizes:
-    """Begin to all-gather this rank's batch size, without waiting for the others'."""
+    """Begin to all-gather this rank's batch size, without waiting for the others'.
+
+    A negative size stands for no batch. If any rank has none, the result has all ranks' sizes.
+    """
     rows = _begin_exchange([size])
-    return lambda: [int(each) for (each,) in rows()]
+
+    def sizes() -> list[int]:
+        by_rank = [int(each) for (each,) in rows()]
+        return by_rank if min(by_rank) < 0 else ranks.of_replicas(by_rank)
+
+    return sizes
 
 
 def abort(error: BaseException) -> None:

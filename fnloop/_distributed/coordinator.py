@@ -16,6 +16,7 @@ from torch.utils.data import DistributedSampler
 from fnloop import _arguments as arguments
 from fnloop._data import sources
 from fnloop._distributed import collectives
+from fnloop._distributed.layout import LayoutCheck
 from fnloop._interpreter.protocols import Coordinator, Decision
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Phase
@@ -34,6 +35,7 @@ class RankCoordinator(Coordinator):
     """With gradients on, the ranks train in lockstep. With them off, each evaluates by itself."""
 
     gather = staticmethod(collectives.gather)
+    of_replicas = staticmethod(ranks.of_replicas)
     alone = staticmethod(ranks.alone)
 
     def __init__(self) -> None:
@@ -52,6 +54,7 @@ class RankCoordinator(Coordinator):
     def open(self, run: Run) -> None:
         self._config, self._clock, self._bus = run.config, run.clock, run.bus
         self._last_sync = (run.clock.iteration, 0.0)
+        self._layout = LayoutCheck(run.config)
         self.in_lockstep = torch.is_grad_enabled()
         self.independent = not self.in_lockstep
         measures = any(part.publishes for part in run.plans.parts())
@@ -135,6 +138,8 @@ class RankCoordinator(Coordinator):
                 or clock.iteration >= min(bus.started.due, bus.around.due) - 1
             ):
                 self._count_samples()
+        if self._layout.is_due:
+            self._layout.compare(batch)
         yield batch
 
     def agree_on_batch(self, found: bool, skips: bool) -> tuple[bool, bool]:

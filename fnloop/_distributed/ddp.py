@@ -27,11 +27,11 @@ def sharded(models: Iterable[nn.Module]) -> list[Any]:
 
 
 @contextmanager
-def without_gradient_sync(model: nn.Module) -> Iterator[None]:
+def without_gradient_sync(model: nn.Module, *, fsdp_too: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for wrapper in replicated([model]):
             stack.enter_context(wrapper.no_sync())
-        for module in sharded([model]):
+        for module in sharded([model]) if fsdp_too else ():
             module.set_requires_gradient_sync(False, recurse=False)
             stack.callback(module.set_requires_gradient_sync, True, recurse=False)
         yield

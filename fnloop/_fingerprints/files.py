@@ -75,3 +75,8 @@ class Appender:
 
     def close(self) -> None:
         self._file.close()
+
+
+def last_iteration(folder: Path) -> int:
+    recorded = [each.iteration for each in read(path_for(folder, min(ranks_in(folder))))]
+    return recorded[-1] if recorded else 0

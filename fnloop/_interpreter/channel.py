@@ -6,15 +6,21 @@ import heapq
 from collections.abc import Callable, Iterable
 from itertools import groupby
 from operator import attrgetter
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Final, Literal, NamedTuple, TypeAlias
 
 import attrs
 
 from fnloop._language.clock import Clock, Tick
 from fnloop._language.events import ITERATION_EVENTS, Trigger
 from fnloop._language.filters import NEVER, Filter, Reads, always
-from fnloop._language.moments import BeforeStep, Moment
+from fnloop._language.moments import BeforeStep, EpochInfo, Moment
 from fnloop._language.plan import Stage
+from fnloop._language.schedules import Every, EverySeconds
+
+_EACH: Final = Every(1)
+_NO_TIME: Final = (0.0, 0.0)
+_MOST_MERGED: Final = 512
+"""How many sets of groups that fire together keep their merged order."""
 
 
 @attrs.define(eq=False)
@@ -47,11 +53,11 @@ class EventCount(NamedTuple):
 
 
 class _FilterGroup(NamedTuple):
-    """The handlers that share a filter, in a heap by the next count at which it may hold."""
+    """The handlers that share a filter."""
 
-    due: int
-    order: tuple[Stage, int, int]
     only: Filter
+    period: int
+    """The n of a plain `every(n)`, which needs no tick, or else 0."""
     clocked: bool
     stages: Stages
 
@@ -62,14 +68,20 @@ class Channel:
     __slots__ = (
         "_groups",
         "_handlers",
+        "_heap",
+        "_merged",
+        "_previous",
+        "_quiet",
         "_reads",
         "_stale",
+        "_timed",
+        "_unticked",
         "count",
+        "counted_due",
         "due",
         "epoch_base",
         "event",
         "filtered_due",
-        "previous",
         "unfiltered",
     )
 
@@ -78,14 +90,36 @@ class Channel:
         self.count, self.epoch_base, self.previous = counted or (0, 0, Clock())
         self.due = NEVER
         """Below this count there is nothing to do, so the run need not even build a moment."""
+        self.counted_due = NEVER
+        """Below this count only a time filter can fire, which `is_quiet` rules out cheaply."""
         self.unfiltered: Stages = ()
         """The handlers without a filter."""
         self.filtered_due = NEVER
         """Below this count, `unfiltered` is all that fires."""
         self._handlers: dict[BoundHandler, None] = {}
         self._groups: list[_FilterGroup] = []
+        self._heap: list[tuple[int, int]] = []
+        """For each group that is not timed: the next count at which it may fire, and its index."""
+        self._timed: list[tuple[int, float]] = []
+        """For each plain `every(seconds=)` on an iteration: its group's index, and its period."""
+        self._quiet = _NO_TIME
+        """The span of seconds in which none of those reaches a new multiple."""
+        self._merged: dict[tuple[int, ...], Stages] = {}
         self._reads = Reads.COUNT
         self._stale = False
+
+    @property
+    def previous(self) -> Clock:
+        """The clock at the latest occurrence that was watched."""
+        if self._unticked:
+            (_, epoch, base, length), count, seconds, samples = self._unticked
+            self.previous = Clock(count, epoch, count - base, length, seconds, samples)
+        return self._previous
+
+    @previous.setter
+    def previous(self, clock: Clock) -> None:
+        self._previous = clock
+        self._unticked: tuple[EpochInfo, int, float, int | None] | None = None
 
     def add(self, handler: BoundHandler) -> None:
         self._handlers[handler] = None
@@ -99,11 +133,12 @@ class Channel:
 
     def wake(self) -> None:
         """Make the run look at this channel at its next occurrence. Any thread may call this."""
-        self.due = 0
-        self.filtered_due = 0
+        self.due = self.counted_due = self.filtered_due = 0
 
     def close(self) -> None:
         self._handlers, self._groups, self.unfiltered = {}, [], ()
+        self._heap, self._timed, self._merged = [], [], {}
+        self.previous = self.previous  # This lets go of the run's epoch, and so of its data.
 
     def begin_epoch(self, occurrences: int) -> None:
         self.epoch_base = occurrences
@@ -114,44 +149,78 @@ class Channel:
     def commanding_filters(self) -> set[Filter]:
         return {handler.only for handler in self._handlers if handler.commands}
 
+    def is_quiet(self, epoch: EpochInfo, count: int, seconds: float, samples: int | None) -> bool:
+        """Whether no time filter holds at this occurrence. If so, it is noted as the previous."""
+        since, until = self._quiet
+        if since <= seconds < until:
+            self._unticked = (epoch, count, seconds, samples)
+            return True
+        return False
+
     def select(self, count: int, moment: Moment) -> Stages:
         """The handlers that fire at this occurrence, by stage."""
         if self._stale:
             self._rebuild(count)
-        groups = self._groups
-        chosen = [self.unfiltered] if self.unfiltered else []
-        if groups and groups[0].due <= count:
-            tick = self._tick(count, moment)
-            while groups[0].due <= count:
-                _, order, only, clocked, stages = groups[0]
-                # A filter of the clock compares with the previous occurrence, so it sees them all.
-                due = count + 1 if clocked else only._next(count + 1, self.epoch_base, answer=True)
-                heapq.heapreplace(groups, _FilterGroup(due, order, only, clocked, stages))
-                if only(tick):
-                    chosen.append(stages)
-        self.filtered_due = groups[0].due if groups else NEVER
-        self.due = 0 if self.unfiltered else self.filtered_due
-        if len(chosen) > 1:
-            return _staged(handler for stages in chosen for stage in stages for handler in stage)
-        return chosen[0] if chosen else ()
+        heap, groups, tick = self._heap, self._groups, None
+        chosen: tuple[int, ...] = ()
+        while heap and heap[0][0] <= count:
+            index = heap[0][1]
+            only, period, clocked, _ = groups[index]
+            if period:
+                heapq.heapreplace(heap, (count + period - count % period, index))
+                chosen += () if count % period else (index,)
+                continue
+            # A filter of the clock compares with the previous occurrence, so it sees them all.
+            due = count + 1 if clocked else only._next(count + 1, self.epoch_base, answer=True)
+            heapq.heapreplace(heap, (due, index))
+            if only(tick := tick or self._tick(count, moment)):
+                chosen += (index,)
+        due = heap[0][0] if heap else NEVER
+        self.counted_due = 0 if self.unfiltered else due
+        if self._timed:
+            due = 0
+            if tick or not self.is_quiet(moment._epoch, count, moment._seconds, moment._samples):
+                chosen += self._timed_that_hold(tick or self._tick(count, moment))
+        self.filtered_due = due
+        self.due = 0 if self.unfiltered else due
+        if not chosen:
+            return self.unfiltered
+        return self._merged.get(chosen) or self._merge(chosen)
+
+    def _timed_that_hold(self, tick: Tick) -> tuple[int, ...]:
+        # Both ends lie a little inside, so that rounding can only cost a test.
+        spans = [(tick.now.seconds // period * period, period) for _, period in self._timed]
+        since = max(begin + period * 1e-9 for begin, period in spans)
+        self._quiet = (since, min(begin + period for begin, period in spans) * (1 - 1e-12))
+        return tuple(index for index, _ in self._timed if self._groups[index].only(tick))
+
+    def _merge(self, chosen: tuple[int, ...]) -> Stages:
+        if len(self._merged) >= _MOST_MERGED:
+            self._merged.clear()
+        every = [self.unfiltered, *(self._groups[index].stages for index in chosen)]
+        merged = _staged(handler for stages in every for stage in stages for handler in stage)
+        return self._merged.setdefault(chosen, merged)
 
     def _rebuild(self, count: int) -> None:
         self._stale = False
         by_filter: dict[Filter, list[BoundHandler]] = {}
         for handler in self._handlers:
-            by_filter.setdefault(handler.only, []).append(handler)
+            only = always if handler.only == _EACH else handler.only
+            by_filter.setdefault(only, []).append(handler)
         self.unfiltered = _staged(by_filter.pop(always, ()))
-        self._reads = Reads.COUNT
-        self._groups = []
-        for only, handlers in by_filter.items():
-            reads = only._reads
-            self._reads |= reads
-            clocked = bool(reads & Reads.CLOCK)
-            due = count if clocked else only._next(count, self.epoch_base, answer=True)
-            self._groups.append(
-                _FilterGroup(due, handlers[0].order, only, clocked, _staged(handlers))
-            )
-        heapq.heapify(self._groups)
+        self._reads, self._quiet = Reads.COUNT, _NO_TIME
+        self._groups, self._heap, self._timed, self._merged = [], [], [], {}
+        for index, (only, handlers) in enumerate(by_filter.items()):
+            self._reads |= only._reads
+            clocked = bool(only._reads & Reads.CLOCK)
+            period = only.n if type(only) is Every else 0
+            self._groups.append(_FilterGroup(only, period, clocked, _staged(handlers)))
+            if type(only) is EverySeconds and self.event in ITERATION_EVENTS:
+                self._timed.append((index, only.period))
+            else:
+                due = count if clocked else only._next(count, self.epoch_base, answer=True)
+                self._heap.append((due, index))
+        heapq.heapify(self._heap)
 
     def _tick(self, count: int, moment: Moment) -> Tick:
         if not self._reads:

@@ -55,9 +55,11 @@ class Dispatcher:
         self._occur(self._bus.channel(event), Moment, ())
 
     def fire(self, channel: Channel, count: int, moment: Moment) -> None:
-        if self._changes or count >= channel.filtered_due or self._observers:
+        if self._changes or self._observers:
             stages = self.timing.stages(self._select(channel, count, moment))
             moment = self._renewed(moment)
+        elif count >= channel.filtered_due:
+            stages = self._select(channel, count, moment)
         else:
             stages = channel.unfiltered
         for stage in stages:

@@ -38,9 +38,8 @@ class FoldRunner:
     def finalise(self, moment: Moment) -> object:
         spec = self._spec
         own = (self._state, self._running)
-        states = [
-            state for state, running in (moment.gather(own) if spec.merge else [own]) if running
-        ]
+        found = moment.gather(own, data_parallel=True) if spec.merge else [own]
+        states = [state for state, running in found if running]
         if states and spec.publish is not None:
             self._store(self._state, running=False)
             joined = spec.merge(states) if spec.merge and len(states) > 1 else states[0]

@@ -76,6 +76,11 @@ class Coordinator:
         return [value]
 
     @staticmethod
+    def of_replicas(by_rank: list[T]) -> list[T]:
+        """Of each rank's value, one for each share of the data."""
+        return by_rank
+
+    @staticmethod
     def alone(fn: Callable[P, T]) -> Callable[P, T]:
         """A form of `fn` that acts as if its process were the only one."""
         return fn

@@ -16,7 +16,7 @@ from fnloop._interpreter.protocols import Coordinator, Cursor, Decision, Service
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.scopes import Scopes
 from fnloop._interpreter.snapshot import Ending, Phase, Snapshot
-from fnloop._interpreter.state import RunState
+from fnloop._interpreter.state import Prefix, RunState
 from fnloop._interpreter.stepping import Stepper
 from fnloop._language.clock import Status, limit_reached
 from fnloop._language.commands import Stop
@@ -173,7 +173,7 @@ class Run:
             scopes=self._scopes.states(),
             detached=self.plans.detached(),
             finals=self.state.finals(),
-            history={name: tuple(entries) for name, entries in self.state.history.items()},
+            history={name: Prefix(entries) for name, entries in self.state.history.items()},
             skipped=tuple(self.clock.skipped),
             rollbacks=self.config.start.rollbacks,
         )
@@ -190,6 +190,7 @@ class Run:
             read=self._reader.readings,
             read_running=self._reader.running,
             gather=self._ranks.gather,
+            of_replicas=self._ranks.of_replicas,
             scopes=self._scopes,
             cursor=weakref.ref(self._cursor),
             rollbacks=self.config.start.rollbacks,

@@ -2,7 +2,7 @@
 
 import enum
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import attrs
@@ -47,7 +47,7 @@ class Snapshot:
     scopes: Mapping[str, object] = attrs.Factory(dict)
     detached: frozenset[tuple[str, int]] = frozenset()
     finals: Mapping[str, object] = attrs.Factory(dict)
-    history: Mapping[str, tuple[HistoryEntry, ...]] = attrs.Factory(dict)
+    history: Mapping[str, Sequence[HistoryEntry]] = attrs.Factory(dict)
     skipped: tuple[int, ...] = ()
     """The numbers of the batches that were left out so far."""
     rollbacks: tuple[RolledBack, ...] = ()

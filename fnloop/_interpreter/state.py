@@ -1,7 +1,8 @@
 """All that a run's handlers have folded, opened and published."""
 
-from collections.abc import Iterable, Mapping
-from typing import Final, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, Final, NamedTuple
 
 from fnloop._language.readings import Flatten, NonNumber, Number
 from fnloop._language.state_view import Journal, StateView
@@ -15,6 +16,23 @@ class HistoryEntry(NamedTuple):
     value: Number
     iteration: int
     epoch: int
+
+
+class Prefix(Sequence[HistoryEntry]):
+    """A history as it is now. The list only grows, so a snapshot need not copy it."""
+
+    def __init__(self, entries: list[HistoryEntry]) -> None:
+        self._entries, self._length = entries, len(entries)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[HistoryEntry]:
+        return islice(self._entries, self._length)
+
+    def __getitem__(self, index: Any) -> Any:
+        places = range(self._length)[index]
+        return self._entries[places] if type(places) is int else [self._entries[n] for n in places]
 
 
 class RunState:

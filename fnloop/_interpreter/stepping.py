@@ -58,7 +58,12 @@ class Stepper:
                 except BaseException as error:
                     note(error, f"raised in the step, at {clock.where()}")
                     raise
-                if iteration >= completed.due:
+                if iteration >= completed.due and (
+                    iteration >= completed.counted_due
+                    or not completed.is_quiet(
+                        clock.epoch, iteration, clock.timer() - clock.origin, clock.samples
+                    )
+                ):
                     fire(
                         completed,
                         iteration,

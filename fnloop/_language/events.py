@@ -73,6 +73,10 @@ def require_trigger(value: object, what: str) -> None:
         return
     if isinstance(value, Filter):
         remedy = f"Put the filter inside an event: Events.ITERATION_COMPLETED({value!r})."
+    elif type(value).__module__.startswith("ignite."):
+        remedy = (
+            "That is ignite's. Use fnloop's Events; or, for ignite's handlers, fnloop.ignite.adapt."
+        )
     else:
         remedy = "For example: Events.EPOCH_COMPLETED, or Events.ITERATION_COMPLETED(every(10))."
     raise TypeError(f"{what} must be an event or trigger, got {arguments.shown(value)}. {remedy}")

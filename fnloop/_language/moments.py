@@ -44,6 +44,7 @@ class RunInfo:
     read: Callable[[StateView], Readings]
     read_running: Callable[[StateView], Mapping[str, float]]
     gather: Callable[[Any], list[Any]]
+    of_replicas: Callable[[list[Any]], list[Any]]
     scopes: object
     """The run's open scopes, through which an inner run shares the keyed ones."""
     cursor: Callable[[], object]
@@ -192,9 +193,13 @@ class Moment:
         """Published values that are not numbers, such as a confusion matrix."""
         return self._epoch.run.read(self._view).results
 
-    def gather(self, value: T, /) -> list[T]:
-        """Each rank's value, by rank. All ranks must call this at the same event."""
-        return self._epoch.run.gather(value)
+    def gather(self, value: T, /, *, data_parallel: bool = False) -> list[T]:
+        """Each rank's value, by rank. All ranks must call this at the same event.
+
+        With `data_parallel`, there is one for each share of the data, so none counts twice.
+        """
+        values = self._epoch.run.gather(value)
+        return self._epoch.run.of_replicas(values) if data_parallel else values
 
     def state(self, fold: Fold[T, Never, Never], /) -> T:
         """The state of a fold."""

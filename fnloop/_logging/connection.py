@@ -122,6 +122,12 @@ class SinkGroup:
     all_sinks: _OpenSinks
     members: Sequence[OpenSink]
     nested: bool
+    running_at: list[object] = attrs.Factory(list)
+    """On several ranks: the latest iteration that was logged, and then its running metrics."""
+
+    def reopen(self, tag: str, step: int, value: float) -> None:
+        for each in self.members:
+            each.reopen(tag, step, value)
 
     def write(
         self, step: int, found: Iterable[Record | Notice], stem: str, at: float | None

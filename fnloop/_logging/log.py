@@ -1,10 +1,12 @@
 """`log`: from probes to sinks."""
 
 import inspect
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 from fnloop import _arguments as arguments
+from fnloop._data.sharing import notes_of_the_outer_run
 from fnloop._language.events import Events, Trigger, published
 from fnloop._language.moments import AfterStep, BeforeStep, Moment, Published
 from fnloop._language.plan import Plan, Stage, plan
@@ -66,6 +68,8 @@ def log(
     stem = f"{prefix.rstrip('/')}/" if prefix else ""
 
     def report_unmatched(moment: Moment) -> None:
+        if moment.parent is None and isinstance(axis, str):
+            moment.resource(held).warn(_repeated_without_a_parent(sinks, stem))
         for probe in metrics:
             moment.resource(held).warn(probe.unmatched(moment.metrics))
 
@@ -75,6 +79,10 @@ def log(
         group = moment.resource(held)
         # Where the axis stands still, a running value would take the final one's step.
         still = axis == "epochs" or (group.nested and isinstance(axis, str))
+        if moment.world_size > 1 and metrics and not still:
+            # A running value is rank 0's own, and must not take the joined one's step.
+            still = isinstance(moment, BeforeStep) and _is_the_last(moment)
+            group.running_at[:] = [moment.iteration, *moment.running]
         records: list[Record | Notice] = []
         # Other ranks write nothing, but a probe may need them all for a collective.
         for probe in others if still or not group.members else probes:
@@ -93,7 +101,10 @@ def log(
     def write_final(moment: Published) -> None:
         group = moment.resource(held)
         if group.members and any(probe.selects(moment.name) for probe in metrics):
-            group.write(step_of(moment), [Scalar(moment.name, moment.value)], stem, None)
+            step, running = step_of(moment), group.running_at
+            if running[:1] == [moment.iteration] and moment.name in running:
+                group.reopen(stem + moment.name, step, moment.value)
+            group.write(step, [Scalar(moment.name, moment.value)], stem, None)
 
     label = f"log to {', '.join(type(sink).__name__ for sink in sinks)}"
     reads = [name for probe in metrics for name in probe.names]
@@ -106,6 +117,29 @@ def log(
     if axis == "samples" or any(isinstance(p, ProbeNeeds) and p.needs_samples for p in probes):
         parts.append(count_samples())
     return plan(*parts)
+
+
+def _is_the_last(moment: Moment) -> bool:
+    """Whether final values are known to follow this iteration."""
+    limits = moment.limits
+    return (
+        moment.epoch_iteration == moment.epoch_length
+        or moment.iteration == limits.iterations
+        or (moment.samples or 0) >= (limits.samples or math.inf)
+    )
+
+
+def _repeated_without_a_parent(sinks: list[Sink], stem: str) -> list[str]:
+    """A warning, if an earlier inner run has logged to the same place at the same steps."""
+    notes, places = notes_of_the_outer_run(), {(sink, stem) for sink in sinks}
+    if notes is None:
+        return []
+    repeated = not notes.isdisjoint(places)
+    notes |= places
+    return repeated * [
+        "A loop that a handler runs logs at its own steps, so each run's points land on the last "
+        "one's. To log at the outer loop's step, pass parent=moment to its run()."
+    ]
 
 
 def _step_function(axis: Axis) -> Callable[[Moment], int]:

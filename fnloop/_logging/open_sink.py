@@ -97,6 +97,11 @@ class OpenSink:
         if fresh:
             self.thread.put((weight, step, time.time(), *fresh))
 
+    def reopen(self, tag: str, step: int, value: float) -> None:
+        """Let this value follow another one at the same step."""
+        if (seen := self._latest.get(tag)) and seen[0] == step and seen[2] != value:
+            del self._latest[tag]
+
     def _admit(self, step: int, record: Record, expected: bool) -> Record | None:
         """Drop a repeated point. With `expected`, warn if its value differs from the first."""
         arguments.text(record.tag, "A record's tag", 'probes.Scalar("loss", 0.5)')

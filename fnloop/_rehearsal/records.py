@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import attrs
 
 from fnloop import _arguments as arguments
+from fnloop import _scratch as scratch
 
 When: TypeAlias = Literal["before the step", "after the step", "epoch end", "run end"]
 Variables: TypeAlias = Mapping[str, tuple[str, int]]
@@ -72,6 +73,7 @@ class Attempt:
 
     def __init__(self, folder: Path, failure: str | None, warnings: list[str]) -> None:
         self.warnings = warnings
+        self.written = scratch.written_by_the_script(folder)
         self.points: dict[int, dict[Place, dict[str, int]]] = {}
         """For each rank, the digests at each place, in order."""
         self.runs: dict[int, dict[str, Any]] = {}

@@ -61,6 +61,7 @@ class RehearsedRun(MetricCheck):
         """`run` is the number of an outermost run. An inner one is only shortened."""
         self._folder, self._parts, self._number = attempt.folder, parts, run
         self._instructions = Instructions.read(attempt.folder)
+        self._named = {str(stand_in): place for place, stand_in in attempt.places.items()}
         specs = [part for part in parts if isinstance(part, CheckpointSpec)]
         self._specs = [spec for spec in specs if not spec.ranking]
         objects = {
@@ -106,6 +107,7 @@ class RehearsedRun(MetricCheck):
                 run=self._number,
                 start=start,
                 saves=bool(self._specs),
+                places=[self._named.get(str(spec.store)) for spec in self._specs if spec.resume],
                 resumes=any(spec.resume for spec in self._specs),
                 trains=bool(trainers_in(config.step)),
             )

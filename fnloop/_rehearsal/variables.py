@@ -25,10 +25,12 @@ _MODULE_INTERNALS: Final = frozenset(vars(nn.Module()))
 def summaries(roots: Iterable[tuple[str, object]]) -> Variables:
     def holds_variables(kind: type) -> bool:
         plain = kind in (FunctionType, type, SimpleNamespace, argparse.Namespace)
-        return plain or find_state.is_users(str(kind.__module__))
+        return plain or issubclass(kind, nn.Module) or find_state.is_users(str(kind.__module__))
 
     found: dict[str, tuple[str, int]] = {}
-    for name, holder, _ in find_state.search(roots, holds_variables).found[:_HOLDERS]:
+    holders = find_state.search(roots, holds_variables).found
+    holders.sort(key=lambda each: type(each.value).__module__.startswith("torch."))
+    for name, holder, _ in holders[:_HOLDERS]:
         for variable, value in _variables_in(name, holder):
             keyed = type(value) is dict and len(value) <= _ITEMS
             items = [(f"{variable}[{k!r}]", v) for k, v in value.items()] if keyed else []

@@ -86,6 +86,18 @@ class Reporter:
             "Compared": "Batches, random states, outputs, objects, metrics and history, in "
             f"{steps} iterations{ranks}.",
         }
+        # Such a variable made no difference here, but a longer run may come to depend on it.
+        lost = {
+            text.partition(" ")[0]: text
+            for index, cut in enumerate(cuts, 3)
+            for text in self._suspects(0, cut.run, index)[0]
+            if " at the cut, " in text and " of length " not in text
+        }
+        if lost:
+            rows["Not restored"] = (
+                f"{' '.join([*lost.values()][:4])} That changed nothing in these short runs, but "
+                f"may later, as with a best score or a count for early stopping. {_KEEP_IT}"
+            )
         return self._result(0, "resumes exactly.", rows)
 
     def nothing_to_resume(self) -> Rehearsal:
@@ -111,6 +123,11 @@ class Reporter:
                 "before the step": f"in iteration {iteration} (epoch {epoch}).",
                 "run end": f"after a run that was shortened to {iteration} iterations.",
             }.get(reached[-1].when, f"after iteration {iteration} (epoch {epoch}).")
+        if reached and reached[-1].when == "run end":
+            rows["Note"] = (
+                "The rehearsal's checkpoints and logs are not where the script expects them. If it "
+                "reads them itself, use fl.best_checkpoint, fl.latest_checkpoint or result.history."
+            )
         if len(self._attempts) > 1 and not since:
             rows["Cause"] = "Its first run went well, and may have left files that are in the way."
         return self._result(1, "fails when it is resumed." if since else "failed.", rows)
@@ -145,12 +162,12 @@ class Reporter:
         }
         return self._result(1, "does not resume exactly.", rows, found.place.iteration)
 
-    def _suspects(self, rank: int, run: int) -> tuple[list[str], list[str]]:
+    def _suspects(self, rank: int, run: int, index: int = -1) -> tuple[list[str], list[str]]:
         """The variables whose changes the cut lost, and those that a new process sets otherwise."""
-        first, second, *_, resumed = (
-            each.variables.get((rank, run, "start"), {}) for each in self._attempts
+        first, second, resumed = (
+            self._attempts[n].variables.get((rank, run, "start"), {}) for n in (0, 1, index)
         )
-        before = self._attempts[-2].variables
+        before = self._attempts[index - 1].variables
         at_the_cut, began = before.get((rank, run, "cut"), {}), before.get((rank, run, "start"), {})
         changed = _differing(began, at_the_cut)
         lost = [name for name in _differing(at_the_cut, resumed) if name in changed]
@@ -201,7 +218,8 @@ class Reporter:
         first = self._attempts[0]
         # Each attempt repeats a warning with its own numbers.
         said = {re.sub(r"\d+", "", w): w for attempt in self._attempts for w in attempt.warnings}
-        yield from (("Warning", each) for each in said.values())
+        # A finished run that a cut attempt meets again has only the rehearsal's own limit to show.
+        yield from (("Warning", w) for w in said.values() if "has already reached" not in w)
         if not first.failure:
             yield from (("Never fired", name) for name, fired in first.fired.items() if not fired)
         if self.ignored:
@@ -210,6 +228,17 @@ class Reporter:
         runs = first.runs.values()
         if any(run["saves"] and not run["resumes"] for run in runs):
             yield "Note", "The script passes resume=False. It was resumed as with resume=True."
+        named = {str(run["places"]) for each in self._attempts for run in each.runs.values()}
+        if len(named) > len(first.runs):
+            yield (
+                "Note",
+                (
+                    "The checkpoints' folder has another name at each start. A real restart "
+                    "resumes only if it is given the same one."
+                ),
+            )
+        if written := sorted({path for each in self._attempts for path in each.written}):
+            yield "Written", f"The script itself wrote {_listed(written)}, from a shortened run."
         unsaved = [str(run["run"] + 1) for run in runs if run["trains"] and not run["saves"]]
         if unsaved and any(run["saves"] for run in runs):
             yield "Note", f"A restart repeats run {', '.join(unsaved)}, for lack of a checkpoint."

@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import inspect
 import sys
 import time
@@ -13,6 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Final
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -30,8 +32,10 @@ if TYPE_CHECKING:
 
 COMPILED: Final = "_orig_mod"
 """The attribute under which `torch.compile` holds a module."""
-WRAPPED: Final = frozenset({COMPILED, "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
-"""The attributes under which torch's wrappers hold a module."""
+HOLDERS: Final = frozenset({COMPILED, "_forward_module", "_original_module", "_fnloop_model"})
+"""The same for all wrappers that add a step to parameters' names: Fabric's two, and our own."""
+WRAPPED: Final = HOLDERS | {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+"""All attributes under which wrappers hold a module."""
 SUBMODULES: Final = "_modules"
 """The attribute that holds a module's children."""
 CHAINED_SCHEDULERS: Final = "_schedulers"
@@ -56,6 +60,14 @@ SHARD_INDEX_NAMES: Final = {
     },
 }
 """The names of torch's, by module, that the pickled index of a distributed checkpoint holds."""
+
+
+def numpy_state_bytes() -> bytes | None:
+    """The global Mersenne Twister's 624 words and position, 100 times faster than `get_state`."""
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]  # its stub omits it
+    if type(generator) is not np.random.MT19937:
+        return None
+    return ctypes.string_at(generator.ctypes.state_address, 625 * 4)
 
 
 def version_of(tensor: Tensor) -> int:
@@ -122,6 +134,12 @@ def has_live_workers(loader: DataLoader[Any]) -> bool:
 
 def drop_workers(loader: DataLoader[Any]) -> None:
     loader._iterator = None
+
+
+def hook_states(wrapper: DistributedDataParallel) -> list[object]:
+    """The states of its communication hooks. Many hooks take just a process group."""
+    states = [state for _, state in wrapper._comm_hooks]
+    return [each for each in states if not isinstance(each, dist.ProcessGroup | None)]
 
 
 def has_rebuilt_buckets(wrapper: DistributedDataParallel) -> bool:

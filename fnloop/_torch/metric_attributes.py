@@ -31,7 +31,7 @@ def of(held: object) -> Attributes:
     seen: set[int] = set()
 
     def visit(path: tuple[object, ...], value: object) -> None:
-        if path and _is_plain(value):
+        if path and is_plain(value):
             found[path] = value
         elif id(value) not in seen and len(path) < _DEEPEST:
             seen.add(id(value))
@@ -76,22 +76,22 @@ def _inside(value: Any) -> Iterable[tuple[object, object]]:
             return [*torchmetrics_compat.fields_of(value), *value.named_children()]
         return [(name, module) for name, module in value.named_modules() if is_theirs(module)]
     if isinstance(value, dict):
-        return [(key, item) for key, item in value.items() if _is_plain(key)]
+        return [(key, item) for key, item in value.items() if is_plain(key)]
     if isinstance(value, list | tuple):  # A tuple's own items cannot be set.
-        return [(n, v) for n, v in enumerate(value) if isinstance(value, list) or not _is_plain(v)]
+        return [(n, v) for n, v in enumerate(value) if isinstance(value, list) or not is_plain(v)]
     # Other libraries' objects, such as a tokenizer, are a metric's settings.
     if is_metric(value) or find_state.is_users(type(value).__module__):
         return getattr(value, "__dict__", {}).items() if not isinstance(value, type) else ()
     return ()
 
 
-def _is_plain(value: object) -> bool:
+def is_plain(value: object) -> bool:
     kind = type(value)
     if kind in (list, tuple, set, frozenset, deque) and isinstance(value, Iterable):
-        return all(map(_is_plain, value))
+        return all(map(is_plain, value))
     if kind in (dict, OrderedDict, Counter, defaultdict) and isinstance(value, Mapping):
         usual = getattr(value, "default_factory", None) in _FACTORIES
-        return usual and all(map(_is_plain, value.items()))
+        return usual and all(map(is_plain, value.items()))
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biufcUS"
     if isinstance(value, Tensor):

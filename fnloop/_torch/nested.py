@@ -5,7 +5,6 @@
 
 import copy
 import dataclasses
-import numbers
 from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from itertools import islice
@@ -129,22 +128,3 @@ def declared_fields(kind: type) -> list[str]:
     if dataclasses.is_dataclass(kind):
         return [field.name for field in dataclasses.fields(kind)]
     return list(attrs.fields_dict(kind)) if attrs.has(kind) else []
-
-
-def default_size(batch: object) -> int:
-    """The first dimension that a batch's tensors share, or 1 for a plain number."""
-    if type(batch) in (tuple, list) and len(pair := cast("list[Any]", batch)) == 2:
-        x, y = pair
-        if type(x) is Tensor is type(y) and (shared := x.shape[:1]) and shared == y.shape[:1]:
-            return shared[0]
-    arrays = (each for each in walk(batch) if isinstance(each, (Tensor, np.ndarray)))
-    lengths = {length for array in arrays for length in array.shape[:1]}
-    if len(lengths) == 1:
-        return lengths.pop()
-    if not lengths and (batch is None or isinstance(batch, numbers.Number | Tensor)):
-        return 1
-    found = f"tensors of first dimensions {sorted(lengths)}" if lengths else "no tensor to measure"
-    raise ValueError(
-        f"The size of a batch is needed, but this {type(batch).__name__} has {found}. "
-        "Say how to count it with size=, as in fl.Loop(step, size=lambda batch: len(batch[0]))."
-    )

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fnloop._torch import compat
+
 PrivateGenerator: TypeAlias = (
     torch.Generator | random.Random | np.random.Generator | np.random.RandomState
 )
@@ -115,6 +117,44 @@ def seed_globals(seed: int) -> None:
     random.seed(seed)
     # NumPy's generator is the same kind as torch's, and must not draw the same numbers.
     np.random.seed(seed ^ 0x9E3779B9)  # noqa: NPY002 - users draw from the global one
+
+
+def seed_private(generator: PrivateGenerator, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)
+
+
+class GlobalsWatch:
+    """Tells whether the host's global generators have moved, at a fraction of a capture's cost."""
+
+    def __init__(self) -> None:
+        self._numpy: dict[str, Any] = {}
+        self._numpy_bytes: bytes | None = None
+
+    def begin(self) -> None:
+        self._python, self._cpu = random.getstate(), torch.get_rng_state()
+        if not self._numpy_is_as_noted():
+            self._numpy = np.random.get_state(legacy=False)  # noqa: NPY002 - the global one
+            # Using up the spare normal value would not show in the bytes.
+            self._numpy_bytes = None if self._numpy["has_gauss"] else compat.numpy_state_bytes()
+
+    def has_moved(self) -> bool:
+        if random.getstate() != self._python or not torch.equal(torch.get_rng_state(), self._cpu):
+            return True
+        if self._numpy_is_as_noted():
+            return False
+        now = np.random.get_state(legacy=False)  # noqa: NPY002 - the global one
+        return _with_lists(now) != _with_lists(self._numpy)
+
+    def undo(self) -> None:
+        RandomState(self._python, self._numpy, self._cpu, {}, {}).restore()
+
+    def _numpy_is_as_noted(self) -> bool:
+        return self._numpy_bytes is not None and compat.numpy_state_bytes() == self._numpy_bytes
 
 
 def is_generator_type(kind: type) -> bool:

@@ -2,13 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fnloop import _arguments as arguments
-from fnloop._torch import compat
+from fnloop._torch import compat, wrapped
 from fnloop._torch.randomness import ListedGenerator, PrivateGenerator
 from fnloop._torch.ranks import is_sharded
 from fnloop._torch.stateful import Stateful, require_stateful
@@ -16,18 +16,30 @@ from fnloop._torch.stateful import Stateful, require_stateful
 
 def named(state: Mapping[str, object], example: str) -> dict[str, Stateful]:
     arguments.instance(state, Mapping, "The state", "a dict of named objects", example)
-    held = {
-        key: ListedGenerator(value) if isinstance(value, PrivateGenerator) else value
-        for key, value in state.items()
-    }
+    held = {key: _with_the_two_methods(value) for key, value in state.items()}
     for key, value in held.items():
         require_stateful(value, f"state[{arguments.text(key, 'A key of the state', example)!r}]")
     return cast("dict[str, Stateful]", held)
 
 
-def state_of(held: Stateful) -> object:
-    """An object's `state_dict`, without the prefixes of DDP and `torch.compile`."""
-    state = held.state_dict()
+def _with_the_two_methods(value: object) -> object:
+    if isinstance(value, PrivateGenerator):
+        return ListedGenerator(value)
+    return wrapped.ListedAccelerator(value) if wrapped.is_accelerator_type(type(value)) else value
+
+
+def whole_state_of(held: Any) -> object:
+    """As `state_of`, but all ranks call it together, and rank 0 gets ZeRO's parts from them all."""
+    if wrapped.is_zero_redundancy(held):
+        held.consolidate_state_dict(to=0)
+        if held.rank == 0:
+            return held.state_dict()
+    return state_of(held)
+
+
+def state_of(held: Any) -> object:
+    """This rank's `state_dict` of an object, without the prefixes of wrappers."""
+    state = (held.optim if wrapped.is_zero_redundancy(held) else held).state_dict()
     if not isinstance(held, nn.Module) or not isinstance(state, dict):
         return state
     wrappers = wrappers_in(held)
@@ -49,6 +61,13 @@ def buffers_of(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def saved_parameters(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters in the model's state, under their keys in the file."""
+    wrappers, state = wrappers_in(model), cast("Mapping[str, object]", state_of(model))
+    named = model.named_parameters(remove_duplicate=False)
+    return {bare: each for key, each in named if (bare := bare_key(key, wrappers)) in state}
+
+
 def bare_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """Each submodule under its path without wrappers, which the module inside a wrapper gets."""
     wrappers = wrappers_in(model)
@@ -65,11 +84,11 @@ def wrappers_in(model: nn.Module) -> set[str]:
 
 
 def bare_key(key: str, wrappers: set[str]) -> str:
-    if not wrappers and compat.COMPILED not in key:
-        return key
     steps = key.split(".")
+    if not wrappers and compat.HOLDERS.isdisjoint(steps):
+        return key
     return ".".join(
         step
         for depth, step in enumerate(steps, 1)
-        if step != compat.COMPILED and ".".join(steps[:depth]) not in wrappers
+        if step not in compat.HOLDERS and ".".join(steps[:depth]) not in wrappers
     )

@@ -43,7 +43,8 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
             held.value = ([], 0)
         elif any(moment.gather(len(items) > shown)):
             held.value = (items, len(items))
-            return Publish({name: [item for each in moment.gather(items) for item in each]})
+            shares = moment.gather(items, data_parallel=True)
+            return Publish({name: [item for each in shares for item in each]})
         return None
 
     when = (

@@ -153,7 +153,7 @@ def _warn_of_unlisted(used: Sequence[nn.Module], models: Sequence[nn.Module]) ->
 
 def _require_rereadable(data: object) -> None:
     sources.require_iterable(data, _EXAMPLE)
-    if sources.length_of(data) == 0 and ranks.world()[1] == 1:
+    if ranks.world()[1] == 1 and sources.length_of(data) == 0:
         raise sources.no_batches()
     if sources.is_one_shot(data):
         raise ValueError(

@@ -15,6 +15,7 @@ from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
 from fnloop._torch import metric_attributes, metric_states
+from fnloop._torch.ignite_metrics import Feeder
 from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import selector
 
@@ -86,6 +87,8 @@ class _Meter:
         self._name = name
         self._prototype = prototype
         self._metric = self._fresh()
+        attaches = metric_attributes.is_ignites(prototype)
+        self._feeder = Feeder(name, self._metric) if attaches else None
         self._epoch: int | None = None
         self._device: torch.device | None = None
         self._unpublished = False
@@ -98,7 +101,10 @@ class _Meter:
         return metric
 
     def _reset(self) -> None:
-        self._metric.reset()
+        if self._feeder:
+            self._feeder.begin_epoch()
+        else:
+            self._metric.reset()
         if self._settings is None:
             found = self._attributes().items()
             self._settings = {k: v for k, v in found if type(v) in metric_attributes.SIMPLE}
@@ -122,7 +128,7 @@ class _Meter:
         if self._device is None and tensors and isinstance(self._metric, nn.Module):
             self._device = tensors[0].device
             self._metric.to(self._device)
-        self._metric.update(*inputs)
+        (self._feeder or self._metric).update(*inputs)
         self._unpublished = True
 
     def final(self, moment: Moment) -> Publish | None:
@@ -130,14 +136,16 @@ class _Meter:
         metric = self._metric
         if moment.world_size > 1 and metric_states.can_merge(metric):
             own = metric_states.state_of(metric) if unpublished else None
-            states = [state for state in moment.gather(own) if state is not None]
+            states = [
+                state for state in moment.gather(own, data_parallel=True) if state is not None
+            ]
             if unpublished := bool(states):
                 metric = self._fresh()
                 metric.reset()
                 metric_states.merge(metric, states)
                 if isinstance(metric, nn.Module):
                     metric.to(self._device or "cpu")
-        elif moment.world_size > 1 and len(moment.gather(None)) > 1:
+        elif moment.world_size > 1 and len(moment.gather(None, data_parallel=True)) > 1:
             arguments.warn(
                 f"The metric {self._name!r} is no torchmetrics object, so its value is each rank's "
                 "own, unless its compute() joins them. Use torchmetrics or fl.fold(merge=)."

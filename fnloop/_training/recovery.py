@@ -20,7 +20,7 @@ _Watch: TypeAlias = tuple[tuple[float, ...], float, str | None]
 _FEWEST: Final = 16
 """With fewer losses to compare with, nothing counts as a spike."""
 _DEVIATIONS: Final = 6
-_SHARE_OF_THE_FIRST: Final = 0.25
+_SHARE_OF_THE_FIRST: Final = 0.5
 
 
 # fmt: off
@@ -46,7 +46,7 @@ def recover(
         window: The number of healthy losses to compare with.
         limit: After this many tries at one place, it raises `FloatingPointError`.
         factor: A spike is over this many times the window's highest loss, over six standard
-            deviations above its mean, and over a quarter of the run's first losses.
+            deviations above its mean, and over half of the run's first losses.
     """
     example = "fl.recover(lambda out: out.loss, window=128, limit=3)"
     arguments.function(fn, "fn", ("output",), example)

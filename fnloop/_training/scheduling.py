@@ -12,6 +12,7 @@ from fnloop._language.moments import Moment, Published
 from fnloop._language.plan import Plan, Resource, Stage, plan
 from fnloop._language.primitives import fold, on, scope
 from fnloop._torch.find_state import reached
+from fnloop._torch.wrapped import inner_scheduler
 from fnloop._training.cells import Cell, cell
 from fnloop._training.train_step import TrainStep
 
@@ -33,6 +34,8 @@ def schedule(
         name: Tells two schedules on the same metric apart.
     """
     example = 'fl.schedule(scheduler, Events.EPOCH_COMPLETED, metric="val/loss")'
+    # Accelerate's wrapper would step once for each rank, which suits only a step with each update.
+    scheduler = inner_scheduler(scheduler)
     arguments.instance(scheduler, LRScheduler, "The first argument", "a torch scheduler", example)
     kind = type(scheduler).__name__
     if not isinstance(scheduler, ReduceLROnPlateau):
@@ -60,9 +63,10 @@ def schedule(
 
     def use(moment: Moment) -> None:
         latest = moment.resource(unused)
-        if latest.value is not None:
-            scheduler.step(latest.value)
-            latest.value = None
+        # A value of each rank's own would give the replicas different rates.
+        values, latest.value = moment.gather(latest.value), None
+        if values[0] is not None:
+            scheduler.step(values[0])
 
     return plan(
         unused,
@@ -72,7 +76,8 @@ def schedule(
 
 
 def _refuse_twice(scheduler: LRScheduler, moment: Moment) -> AbstractContextManager[None]:
-    if any(scheduler in step.update.schedulers for step in reached(TrainStep, moment.step)):
+    steps = reached(TrainStep, moment.step)
+    if any(scheduler in map(inner_scheduler, step.update.schedulers) for step in steps):
         raise ValueError(
             f"The {type(scheduler).__name__} would be stepped twice, by train_step(scheduler=) "
             "and by fl.schedule. Drop one of the two."

@@ -57,7 +57,7 @@ def early_stop(
 
     def decide(moment: Published) -> Stop | None:
         _, (value, iteration, epoch), failures = moment.state(watch)
-        if failures < patience:
+        if failures < patience or moment.rank:  # Rank 0's value decides, as for keep_best.
             return None
         best = f"the best was {value:.6g}, at iteration {iteration} (epoch {epoch})"
         return Stop(

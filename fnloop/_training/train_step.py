@@ -19,8 +19,9 @@ from fnloop._language.groups import Group
 from fnloop._moved import old_pickles
 from fnloop._torch import compat, ranks
 from fnloop._torch.find_state import reached
-from fnloop._torch.nested import default_size, map_tensors
+from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import WithLoss, joined, loss_of
+from fnloop._torch.sizes import default_size
 from fnloop._torch.stateful import Updater, is_stateful, parameters_of, saved_buffers
 from fnloop._training.forward import Supervised
 from fnloop._training.update import Scheduler, Update
@@ -37,7 +38,7 @@ def _from_the_first_release(fields: dict[str, Any]) -> dict[str, Any]:
         schedulers = tuple(filter(None, [fields["_scheduler"]]))
         settings = (fields["_clip_norm"], fields["_scaler"])
         fields["update"] = Update((fields["_optimizer"],), schedulers, *settings)
-    return {"_with_buffers": None, "_left_out": 0} | fields
+    return {"_with_buffers": None, "_keeps_whole_gradients": False, "_left_out": 0} | fields
 
 
 @old_pickles(_from_the_first_release)
@@ -54,6 +55,7 @@ class TrainStep(Updater, Generic[B, O]):
     _sharded: bool
     _with_buffers: list[nn.Module] | None
     """The modules whose buffers a skipped update puts back. `None` if none is ever skipped."""
+    _keeps_whole_gradients: bool
     _left_out: int = 0
     _mode_checked: bool = False
     _gradients_checked: bool = False
@@ -123,7 +125,8 @@ class TrainStep(Updater, Generic[B, O]):
         ]
         outputs: list[O] = []
         copied: set[int] = set()
-        with ddp.without_gradient_sync(self._model) if self._parallel else nullcontext():
+        unsynced = ddp.without_gradient_sync(self._model, fsdp_too=self._keeps_whole_gradients)
+        with unsynced if self._parallel else nullcontext():
             for each in earlier:
                 # The next forward pass may reuse this memory, as it does with CUDA graphs.
                 outputs.append(map_tensors(Tensor.clone, self._backward(*each)))
@@ -147,7 +150,7 @@ class TrainStep(Updater, Generic[B, O]):
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise _unusable(loss)
         if sizes is not None:  # The others' sizes have travelled during the forward pass.
-            rank, world_size = ranks.world()
+            rank, world_size = ranks.data_share()
             weight *= sizes()[rank] * world_size / (sum(sizes()) or 1)
         if weight != 1:
             loss = loss * weight
@@ -162,7 +165,7 @@ class TrainStep(Updater, Generic[B, O]):
 
     def _check_gradients(self) -> None:
         self._gradients_checked = True
-        # FSDP gives its shards no gradients until a group's last batch.
+        # FSDP may give its shards no gradients until a group's last batch.
         if not (self._sharded or self.update.has_gradients()):
             arguments.warn(
                 "The loss gave none of the optimizer's parameters a gradient, so nothing trains. "
@@ -188,6 +191,7 @@ def train_step(
     scaler: GradScaler | None = None,
     size: Callable[[B], int] | None = None,
     skip_non_finite: bool = False,
+    shard_gradients: bool = True,
 ) -> TrainStep[B, L]:
     """A step that makes one update, and returns the forward function's output, detached.
 
@@ -205,6 +209,8 @@ def train_step(
         size: Counts a batch: its tokens, say, if the loss is a mean over those.
         skip_non_finite: Make no update if the loss or the gradient norm is not finite on any rank.
             The buffers are put back, and metrics leave the step out. It waits for an accelerator.
+        shard_gradients: Under FSDP2, shard the gradients after each batch of a group. `False`
+            communicates only once for a group, but each rank then holds the whole gradients.
     """
     arguments.function(forward, "The forward function", ("batch",), _EXAMPLE)
     arguments.instance(model, nn.Module, "The second argument", "a torch.nn.Module", _EXAMPLE)
@@ -229,7 +235,7 @@ def train_step(
     update = Update(optimizers, schedulers, clip_norm, scaler)
     with_buffers = [each for each in model.modules() if compat.buffers_of(each)]
     kept = with_buffers if skip_non_finite else None
-    return TrainStep(forward, model, update, size, parallel, sharded, kept)
+    return TrainStep(forward, model, update, size, parallel, sharded, kept, not shard_gradients)
 
 
 def require_optimizer(optimizer: Optimizer, model: nn.Module, example: str) -> None:
@@ -254,7 +260,8 @@ def _require_optimizers(optimizers: Sequence[Optimizer], model: nn.Module) -> No
 
 
 def _require_scheduler(scheduler: Any, optimizers: Sequence[Optimizer]) -> None:
-    if not (is_stateful(scheduler) and callable(getattr(scheduler, "step", None))):
+    steps = is_stateful(scheduler) and callable(getattr(scheduler, "step", None))
+    if not steps or isinstance(scheduler, Optimizer):
         raise TypeError(
             "scheduler must be a torch scheduler, or have step(), state_dict() and "
             f"load_state_dict(), got {arguments.shown(scheduler)}. For example: {_EXAMPLE}"
@@ -276,7 +283,7 @@ def _require_scheduler(scheduler: Any, optimizers: Sequence[Optimizer]) -> None:
 
 def _size_if_clear(batch: object) -> int:
     try:
-        return default_size(batch)
+        return default_size(batch, warns=False)
     except ValueError:  # The ranks then weigh the same, as in plain DDP.
         return 1
 

@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 import torch
 
-PARTS = ["dispatch", "standard_job", "storage", "agreement", "scale"]
+PARTS = ["dispatch", "loading", "standard_job", "storage", "saving", "agreement", "scale"]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):

@@ -198,7 +198,23 @@ def compare(work, rounds, others, target="", **shape):
     report(work, f"{each} a bare loop of {step * 1e3:.3g} ms a step", target)
 
 
+def evaluation_cost(count=300):
+    job, loop = Job(), fl.Loop(float)
+    scorer = loop.using(fl.mean("accuracy", lambda out: out))
+    scoring = fl.evaluate("val", scorer, [1], model=job.model)
+    seconds = in_turns(
+        15,
+        ours=lambda: lambda: loop.run([1], scoring, epochs=count),
+        without=lambda: lambda: loop.run([1], epochs=count),
+        step=lambda: lambda: [job.step(job.train[0]) for _ in range(count)],
+    )
+    seconds["cost"] = [a - b for a, b in zip(seconds["ours"], seconds["without"], strict=True)]
+    cost, steps = median(seconds["cost"]) / count, ratio(seconds, "cost", "step")
+    report("An evaluation's fixed cost", f"{cost * 1e3:.2f} ms, or {steps:.1f} of the job's steps")
+
+
 def main():
+    evaluation_cost()
     quick = (ours, ours_with_train_step, by_hand, ignites)
     compare("The standard job", 41, quick, "1.2x")
     compare("  in fewer rounds, as it is slow", 3, [lightnings])

@@ -68,7 +68,8 @@ def test_a_new_run_does_not_touch_anothers_best(tmp_path):
 
 def test_a_run_can_start_from_a_best_file(tmp_path):
     run(tmp_path / "a", [0.1, 0.9, 0.2])
-    result = run(tmp_path / "b", [0, 0, 0.5], start=fl.best_checkpoint(tmp_path / "a"))
+    with pytest.warns(fl.LoopWarning, match="The best val/score is 0.9, at iteration 2"):
+        result = run(tmp_path / "b", [0, 0, 0.5], start=fl.best_checkpoint(tmp_path / "a"))
     assert [point.value for point in result.history["val/score"]] == [0.1, 0.9, 0.5]
 
 

@@ -1,12 +1,23 @@
+import pickle
 import random
 
+import numpy as np
 import pytest
 import torch
 from checkpoint.job import Augmented, X, Y
 from models import assert_identical, echo
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    Subset,
+    TensorDataset,
+    get_worker_info,
+    random_split,
+)
 
 import fnloop as fl
+from fnloop import testing
+from fnloop._torch.randomness import RandomState
 
 
 def seen(data, epochs=2):
@@ -95,3 +106,108 @@ def test_another_batch_size_goes_on_from_the_same_sample(tmp_path):
 def test_bad_input_is_refused(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fl.loader(*arguments)
+
+
+def test_a_pass_that_was_not_announced_is_the_next_epoch():
+    data = fl.loader(Augmented(), 8, shuffle=True)
+    expected = inputs(data, epochs=3)
+    data = fl.loader(Augmented(), 8, shuffle=True)
+    assert_identical(torch.cat([x for _ in range(3) for x, _ in data]), expected)
+
+    batches, peek = [], fl.on(fl.Events.EPOCH_STARTED, lambda m: [*data] and None)
+    fl.Loop(batches.append).run(data, peek, epochs=3)
+    assert_identical(torch.cat([x for x, _ in batches]), expected)
+
+
+def test_its_state_resumes_a_loop_written_by_hand():
+    data, again = (fl.loader(range(8), 2, shuffle=True) for _ in range(2))
+    list(data)
+    batches = iter(data)
+    next(batches)
+    again.load_state_dict(data.state_dict())
+    assert_identical([*again, *again], [*batches, *data])
+
+
+def test_zipped_loaders_change_by_epoch_and_resume():
+    def train(folder):
+        a, b = (fl.loader(range(12), 2, shuffle=True, seed=seed) for seed in (0, 1))
+        saving = fl.checkpoint(folder, {}, resume=True)
+        fl.Loop(sum).run(fl.epochwise(lambda epoch: zip(a, b, strict=True)), saving, epochs=3)
+
+    testing.check_resume(train)
+
+
+class Offset(Dataset):
+    offset = 0
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return index + self.offset
+
+
+def offset_by_a_hundred(worker):
+    get_worker_info().dataset.offset = 100
+
+
+def test_its_dataset_stands_for_the_users():
+    own = Offset()
+    data = fl.loader(own, 4)
+    data.dataset.offset = 10
+    assert (own.offset, data.dataset.dataset, data.dataset[1]) == (10, own, 11)
+    assert isinstance(data.dataset, Offset)
+    borrowed = DataLoader(data.dataset, 4, collate_fn=data.collate_fn)
+    for each in (data, borrowed, fl.loader(pickle.loads(pickle.dumps(data.dataset)), 4)):
+        assert next(iter(each)).tolist() == [10, 11, 12, 13]
+    data.collate_fn = tuple
+    assert [*data] == [(10, 11, 12, 13)]
+    in_a_worker = fl.loader(own, 4, num_workers=1, worker_init_fn=offset_by_a_hundred)
+    assert next(iter(in_a_worker)).tolist() == [100, 101, 102, 103]
+
+
+def test_a_dataset_that_reads_batches_is_never_asked_for_a_sample():
+    class Remote(Offset):
+        def __getitem__(self, index):
+            raise AssertionError
+
+        def __getitems__(self, indices):
+            return [2 * index for index in indices]
+
+    assert torch.cat([*fl.loader(Subset(Remote(), [3, 1, 0]), 2)]).tolist() == [6, 2, 0]
+
+
+DRAWS = {
+    "torch": lambda: torch.rand(1).item(),
+    "python": random.random,
+    "numpy": np.random.rand,
+    "normal": np.random.randn,
+    "seed": lambda: float(torch.initial_seed()),
+}
+
+
+@pytest.mark.parametrize("spare_normal", [False, True])
+@pytest.mark.parametrize("kind", DRAWS)
+def test_a_rare_draw_has_the_value_that_it_would_have_if_all_samples_drew(kind, spare_normal):
+    class Drawing(list):
+        def __getitem__(self, index):
+            return draw() if super().__getitem__(index) else 0.0
+
+    draw = DRAWS[kind]
+    np.random.seed(0)  # noqa: NPY002 - the global one
+    np.random.randn(1 + (not spare_normal))  # noqa: NPY002 - the global one
+    before = RandomState.capture()
+    rare = torch.cat([*fl.loader(Drawing(n == 9 for n in range(12)), 4)])
+    after = [each() for each in DRAWS.values()]
+    before.restore()
+    assert after == [each() for each in DRAWS.values()]
+    assert rare[9] == torch.cat([*fl.loader(Drawing([True] * 12), 4)])[9] != 0
+
+
+def test_subsets_of_tensors_batch_like_torchs():
+    part = random_split(random_split(TensorDataset(X, Y), [40, 6])[0], [30, 10])[0]
+    assert_identical([*fl.loader(part, 8)], [*DataLoader(part, 8)])
+
+
+def test_unshuffled_it_holds_nothing_for_each_sample():
+    assert next(iter(fl.loader(range(10**15), 2))).tolist() == [0, 1]

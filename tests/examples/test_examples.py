@@ -1,15 +1,15 @@
 """Each program in docs/examples, in its small form, does what its docstring says."""
 
 import io
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from models import curves
+from models import assert_identical, curves
 from PIL import Image
+from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
@@ -23,8 +23,7 @@ def events(folder):
     return EventAccumulator(folder, size_guidance={"images": 0, "histograms": 0}).Reload()
 
 
-def test_gpt2_resumes_after_its_time_limit_and_its_perplexity_falls(run, request, tmp_path):
-    request.addfinalizer(lambda: shutil.rmtree(tmp_path / "runs"))  # A checkpoint is 1 GB.
+def test_gpt2_resumes_after_its_time_limit_and_its_perplexity_falls(run):
     small = "--tokens 300 --validate-every 150 --held-out 8 --length 24 --batch-size 2"
     small += " --accumulate 2 --warm-up 2 --device cpu"
     first = run("finetune_gpt2", f"{small} --seconds 1e-6")
@@ -39,15 +38,24 @@ def test_gpt2_resumes_after_its_time_limit_and_its_perplexity_falls(run, request
     # Each update is logged once, at its count of tokens, and the warm-up does not start again.
     steps, rates = zip(*logged["lr/group_0"], strict=True)
     assert (steps[0], steps[-1], len(steps)) == (first.samples, second.samples, second.iteration)
-    assert rates == pytest.approx([5.5e-5] + [1e-4] * (second.iteration - 1))
+    assert rates == pytest.approx([1.1e-3] + [2e-3] * (second.iteration - 1))
     (_, before), (_, midway), (_, after) = logged["val/perplexity"]
     assert before > midway > after
-    assert after < 0.9 * before
+    assert fl.latest_checkpoint("runs/gpt2").stat().st_size < 3e6
+    best = torch.load(fl.best_checkpoint("runs/gpt2"))["model"]
+    exported = load_file("runs/gpt2/adapter/adapter_model.safetensors")
+    assert_identical({key.replace(".default", ""): best[key] for key in best}, exported)
+
+
+def test_gpt2_passes_the_rehearsal(run, tmp_path):
+    (tmp_path / "text").write_text("\n\n".join(f"This is passage {n}." for n in range(30)))
+    small = "--text text --held-out 2 --batch-size 1 --accumulate 2 --device cpu"
+    testing.check_resume(lambda folder: run("finetune_gpt2", small), iterations=2, epochs=2)
 
 
 def test_gpt2_counts_only_the_tokens_that_are_predicted(example):
     gpt2 = example("finetune_gpt2")
-    assert gpt2["tokens"](gpt2["collate"]([torch.arange(5), torch.arange(2)])) == 4 + 1
+    assert gpt2["tokens"](gpt2["collate"]([{"ids": [1] * 5}, {"ids": [1] * 2}])) == 4 + 1
 
 
 def test_the_gan_logs_its_samples_and_resumes_bit_for_bit(run):

@@ -10,7 +10,7 @@ forward = fl.supervised(model, functional.cross_entropy)
 trainer = fl.Loop(fl.train_step(forward, model, optimizer))
 
 fl.train_step(forward, model, scheduler)  # error
-fl.train_step(forward, model, optimizer, scheduler=optimizer)  # error
+fl.train_step(forward, model, optimizer, scheduler=0.1)  # error
 fl.train_step(silent_step, model, optimizer)  # error
 fl.schedule(optimizer, Events.EPOCH_COMPLETED)  # error
 fl.early_stop("loss", mode="maximize", patience=3)  # error

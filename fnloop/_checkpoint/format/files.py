@@ -1,12 +1,15 @@
 """The checkpoint file: the user's objects under their own keys, and ours under one."""
 
+import copy
 import errno
 import pickle
+import re
 import struct
+import sys
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO, Final
+from typing import Any, BinaryIO, Final, TypeVar
 
 import attrs
 import torch
@@ -14,9 +17,13 @@ import torch
 from fnloop._checkpoint.format import shards
 from fnloop._checkpoint.format.codec import Note
 
+T = TypeVar("T")
+
 RESERVED: Final = "__fnloop__"
 FORMAT: Final = 2
 _FOLDER_BIT: Final = 0x10
+_BEFORE_ARCHIVES: Final = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
+_OF_BAD_BYTES: Final = (RuntimeError, EOFError, KeyError, IndexError, ValueError, struct.error)
 
 
 class DamagedError(ValueError):
@@ -51,31 +58,21 @@ def write(file: BinaryIO, objects: Mapping[str, object], ours: Mapping[str, obje
         raise
 
 
-def read(path: Path, *, verify_shards: bool = True, mapped: bool = False) -> File:
+def read(path: Path, *, verify_shards: bool = True) -> File:
     """Verify a file and load it onto the CPU, without running any code that it names.
 
-    With `mapped`, a tensor's values are read from the disk only when they are used.
+    The objects' tensors are mapped, and so read from the disk only when they are used.
     """
     _verify(path)
     try:
-        mapped = mapped and zipfile.is_zipfile(path)
+        # Windows could not delete a mapped file.
+        mapped = sys.platform != "win32" and zipfile.is_zipfile(path)
         loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
-    except pickle.UnpicklingError as error:
-        if not zipfile.is_zipfile(path) and "Unsupported global" not in str(error):
-            raise DamagedError(
-                f"{path} is damaged, or is not a file of torch.save. Replace it with a sound copy."
-            ) from error
-        raise ValueError(
-            f"{path} holds Python objects that are not safe to load. If you trust it, load it with "
-            "torch.load(weights_only=False) and save just the state dicts."
-        ) from error
-    except (RuntimeError, EOFError, KeyError, IndexError, ValueError, struct.error) as error:
-        raise DamagedError(
-            f"{path} is damaged, or is not a file of torch.save. Replace it with a sound copy."
-        ) from error
+    except (pickle.UnpicklingError, *_OF_BAD_BYTES) as error:
+        raise _unloadable(path, error) from error
     if not isinstance(loaded, dict):
         raise ValueError(f"{path} holds a {type(loaded).__name__}. Pass a file of state dicts.")
-    ours = loaded.pop(RESERVED, {})
+    ours = unmapped(loaded.pop(RESERVED, {}))
     if ours and ours["format"] > FORMAT:
         raise RuntimeError(
             f"{path} is of format {ours['format']}, and this fnloop reads up to {FORMAT}. "
@@ -90,15 +87,53 @@ def read(path: Path, *, verify_shards: bool = True, mapped: bool = False) -> Fil
     return File(path, loaded, ours)
 
 
+def unmapped(value: T) -> T:
+    """A copy whose tensors no longer depend on the file."""
+    return copy.deepcopy(value)
+
+
+def _unloadable(path: Path, error: Exception) -> ValueError:
+    if refused := re.search(r"GLOBAL (\S+)", str(error)):
+        return ValueError(
+            f"{path} holds Python objects that are not safe to load, such as {refused[1]}. If you "
+            "trust it, allow those with torch.serialization.safe_globals([...]); or load it with "
+            "torch.load(weights_only=False) and save just the state dicts."
+        )
+    if "TorchScript" in str(error):
+        return ValueError(f"{path} is a TorchScript program. Load it with torch.jit.load.")
+    if zipfile.is_zipfile(path) and isinstance(error, pickle.UnpicklingError):
+        return ValueError(
+            f"{path} holds Python objects that are not safe to load, or was saved with another "
+            "pickle_protocol. If you trust it, load it with torch.load(weights_only=False) and "
+            "save just the state dicts."
+        )
+    return DamagedError(
+        f"{path} is damaged, or is not a file of torch.save. Replace it with a sound copy."
+    )
+
+
+def _of_another_kind(path: Path, what: str) -> DamagedError:
+    """Under a name of ours, it must have been a checkpoint once."""
+    if re.search(r"iteration-\d+\.pt$", path.name):
+        return DamagedError(f"{path} is damaged: it {what}. Replace it with a sound copy.")
+    return DamagedError(
+        f"{path} is not a file of torch.save: it {what}. Name the file that has the weights."
+    )
+
+
 def _verify(path: Path) -> None:
     """Check the archive's checksums, which `torch.load` ignores."""
     with path.open("rb") as file:
-        # torch's format before 1.6 has none. It is a pickle, and begins with its protocol.
-        if b"\x80\x02" <= file.read(2) <= b"\x80\x05":
+        head = file.read(40)
+        if _BEFORE_ARCHIVES in head:  # torch's format before 1.6 has no checksums.
             return
+        if not (b"PK".startswith(head[:2]) or zipfile.is_zipfile(file)):
+            is_a_pickle = b"\x80\x02" <= head[:2] <= b"\x80\x05"
+            what = "is a plain pickle, which is unsafe" if is_a_pickle else f"begins with {head!r}"
+            raise _of_another_kind(path, what)
         try:
             with zipfile.ZipFile(file) as archive:
-                damaged = _first_damaged(archive)
+                damaged, names = _first_damaged(archive), archive.namelist()
         except Exception as error:  # Damage to the archive's index shows in many ways.
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise
@@ -109,6 +144,8 @@ def _verify(path: Path) -> None:
         raise DamagedError(
             f"{path} is damaged: its part {damaged} is altered. Replace it with a sound copy."
         )
+    if not any(name.endswith("data.pkl") for name in names):
+        raise _of_another_kind(path, f"is a zip archive of {names[:3]}")
 
 
 def _first_damaged(archive: zipfile.ZipFile) -> str | None:

@@ -1,10 +1,12 @@
 """A snapshot as the checkpoint format has it. Changing this changes the format."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
+from torch import Tensor
 
 from fnloop import _arguments as arguments
 from fnloop._checkpoint import devices
@@ -27,11 +29,28 @@ from fnloop._language.readings import NonNumber, Number, fetch
 from fnloop._torch.randomness import RandomState
 
 
-def encoded(snapshot: Snapshot) -> tuple[Any, codec.Note]:
+class HistoryRows:
+    """One run's history as arrays that only grow, so that a save converts just the new values."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[str, tuple[np.ndarray[Any, Any], int]] = {}
+
+    def of(self, name: str, entries: Sequence[HistoryEntry]) -> Tensor:
+        array, known = self._arrays.get(name) or (np.empty((0, 3)), 0)
+        if len(entries) > len(array):
+            array = np.concatenate([array, np.empty((len(entries), 3))])
+        if fresh := entries[known:]:
+            fetch(entry.value for entry in fresh)
+            array[known : len(entries)] = [(float(value), *when) for value, *when in fresh]
+        self._arrays[name] = (array, len(entries))
+        return torch.from_numpy(array[: len(entries)])
+
+
+def encoded(snapshot: Snapshot, rows: HistoryRows) -> tuple[Any, codec.Note]:
     position, random = snapshot.position, snapshot.services.get("random")
     assert isinstance(position, DataPosition)
     assert isinstance(random, RandomState | None)
-    fetch([*snapshot.finals.values(), *(e.value for h in snapshot.history.values() for e in h)])
+    fetch(snapshot.finals.values())
     finals = snapshot.finals.items()
     record = {
         "identity": snapshot.identity,
@@ -68,14 +87,10 @@ def encoded(snapshot: Snapshot) -> tuple[Any, codec.Note]:
             for name, value in finals
             if isinstance(value, NonNumber) and _is_savable(name, value.value)
         },
-        "history": {
-            name: torch.tensor(
-                [(float(v), *when) for v, *when in entries], dtype=torch.float64, device="cpu"
-            )
-            for name, entries in snapshot.history.items()
-        },
     }
-    return codec.encode(record, ("run",))
+    data, note = codec.encode(record, ("run",))
+    data["history"] = {name: rows.of(name, entries) for name, entries in snapshot.history.items()}
+    return data, note
 
 
 def decoded(data: Any, note: codec.Note, known: Iterable[type], moves: devices.Moves) -> Snapshot:

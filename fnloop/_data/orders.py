@@ -1,0 +1,184 @@
+"""Which samples `fl.loader` gives to which rank, in which epoch and batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, count, islice, pairwise
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+import torch
+
+from fnloop._data import sources
+from fnloop._data.generators import generators_of
+from fnloop._torch import randomness, ranks
+from fnloop._torch.digests import digest
+
+_PASSES_OF_AN_ENDLESS_SAMPLER: Final = 100
+
+
+class Order(NamedTuple):
+    """What a worker is told to load: a batch's indices, and a seed for each sample."""
+
+    epoch: int
+    indices: list[Any]
+    seeds: Sequence[int]
+
+
+class Draw(NamedTuple):
+    """One sample of an `Order`, for a library that cuts and pads batches as lists."""
+
+    epoch: int
+    sample: object
+    seed: int
+
+
+class Batches(sources.Ordering):
+    """Cuts an epoch's order into one slice for each update, and each slice among the ranks.
+
+    The order's items are samples. With a batch sampler they are whole batches, and `size` is 1.
+    """
+
+    # These defaults also serve pickles of the first release.
+    source: Iterable[Any] | None = None
+    """The user's sampler or batch sampler."""
+    has_whole_batches = False
+    replicas: ranks.Replicas | None = None
+    own_pass: Pass | None = None
+    """It is set while `Loader` starts an iterator. Any other caller does the sharding itself."""
+
+    def __init__(self, sized: Any, size: int, shuffle: bool, seed: int, drop_last: bool) -> None:
+        self._sized, self._shuffle, self._drop_last = sized, shuffle, drop_last
+        self.size: int = size
+        self.seed: int = seed
+        self.epoch = 0
+
+    @property
+    def batch_size(self) -> int | None:
+        return None if self.has_whole_batches else self.size
+
+    @property
+    def drop_last(self) -> bool:
+        return self._drop_last
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def settings(self) -> dict[str, object]:
+        return {
+            "number of samples": len(self._sized),
+            "batch_size": self.batch_size,
+            "shuffle": self._shuffle,
+            "seed": self.seed,
+            "sampler": None if self.source is None else type(self.source).__name__,
+        }
+
+    def layout(self) -> tuple[int, int, bool] | None:
+        total = sources.length_of(self._sized if self.source is None else self.source)
+        known = total and not (self.has_whole_batches or self._shards_itself())
+        return (total, self.size, self._drop_last) if total and known else None
+
+    def share(self) -> tuple[int, int]:
+        """Which of how many shares of the order this rank takes."""
+        return (0, 1) if self._shards_itself() else ranks.data_share(self.replicas)
+
+    def _shards_itself(self) -> bool:
+        inner = getattr(self.source, "sampler", self.source)
+        return any(getattr(each, "num_replicas", 1) > 1 for each in (self.source, inner))
+
+    def length(self, rank: int, world: int) -> int:
+        total = sources.length_of(self._sized if self.source is None else self.source)
+        if total is None:
+            raise TypeError("The loader has no length, as its sampler has none. Give it a __len__.")
+        updates, rest = divmod(total, self.size * world)
+        shared = rest > rank or (rest and updates and self.size > 1)
+        return updates + bool(shared and not self._drop_last)
+
+    def __len__(self) -> int:
+        return self.length(0, 1)
+
+    def __iter__(self) -> Iterator[object]:
+        if self.own_pass is not None:
+            return self.own_pass.orders()
+        orders = self.begin(self.epoch, 0, (0, 1)).orders()
+        return (
+            [Draw(epoch, *each) for each in zip(indices, seeds, strict=True)]
+            for epoch, indices, seeds in orders
+        )
+
+    def begin(self, epoch: int, start: int, share: tuple[int, int]) -> Pass:
+        """Draw an epoch's order. `start` is the number of its items to leave out."""
+        ordering, drawing = np.random.SeedSequence([self.seed, epoch]).generate_state(2).tolist()
+        items: Any = range(len(self._sized))
+        if self.source is not None:
+            items = self._sampled(self.source, epoch, ordering)
+            drawing += ranks.world()[0] * 2**24 * self._shards_itself()
+        elif self._shuffle:
+            generator = torch.Generator().manual_seed(ordering)
+            items = torch.randperm(len(items), generator=generator, device="cpu").numpy()
+        return Pass(self, items, epoch, drawing, start, *share)
+
+    def _sampled(self, source: Iterable[Any], epoch: int, seed: int) -> list[Any]:
+        length = sources.length_of(source)
+        most = _PASSES_OF_AN_ENDLESS_SAMPLER * len(self._sized) if length is None else None
+        with randomness.kept_random_state(generators_of(source)):
+            randomness.seed_globals(seed)
+            for number, generator in enumerate(generators_of(source).values(), 1):
+                randomness.seed_private(generator, (seed + number) % 2**32)
+            for each in (getattr(source, "sampler", None), source):
+                sources.tell_epoch(each, epoch)
+            # A batch sampler may fill one list again and again.
+            items = [*islice(map(list, source) if self.has_whole_batches else source, most)]
+        if len(items) == most:
+            raise ValueError(
+                f"The {type(source).__name__} does not seem to end, but fl.loader draws an "
+                "epoch's indices at once. Let it end, and pass iterations= to run()."
+            )
+        return items
+
+
+class Pass(NamedTuple):
+    """One rank's batches of one epoch."""
+
+    batches: Batches
+    items: Any
+    epoch: int
+    first_seed: int
+    start: int
+    rank: int
+    world: int
+
+    def checksum(self) -> int:
+        """A digest of a sampler's order, which may depend on more than the seed and the epoch."""
+        return digest(self.items[:: len(self.items) // 64 + 1])
+
+    def ends(self) -> Callable[[int], int]:
+        """Gives the position after so many updates."""
+        start, world, total, size = self.start, self.world, len(self.items), self.batches.size
+        last = total - (total - start) % (size * world) if self.batches.drop_last else total
+
+        def end_of(updates: int) -> int:
+            end = min(start + updates * size * world, last)
+            # The last update borrows samples, so that every rank has at least one.
+            return last - world if updates and 0 < last - end < world and size > 1 else end
+
+        return end_of
+
+    def slices(self) -> Iterator[range]:
+        """The positions of this rank's batches, each ending where the update's slice does."""
+        for begin, end in pairwise(map(self.ends(), count())):
+            if begin + self.rank >= end:
+                return
+            yield range(begin + self.rank, end, self.world)
+
+    def orders(self) -> Iterator[Order]:
+        items, first = self.items, self.first_seed
+        if self.batches.has_whole_batches:
+            seeds = [*accumulate(map(len, items), initial=first)]
+            for (n,) in self.slices():
+                yield Order(self.epoch, items[n], range(seeds[n], seeds[n + 1]))
+            return
+        for at in self.slices():
+            chosen = items[at.start : at.stop : at.step]
+            indices = chosen.tolist() if isinstance(chosen, np.ndarray) else [*chosen]
+            yield Order(self.epoch, indices, range(first + at.start, first + at.stop, at.step))

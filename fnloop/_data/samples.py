@@ -1,0 +1,194 @@
+"""Loading a batch for `fl.loader`, with the global generators seeded for each sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import Any, Final, NamedTuple
+
+import attrs
+import torch
+from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
+
+from fnloop._data import sources
+from fnloop._data.orders import Draw, Order
+from fnloop._torch import find_state
+from fnloop._torch.randomness import GlobalsWatch, RandomState, is_generator_type, seed_globals
+from fnloop._torch.stateful import is_stateful
+
+_OWN: Final = frozenset({"dataset", "_collate", "_stacks", "_epoch", "_reader"})
+_READS_THE_SEED: Final = frozenset(
+    {"initial_seed", "fork_rng", "get_rng_state", "get_state", "getstate"}
+)
+"""With these, a sample can depend on its seed and leave every generator where it was."""
+
+
+class Collated(NamedTuple):
+    """A finished batch. It is collated under its last sample's seed."""
+
+    batch: object
+
+
+@attrs.frozen
+class Collating:
+    """The loader's `collate_fn`. For another loader that borrows it, it is the user's."""
+
+    fn: Callable[[Any], object] = default_collate
+
+    def __call__(self, samples: object) -> object:
+        return samples.batch if type(samples) is Collated else self.fn(samples)
+
+
+class SeededDataset(Dataset[Any], sources.Relay):
+    """Stands for the user's dataset, for reading and writing, and loads a batch at a time."""
+
+    _reader: _Reader | None = None
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], object]) -> None:
+        self.dataset = dataset
+        self._collate = collate
+        self._stacks = collate is default_collate
+
+    def __getattribute__(self, name: str) -> Any:
+        # This makes `isinstance(loader.dataset, TheUsersClass)` hold too.
+        return type(self.dataset) if name == "__class__" else super().__getattribute__(name)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _OWN or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _OWN:
+            vars(self)[name] = value
+        else:
+            setattr(self.dataset, name, value)
+        if name != "_reader":
+            vars(self).pop("_reader", None)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.dataset, name)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return SeededDataset, (self.dataset, self._collate), {"_epoch": self._epoch}
+
+    def __repr__(self) -> str:
+        return repr(self.dataset)
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.dataset
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.dataset[index]
+
+    def __setitem__(self, index: Any, value: object) -> None:
+        self.dataset[index] = value
+
+    def __getitems__(self, order: Any) -> object:
+        if type(order) is not Order:
+            if type(order[0]) is not Draw:  # Another loader has been given this dataset.
+                return _samples(self.dataset, order)
+            epochs, indices, seeds = zip(*order, strict=True)
+            order = Order(epochs[0], [*indices], seeds)
+        if order.epoch != self._epoch:  # A persistent worker has its own copy of the dataset.
+            self._epoch = order.epoch
+            for piece in sources.pieces(self.dataset):
+                sources.tell_epoch(piece, order.epoch)
+        if (reader := self._reader) is None:
+            reader = self._reader = _Reader(self.dataset, self._collate)
+        return Collated(reader.read(order))
+
+
+class _Reader:
+    """Seeding costs more than a cheap sample does, so it is left out while nothing draws."""
+
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], object]) -> None:
+        self._dataset, self._collate = dataset, collate
+        self._watch = GlobalsWatch()
+        self._draws: bool | None = None
+        """Whether loading draws random numbers. It is `None` until a batch has shown that."""
+
+    def read(self, order: Order) -> object:
+        if self._collate is default_collate and (batch := _rows(self._dataset, order.indices)):
+            return batch
+        if self._draws is None and self._must_be_seeded():
+            self._draws = True
+        if self._draws is False or (self._draws is None and _reads_batches(self._dataset)):
+            self._watch.begin()
+            try:
+                unseeded = self._collate(_samples(self._dataset, order.indices))
+            finally:
+                self._draws = self._watch.has_moved()
+                if self._draws:
+                    self._watch.undo()
+            if not self._draws:
+                return unseeded
+        before = RandomState.capture(host=True)
+        try:
+            return self._seeded(order)
+        finally:
+            before.restore()
+
+    def _seeded(self, order: Order) -> object:
+        dataset, watch = self._dataset, self._watch
+        if not has_single_samples(dataset):
+            seed_globals(order.seeds[0] % 2**32)
+            self._draws = True
+            return self._collate(_samples(dataset, order.indices))
+        samples: list[object] = []
+        for index, seed in zip(order.indices, order.seeds, strict=True):
+            self._draws = self._draws or (bool(samples) and watch.has_moved())
+            seed_globals(seed % 2**32)
+            if not self._draws:
+                watch.begin()
+            samples.append(dataset[index])
+        batch = self._collate(samples)
+        self._draws = self._draws or watch.has_moved()
+        return batch
+
+    def _must_be_seeded(self) -> bool:
+        """Whether a draw might go unnoticed, or loading a batch twice might change the dataset."""
+        roots = [("", self._dataset), ("", self._collate)]
+        found = find_state.search(roots, lambda k: k is FunctionType or is_generator_type(k)).found
+        return any(map(is_stateful, sources.pieces(self._dataset))) or any(
+            type(each.value) is not FunctionType
+            or not _READS_THE_SEED.isdisjoint(find_state.names_in(each.value.__code__)[1])
+            for each in found
+        )
+
+
+def has_single_samples(dataset: object) -> bool:
+    return getattr(type(dataset), "__getitem__", Dataset.__getitem__) is not Dataset.__getitem__
+
+
+def _reads_batches(dataset: Any) -> bool:
+    """Whether it has a `__getitems__` that no subclass's `__getitem__` has overridden."""
+    if type(dataset) is Subset:
+        return _reads_batches(dataset.dataset)
+    for base in type(dataset).__mro__:
+        if vars(base).get("__getitems__") or "__getitem__" in vars(base):
+            return bool(vars(base).get("__getitems__"))
+    return False
+
+
+def _samples(dataset: Any, indices: list[Any]) -> Any:
+    if _reads_batches(dataset):
+        return dataset.__getitems__(indices)
+    return [dataset[index] for index in indices]
+
+
+def _rows(dataset: Any, indices: list[Any]) -> list[torch.Tensor] | None:
+    """A `TensorDataset`'s batch, also inside subsets, with one call for each tensor."""
+    subsets = []
+    while type(dataset) is Subset:
+        subsets.append(dataset.indices)
+        dataset = dataset.dataset
+    if type(dataset) is not TensorDataset or any(t.is_sparse for t in dataset.tensors):
+        return None
+    for chosen in subsets:
+        indices = [chosen[index] for index in indices]
+    rows = torch.tensor(indices, dtype=torch.int64, device="cpu")
+    return [tensor[rows] for tensor in dataset.tensors]

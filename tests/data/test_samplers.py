@@ -1,0 +1,148 @@
+"""`fl.loader` with samplers and batch samplers; and data that needs a word of advice."""
+
+import itertools
+import random
+import weakref
+
+import pytest
+import torch
+from checkpoint.pausing import pause
+from kit import EPOCH, refused, run, warned
+from models import echo
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, WeightedRandomSampler
+
+import fnloop as fl
+from fnloop import probes, sinks
+
+
+class Buckets:
+    """Batches of different sizes in a random order, as for samples of similar lengths."""
+
+    def __init__(self, in_place=False):
+        self.batches, self.in_place = [[0], [1, 2], [3, 4, 5], [6, 7], [8], [9, 10, 11]], in_place
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        batches = self.batches if self.in_place else [*self.batches]
+        random.shuffle(batches)
+        return iter(batches)
+
+
+class Counting(list):
+    loads = 0
+
+    def __getitem__(self, index):
+        self.loads += 1
+        return index + random.random()
+
+
+OPTIONS = {
+    "weighted": lambda: {"batch_size": 2, "sampler": WeightedRandomSampler([0] + [1] * 11, 12)},
+    "own generator": lambda: {
+        "batch_size": 2,
+        "sampler": RandomSampler(range(12), generator=torch.Generator()),
+    },
+    "buckets": lambda: {"batch_sampler": Buckets()},
+}
+
+
+def batches_of(data, *plans, epochs=2):
+    seen = []
+    fl.Loop(lambda batch: seen.append(batch.tolist())).run(data, *plans, epochs=epochs)
+    return seen
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_a_run_resumes_without_loading_what_it_skips(tmp_path, kind):
+    def train(*plans, **options):
+        torch.seed(), random.seed()
+        dataset = Counting(range(12))
+        return batches_of(fl.loader(dataset, **OPTIONS[kind](), **options), *plans), dataset.loads
+
+    whole, _ = train()
+    assert whole[:6] != whole[6:]
+    assert whole == train(num_workers=1)[0] != train(seed=1)[0]
+    assert (kind == "weighted") == all(value >= 1 for batch in whole for value in batch)
+    saving = fl.checkpoint(tmp_path, {}, resume=True)
+    first, (second, loads) = train(saving, pause(9))[0], train(saving)
+    assert (first + second, loads) == (whole, sum(map(len, second)))
+
+
+def on_ranks(kind):
+    options = OPTIONS[kind]() if kind in OPTIONS else {"sampler": DistributedSampler(range(12))}
+    return batches_of(fl.loader(Counting(range(12)), **options), epochs=1)
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_the_ranks_share_the_samplers_indices(two, kind):
+    shared = [value for rank in two(on_ranks, kind) for batch in rank for value in batch]
+    assert sorted(shared) == sorted(value for batch in on_ranks(kind) for value in batch)
+
+
+def test_a_distributed_sampler_is_not_sharded_again(two):
+    assert sorted(int(x) for rank in two(on_ranks, "distributed") for (x,) in rank) == [*range(12)]
+
+
+def test_a_sampler_whose_order_depends_on_earlier_passes(tmp_path):
+    saving = fl.checkpoint(tmp_path, {}, resume=True)
+    batches_of(fl.loader(range(12), batch_sampler=Buckets(in_place=True)), saving, pause(9))
+    with warned("the sampler gave another order than before"):
+        batches_of(fl.loader(range(12), batch_sampler=Buckets(in_place=True)), saving)
+
+
+def test_bad_samplers():
+    class Endless:
+        def __iter__(self):
+            return itertools.cycle(range(3))
+
+    with refused(ValueError, "Endless does not seem to end"):
+        batches_of(fl.loader(range(3), sampler=Endless()))
+    with refused(ValueError, "Drop shuffle=True"):
+        fl.loader(range(3), sampler=[0], shuffle=True)
+    with refused(ValueError, "The batch sampler decides"):
+        fl.loader(range(3), 2, batch_sampler=[[0]])
+    with refused(TypeError, "read anew in each epoch"):
+        fl.loader(range(3), sampler=iter([0]))
+
+
+@pytest.mark.parametrize("kind", [dict, list])
+def test_several_loaders_as_the_data(kind):
+    loaders = {name: DataLoader(range(6), 2) for name in "ab"}
+    with pytest.raises(TypeError) as caught:
+        fl.Loop(lambda batch: batch["a"]).run(loaders if kind is dict else [*loaders.values()])
+    assert "fl.epochwise(lambda epoch: zip(a, b))" in caught.value.__notes__[-1]
+
+
+def test_a_list_of_images_is_not_taken_for_its_channels():
+    images = [torch.zeros(3, 5 + n, 5) for n in range(4)]
+    with refused(ValueError, "size="):
+        run([(images, ["cat"] * 4)], fl.count_samples())
+    with warned("may be a list of images"):
+        run([images], fl.count_samples())
+    views = [torch.zeros(3, 5, 5)] * 2
+    assert run([(views, torch.zeros(3)), [torch.zeros(3, 2)] * 4], fl.count_samples()).samples == 6
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_the_previous_batch_is_released_before_the_next_is_fetched(grouped):
+    made = []
+
+    def collate(samples):
+        assert sum(each() is not None for each in made) <= grouped * (len(made) % 2)
+        made.append(weakref.ref(batch := torch.tensor(samples)))
+        return batch
+
+    data = fl.loader(range(8), 2, collate_fn=collate)
+    fl.Loop(len).run(fl.grouped(data, 2) if grouped else data, fl.mean("size", echo))
+    assert len(made) == 4
+
+
+def test_an_inner_loop_that_logs_without_its_parent():
+    memory = sinks.Memory()
+    inner = fl.Loop(float).using(fl.mean("nll", echo), fl.log(EPOCH, memory, probes.metrics()))
+    run(2, fl.on(EPOCH, lambda m: inner.run([1], parent=m) and None), epochs=2)
+    assert [step for step, _ in memory.curve("nll")] == [2, 4]
+    with warned("pass parent=moment"):
+        run(2, fl.on(EPOCH, lambda m: inner.run([1]) and None), epochs=2)
