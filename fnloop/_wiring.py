@@ -76,7 +76,8 @@ class _Wiring(NamedTuple):
     ) -> Result | Pending:
         saved = any(isinstance(part, CheckpointSpec) for part in parts)
         cursor = DataCursor(config.data, config.epoch_length, self.coordinator, saved=saved)
-        config = attrs.evolve(config, steps_left_out=_steps_left_out(config.step, parts))
+        if left_out := _steps_left_out(config.step, parts):
+            config = attrs.evolve(config, steps_left_out=left_out)
         with CheckpointManager() as checkpoints:
             try:
                 if earlier := checkpoints.find_start(config, parts, start):

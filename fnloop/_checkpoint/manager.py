@@ -68,6 +68,8 @@ class CheckpointManager(Service):
             preflight.require_shared(spec, target.prefix)
         self._data_at_the_start = restore.description(config) if specs else None
         expects = rollback.is_expected(config, parts, saves=bool(self._latest()))
+        if not specs and start is None:
+            return None
         self._expects_rollbacks = bool(specs) and any(collectives.gather(expects))
         if isinstance(start, rollback.Pending):
             return rollback.go_back(self._targets, config, parts, start)

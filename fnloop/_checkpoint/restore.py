@@ -95,7 +95,7 @@ def resume(
     if regrouped or in_data:
         snapshot = _on_other_data(snapshot, config)
     elif in_this_run and isinstance(position := snapshot.position, DataPosition):
-        snapshot = attrs.evolve(snapshot, position=attrs.evolve(position, from_a_file=False))
+        snapshot = attrs.evolve(snapshot, position=position._replace(from_a_file=False))
 
     status = Status(file.ours["status"] or "suspended")
     states = {fold: snapshot.folds[fold.name] for fold in folds if fold.name in snapshot.folds}
@@ -249,7 +249,7 @@ def _on_other_data(snapshot: Snapshot, config: RunConfig) -> Snapshot:
     return attrs.evolve(
         snapshot,
         clock=snapshot.clock._replace(epoch_length=config.epoch_length),
-        position=attrs.evolve(position, data_state=kept, inexact=True),
+        position=position._replace(data_state=kept, inexact=True),
     )
 
 

@@ -7,7 +7,6 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, Final, NamedTuple
 
-import attrs
 from torch.utils.data import DataLoader
 
 from fnloop import _arguments as arguments
@@ -35,8 +34,7 @@ class DataState(NamedTuple):
     finished: bool
 
 
-@attrs.frozen(eq=False)
-class DataPosition:
+class DataPosition(NamedTuple):
     """The latest pass over the data. The position within it follows from the clock."""
 
     number: int = 0
@@ -58,9 +56,9 @@ class DataPosition:
     """The data itself, if it is an iterator, which keeps its own position."""
     inexact: bool = False
     """Whether the data is known to have changed since, and may be shorter."""
-    datasets_at_start: Mapping[str, object] = attrs.Factory(dict)
+    datasets_at_start: Mapping[str, object] = {}
     """The own states of the datasets inside the data, when the pass began."""
-    datasets: Mapping[str, object] = attrs.Factory(dict)
+    datasets: Mapping[str, object] = {}
     """The same states, now."""
     summary: Mapping[str, Any] | None = None
     """What `DataChanges` compares a resumed run's data with."""
@@ -103,7 +101,7 @@ class DataCursor:
                 run.clock.epoch_skips = sum(n > start.first_iteration for n in run.clock.skipped)
             skipping.warn_of_those_passed(self._skips(), run.clock.batches, {*run.clock.skipped})
             self.seek(in_epoch=run.phase is Phase.IN_EPOCH)
-            self._position = attrs.evolve(self._position, from_a_file=False)
+            self._position = self._position._replace(from_a_file=False)
         elif self._changes and (holder := sources.stateful(self.data)) is not None:
             self._note_the_first_state(holder)
 
@@ -111,7 +109,7 @@ class DataCursor:
         """A rollback to the start needs it. A loader begins each pass anew by itself."""
         if not isinstance(holder, DataLoader):
             first = DataState(copy.deepcopy(holder.state_dict()), 0, finished=True)
-            self._position = attrs.evolve(self._position, data_state=first)
+            self._position = self._position._replace(data_state=first)
 
     def clocks(self) -> list[RunClock]:
         """This run's clock, and those of the runs inside it. Any thread may call this."""
@@ -134,13 +132,13 @@ class DataCursor:
         return islice(batches, max(length - self._clock.epoch_iteration, 0)) if length else batches
 
     def _skips(self) -> list[SkipSpec]:
-        return [*self._rolled_back, *(each for each in self._specs if isinstance(each, SkipSpec))]
+        return self._rolled_back + [each for each in self._specs if type(each) is SkipSpec]
 
     def ran_out(self) -> None:
         if not self._clock.batches:
             raise sources.no_batches()
         if self._fell_short() or (self._one_shot and not self._epoch_length):
-            self._position = attrs.evolve(self._position, ended=True)
+            self._position = self._position._replace(ended=True)
 
     def is_exhausted(self, *, at_limit: bool) -> bool:
         return self._position.ended and (not at_limit or self._fell_short())
@@ -179,7 +177,7 @@ class DataCursor:
         if self._changes is None:
             return position
         states = datasets.states_of(self.data)
-        return attrs.evolve(position, datasets=states, summary=self._changes.state())
+        return position._replace(datasets=states, summary=self._changes.state())
 
     def _place(self) -> DataPosition:
         if self._completed and self._position.ended:  # A run that continues begins a new pass.
@@ -190,7 +188,7 @@ class DataCursor:
         number, finished = self._latest_read
         if number == position.number:
             finished = finished or sources.is_drained(self.data)
-            position = attrs.evolve(position, finished=finished)
+            position = position._replace(finished=finished)
         elif sources.varies(self.data):
             return position
         holder = sources.stateful(self.data)
@@ -198,15 +196,15 @@ class DataCursor:
             return position
         following = self._state_now if not finished else None
         state = following() if following else copy.deepcopy(holder.state_dict())
-        return attrs.evolve(position, data_state=DataState(state, number, finished))
+        return position._replace(data_state=DataState(state, number, finished))
 
     def forget_iterator(self) -> None:
         """After a failed fetch the data's own state cannot be trusted, but a replay can."""
         position = self.position()
         data_state = position.data_state if self._state_now else None
         self._pass = self._latest_read = None
-        self._position = attrs.evolve(
-            self._position, data_state=data_state, finished=False, datasets=position.datasets
+        self._position = self._position._replace(
+            data_state=data_state, finished=False, datasets=position.datasets
         )
         sources.drop_workers(self.data)
 
@@ -309,14 +307,14 @@ class DataCursor:
     def _current(self) -> Iterator[object]:
         if self._pass is not None:
             return self._pass
-        sources.forget_passes(self.data)
-        fixed = type(self.data) in sources.FIXED
+        if not (fixed := type(self.data) in sources.FIXED):
+            sources.forget_passes(self.data)
         random = NO_DRAWS if fixed else RandomState.capture(generators_of(self.data))
-        self._position = attrs.evolve(self._position, random=random)
+        self._position = self._position._replace(random=random)
         if self._changes is None:
             return self._read(iter(self.data))
         states = datasets.states_of(self.data)
-        self._position = attrs.evolve(self._position, datasets_at_start=states)
+        self._position = self._position._replace(datasets_at_start=states)
         self._changes.before_first_batch()
         batches = iter(self.data)
         return self._read(
@@ -325,12 +323,12 @@ class DataCursor:
 
     def _noted(self, changes: DataChanges, batch: object) -> object:
         changes.after_first_batch()
-        self._position = attrs.evolve(self._position, first_batch=batch_digest(batch, self.data))
+        self._position = self._position._replace(first_batch=batch_digest(batch, self.data))
         return batch
 
     def _read(self, batches: Iterator[object], *, finished: bool = False) -> Iterator[object]:
         if self._one_shot:
-            self._position = attrs.evolve(self._position, one_shot=sources.root(self.data))
+            self._position = self._position._replace(one_shot=sources.root(self.data))
         self._latest_read = (self._position.number, finished or self._position.finished)
         holder, clock, self._state_now = sources.stateful(self.data), self._clock, None
         if isinstance(holder, sources.Seekable) and not self._latest_read[1]:

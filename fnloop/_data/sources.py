@@ -100,6 +100,8 @@ def length_of(data: object) -> int | None:
 
 def is_one_shot(data: object) -> bool:
     """Whether a second pass would be empty. Iterators with a length usually rewind themselves."""
+    if type(data) in FIXED:
+        return False
     return isinstance(root(data), Iterator) and length_of(data) is None
 
 
@@ -172,7 +174,8 @@ def batches_per_item(data: object) -> int:
 
 def stateful(data: object) -> Stateful | None:
     """The data inside our wrappers, if it resumes through a state of its own."""
-    inner = data
+    if type(inner := data) in FIXED:
+        return None
     while isinstance(inner, Wrapper):
         inner = inner.source
     # Accelerate's loaders all have the two methods, which fail unless the one inside has them.

@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 from fnloop._interpreter.channel import Channel, EventCount
 from fnloop._interpreter.clock import RunClock
-from fnloop._language.events import ITERATION_EVENTS, Events, Improvement, Publication, Trigger
+from fnloop._language.events import (
+    ITERATION_EVENTS,
+    Event,
+    Events,
+    Improvement,
+    Publication,
+    Trigger,
+)
 from fnloop._language.filters import NEVER
 from fnloop._language.moments import Emitted, Moment, Published
 from fnloop._language.ranking import is_better
@@ -28,6 +35,7 @@ class EventBus:
         self._channels: dict[Trigger[Moment], Channel] = {}
         self._best: dict[str, dict[Improvement, float]] = {}
         self.events = self._channels.keys()
+        self.has_named_events = False
         for event, counted in event_counts.items():
             channel = self.channel(event)
             channel.count, channel.epoch_base, channel.previous = counted
@@ -47,8 +55,9 @@ class EventBus:
         channel = self._channels.get(event)
         if channel is None:
             channel = self._channels[event] = Channel(event)
-            if isinstance(event, Improvement):
+            if type(event) is Improvement:
                 self._catch_up(event, channel)
+            self.has_named_events |= type(event) is Event
         return channel
 
     def _catch_up(self, event: Improvement, channel: Channel) -> None:

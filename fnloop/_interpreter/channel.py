@@ -17,7 +17,7 @@ from fnloop._language.moments import BeforeStep, EpochInfo, Moment
 from fnloop._language.plan import Stage
 from fnloop._language.schedules import Every, EverySeconds
 
-_EACH: Final = Every(1)
+_ORDER: Final = attrgetter("order")
 _NO_TIME: Final = (0.0, 0.0)
 _MOST_MERGED: Final = 512
 """How many sets of groups that fire together keep their merged order."""
@@ -50,6 +50,9 @@ class EventCount(NamedTuple):
     epoch_base: int
     """The number of occurrences before this epoch."""
     previous: Clock
+
+
+_NEVER_OCCURRED: Final = EventCount(0, 0, Clock())
 
 
 class _FilterGroup(NamedTuple):
@@ -87,7 +90,8 @@ class Channel:
 
     def __init__(self, event: Trigger[Moment], counted: EventCount | None = None) -> None:
         self.event = event
-        self.count, self.epoch_base, self.previous = counted or (0, 0, Clock())
+        self.count, self.epoch_base, self._previous = counted or _NEVER_OCCURRED
+        self._unticked: tuple[EpochInfo, int, float, int | None] | None = None
         self.due = NEVER
         """Below this count there is nothing to do, so the run need not even build a moment."""
         self.counted_due = NEVER
@@ -118,8 +122,7 @@ class Channel:
 
     @previous.setter
     def previous(self, clock: Clock) -> None:
-        self._previous = clock
-        self._unticked: tuple[EpochInfo, int, float, int | None] | None = None
+        self._previous, self._unticked = clock, None
 
     def add(self, handler: BoundHandler) -> None:
         self._handlers[handler] = None
@@ -138,7 +141,8 @@ class Channel:
     def close(self) -> None:
         self._handlers, self._groups, self.unfiltered = {}, [], ()
         self._heap, self._timed, self._merged = [], [], {}
-        self.previous = self.previous  # This lets go of the run's epoch, and so of its data.
+        if self._unticked:  # This lets go of the run's epoch, and so of its data.
+            self.previous = self.previous
 
     def begin_epoch(self, occurrences: int) -> None:
         self.epoch_base = occurrences
@@ -205,7 +209,8 @@ class Channel:
         self._stale = False
         by_filter: dict[Filter, list[BoundHandler]] = {}
         for handler in self._handlers:
-            only = always if handler.only == _EACH else handler.only
+            only = handler.only
+            only = always if type(only) is Every and only.n == 1 else only
             by_filter.setdefault(only, []).append(handler)
         self.unfiltered = _staged(by_filter.pop(always, ()))
         self._reads, self._quiet = Reads.COUNT, _NO_TIME
@@ -241,5 +246,7 @@ class Channel:
 
 
 def _staged(handlers: Iterable[BoundHandler]) -> Stages:
-    ordered = sorted(handlers, key=attrgetter("order"))
+    ordered = sorted(handlers, key=_ORDER)
+    if not ordered or ordered[0].order[0] is ordered[-1].order[0]:
+        return (tuple(ordered),) if ordered else ()
     return tuple(tuple(stage) for _, stage in groupby(ordered, lambda handler: handler.order[0]))

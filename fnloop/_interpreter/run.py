@@ -106,8 +106,13 @@ class Run:
         return end
 
     def _decide(self) -> Ending | None:
-        self.bus.interrupted = False
+        bus = self.bus
+        # Services act on specs, requests and named events. Most evaluations have none of those.
+        asks = bus.interrupted or self.plans.specs or self.requests or bus.has_named_events
+        bus.interrupted = False
         end = self._own_ending()
+        if not asks and self._ranks.size == 1 and (end is None or end.status is Status.FINISHED):
+            return end
         own = Decision(end, self.phase, tuple(service.request() for service in self._services))
         end, self.phase, requests = self._ranks.agree(own, plans_changed=bool(self.plans.changes))
         if not (end or any(requests)):
@@ -129,7 +134,7 @@ class Run:
 
     def _own_ending(self) -> Ending | None:
         """Whether this rank would end the run here, and why."""
-        dispatcher, now = self._dispatcher, self.clock.now()
+        dispatcher = self._dispatcher
         if dispatcher.epoch_ending and self.phase is Phase.IN_EPOCH:
             self.phase = Phase.EPOCH_OVER
         dispatcher.epoch_ending = False
@@ -138,7 +143,7 @@ class Run:
             return Ending(status, ending.reason)
         if self.phase in (Phase.UNSTARTED, Phase.EPOCH_OVER):
             return None
-        in_epoch = self.phase is Phase.IN_EPOCH
+        now, in_epoch = self.clock.now(), self.phase is Phase.IN_EPOCH
         limit = limit_reached(self.config.limits, now, in_epoch=in_epoch)
         if limit and in_epoch and self._stepper.just_ended():
             self.phase = Phase.EPOCH_OVER

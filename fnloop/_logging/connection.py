@@ -20,8 +20,8 @@ from fnloop._language.events import Events
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Resource, Stage, plan
 from fnloop._language.primitives import on, scope
-from fnloop._logging.open_sink import OpenSink, Saved, blank, frozen_copy
-from fnloop._logging.records import Notice, Record, Scalar
+from fnloop._logging.open_sink import OpenSink, Saved, blank
+from fnloop._logging.records import Notice, Record
 from fnloop._logging.sink import Outcome, Sink
 
 C = TypeVar("C")
@@ -122,6 +122,7 @@ class SinkGroup:
     all_sinks: _OpenSinks
     members: Sequence[OpenSink]
     nested: bool
+    has_peers: bool
     running_at: list[object] = attrs.Factory(list)
     """On several ranks: the latest iteration that was logged, and then its running metrics."""
 
@@ -130,19 +131,10 @@ class SinkGroup:
             each.reopen(tag, step, value)
 
     def write(
-        self, step: int, found: Iterable[Record | Notice], stem: str, at: float | None
+        self, step: int, found: Sequence[Record | Notice], stem: str, at: float | None
     ) -> None:
-        records: list[Record] = []
-        for item in found:
-            if type(item) is Scalar and type(item[1]) is float:
-                records.append(Scalar(stem + item[0], item[1]) if stem else item)
-            elif isinstance(item, Notice):
-                self.all_sinks.note(item.message)
-            else:
-                record = frozen_copy(item)
-                records.append(record._replace(tag=stem + record.tag) if stem else record)
         for each in self.members:
-            each.write(step, records, at)
+            each.write(step, found, stem, at)
         if self.all_sinks.warnings:
             self.all_sinks.emit_warnings()
 
@@ -162,7 +154,9 @@ def holding(
         all_sinks = moment.resource(_open_sinks())
         members = [all_sinks.open_sink(sink) for sink in sinks if moment.rank == 0]
         all_sinks.emit_warnings()
-        return nullcontext(SinkGroup(all_sinks, members, nested=moment.parent is not None))
+        return nullcontext(
+            SinkGroup(all_sinks, members, moment.parent is not None, moment.world_size > 1)
+        )
 
     names = ", ".join(type(sink).__name__ for sink in sinks)
     held = scope(opened, label=names)

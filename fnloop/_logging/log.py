@@ -79,7 +79,7 @@ def log(
         group = moment.resource(held)
         # Where the axis stands still, a running value would take the final one's step.
         still = axis == "epochs" or (group.nested and isinstance(axis, str))
-        if moment.world_size > 1 and metrics and not still:
+        if group.has_peers and metrics and not still:
             # A running value is rank 0's own, and must not take the joined one's step.
             still = isinstance(moment, BeforeStep) and _is_the_last(moment)
             group.running_at[:] = [moment.iteration, *moment.running]

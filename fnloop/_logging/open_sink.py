@@ -9,7 +9,7 @@ import numpy as np
 from fnloop import _arguments as arguments
 from fnloop import _scratch as scratch
 from fnloop._deadlines import Deadline
-from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text, plain
+from fnloop._logging.records import Histogram, Image, Notice, Parameter, Record, Scalar, Text, plain
 from fnloop._logging.sink import Context, Entry, Outcome, Sink
 from fnloop._logging.writer_thread import WriterThread
 from fnloop._torch.digests import digest
@@ -77,7 +77,9 @@ class OpenSink:
             )
         self.thread = WriterThread(type(sink).__name__, self.writer, context)
 
-    def write(self, step: int, records: Sequence[Record], at: float | None) -> None:
+    def write(
+        self, step: int, records: Sequence[Record | Notice], stem: str, at: float | None
+    ) -> None:
         """Queue records. `at` is the time of their event, or `None` for a final value."""
         if step != self._step:
             self._step, self._began_at = step, at
@@ -85,13 +87,20 @@ class OpenSink:
         fresh: list[object] = []
         weight = 0
         for record in records:
-            seen = latest.get(record[0])
             # Nearly always, this is the next point of a known curve.
-            if type(record) is Scalar and seen and seen[0] != step and seen[1] == "Scalar":
-                latest[record[0]] = (step, "Scalar", record[1])
-                fresh += record
-                weight += 1
-            elif admitted := self._admit(step, record, at is None or at == self._began_at):
+            if type(record) is Scalar and type(value := record[1]) is float:
+                seen = latest.get(tag := stem + record[0] if stem else record[0])
+                if seen and seen[0] != step and seen[1] == "Scalar":
+                    latest[tag] = (step, "Scalar", value)
+                    fresh += (tag, value)
+                    weight += 1
+                    continue
+            if isinstance(record, Notice):
+                self._warn(record.message)
+                continue
+            own = frozen_copy(record)
+            own = own._replace(tag=stem + own.tag) if stem else own
+            if admitted := self._admit(step, own, at is None or at == self._began_at):
                 fresh += admitted if isinstance(admitted, Scalar) else (None, admitted)
                 weight += _weight(admitted)
         if fresh:

@@ -52,7 +52,7 @@ class WriterThread:
 
     def put(self, row: Row) -> None:
         weight = row[0]
-        self._records_in += count(row)
+        self._records_in += (len(row) - 3) // 2  # This is `count`, without the call.
         waiting = self._weight_in - self._weight_out
         if waiting and waiting + weight > CAPACITY:
             self._complain("is too slow, and records are being dropped. Log less often")

@@ -46,13 +46,14 @@ class RandomState:
             {key: _state_of(each) for key, each in generators.items()} if generators else {},
         )
 
-    def restore(self, generators: Generators | None = None) -> list[str]:
+    def restore(self, generators: Generators | None = None, *, host: bool = True) -> list[str]:
         """Set the global generators and the given ones. It returns the keys that found none."""
         if not self.python:
             return []
-        random.setstate(self.python)
-        np.random.set_state(_with_lists(self.numpy))  # noqa: NPY002 - as above
-        torch.set_rng_state(self.cpu)
+        if host:
+            random.setstate(self.python)
+            np.random.set_state(_with_lists(self.numpy))  # noqa: NPY002 - as above
+            torch.set_rng_state(self.cpu)
         for kind, states in self.accelerators.items():
             module: Any = getattr(torch, kind, None)
             now = _states_of(module)
@@ -150,6 +151,11 @@ class GlobalsWatch:
         now = np.random.get_state(legacy=False)  # noqa: NPY002 - the global one
         return _with_lists(now) != _with_lists(self._numpy)
 
+    def state(self, generators: Generators | None) -> RandomState:
+        """As `RandomState.capture` would have given it at `begin`."""
+        private = {key: _state_of(each) for key, each in (generators or {}).items()}
+        return RandomState(self._python, self._numpy, self._cpu, _accelerator_states(), private)
+
     def undo(self) -> None:
         RandomState(self._python, self._numpy, self._cpu, {}, {}).restore()
 
@@ -215,7 +221,8 @@ def _set_state(generator: PrivateGenerator, state: Any) -> None:
 def _accelerator_states() -> dict[str, list[Tensor]]:
     # The last is a backend such as "npu".
     kinds = ("cuda", "xpu", "mps", torch.device("privateuseone").type)
-    return {kind: states for kind in kinds if (states := _states_of(getattr(torch, kind, None)))}
+    # torch's own lookup of a name that it lacks is slow.
+    return {kind: states for kind in kinds if (states := _states_of(vars(torch).get(kind)))}
 
 
 def _states_of(module: Any) -> list[Tensor]:
@@ -228,9 +235,16 @@ def _states_of(module: Any) -> list[Tensor]:
 
 
 @contextmanager
-def kept_random_state(generators: Generators | None = None) -> Iterator[None]:
-    state = RandomState.capture(generators)
+def kept_random_state(
+    generators: Generators | None = None, watch: GlobalsWatch | None = None
+) -> Iterator[None]:
+    """A caller that does this often keeps a `watch`, which is quick if nothing draws."""
+    if watch is None:
+        state = RandomState.capture(generators)
+    else:
+        watch.begin()
+        state = watch.state(generators)
     try:
         yield
     finally:
-        state.restore(generators)
+        state.restore(generators, host=watch is None or watch.has_moved())

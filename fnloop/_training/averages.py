@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, overload
 
-from torch import Tensor
+import torch
 
 from fnloop import _arguments as arguments
 from fnloop._language.events import Events
@@ -107,10 +107,16 @@ def smoothed(
             if part.samples is not None and not part.size:
                 continue
             value = amount(fn(part.batch, part.output) if with_batch else fn(part.output), source)
-            if decay is not None and kept:
-                kept = (_blended(_mean_of(kept), value, decay),)
-            else:
+            if decay is None or not kept:
                 kept = (*kept, value)[-length:]
+                continue
+            average = kept[0] if len(kept) == 1 else _mean_of(kept)
+            blend = decay * average + (1 - decay) * value
+            # An average that is not finite would stay so for ever, so it begins anew.
+            if type(average) is float:
+                kept = (blend if average - average == 0 else value,)
+            else:
+                kept = (torch.where(torch.as_tensor(average).isfinite(), blend, value),)
         return kept
 
     none: tuple[Amount, ...] = ()
@@ -123,14 +129,6 @@ def smoothed(
         publish=_mean_of,
         merge=lambda windows: tuple(float(value) for each in windows for value in each),
     )
-
-
-def _blended(average: Amount, value: Amount, decay: float) -> Amount:
-    """An average that is not finite would stay so for ever, so it begins anew."""
-    blend = decay * average + (1 - decay) * value
-    if isinstance(average, Tensor) and isinstance(blend, Tensor):
-        return blend.where(average.isfinite(), value)
-    return blend if math.isfinite(average) else value
 
 
 def _mean_of(values: Sequence[Amount]) -> Amount:

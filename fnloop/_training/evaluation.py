@@ -20,7 +20,7 @@ from fnloop._language.primitives import on, scope
 from fnloop._loop import Loop
 from fnloop._torch import compat, ranks
 from fnloop._torch.find_state import reached
-from fnloop._torch.randomness import kept_random_state
+from fnloop._torch.randomness import GlobalsWatch, kept_random_state
 from fnloop._torch.stateful import is_stateful
 from fnloop._training.cells import Cell
 from fnloop._training.train_step import TrainStep
@@ -30,6 +30,14 @@ O = TypeVar("O")
 
 _BETWEEN_EPOCHS = {Events.STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED}
 _EXAMPLE = 'fl.evaluate("val", fl.Loop(forward).using(scores), val_loader, model=model)'
+
+
+class _Latest(Cell[int]):
+    """The iteration of the latest evaluation, and what makes the next one's guard quick."""
+
+    def __init__(self) -> None:
+        super().__init__(-1)
+        self.watch = GlobalsWatch()
 
 
 def evaluate(
@@ -54,13 +62,13 @@ def evaluate(
     wrapped = reached(DistributedDataParallel, loop.step)
     used = reached(nn.Module, loop.step)
 
-    def prepare(moment: Moment) -> AbstractContextManager[Cell[int]]:
+    def prepare(moment: Moment) -> AbstractContextManager[_Latest]:
         loop.check()
         _warn_of_unlisted(used, models)
         if not _BETWEEN_EPOCHS.issuperset(when.events):
             _refuse_disturbing(name, data, moment.data)
         _refuse_uneven_shards(models, data, moment)
-        return nullcontext(Cell(-1))  # The iteration of the latest evaluation.
+        return nullcontext(_Latest())
 
     held = scope(prepare, name=name)
 
@@ -69,7 +77,7 @@ def evaluate(
         if latest.value == moment.iteration:
             return None
         latest.value = moment.iteration
-        with _evaluating(models, data, wrapped):
+        with _evaluating(models, data, wrapped, latest.watch):
             result = loop.run(data, parent=moment)
         values = {**result.metrics, **result.results}
         return Publish({f"{name}/{key}": value for key, value in values.items()})
@@ -107,7 +115,10 @@ def eval_mode(*models: nn.Module) -> Plan[object, object]:
 
 @contextmanager
 def _evaluating(
-    models: Sequence[nn.Module], data: object, wrapped: Sequence[nn.Module]
+    models: Sequence[nn.Module],
+    data: object,
+    wrapped: Sequence[nn.Module],
+    watch: GlobalsWatch | None = None,
 ) -> Iterator[None]:
     modes = [(module, module.training) for model in models for module in model.modules()]
     try:
@@ -116,7 +127,7 @@ def _evaluating(
         # inference_mode is avoided: tensors cached under it break a later backward pass.
         with (
             torch.no_grad(),
-            kept_random_state(generators_of(data)),
+            kept_random_state(generators_of(data), watch),
             ddp.without_buffer_sync([*models, *wrapped], together=ranks.world()[1] > 1),
         ):
             yield

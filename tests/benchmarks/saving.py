@@ -48,8 +48,8 @@ def pause_with_history():
 
 
 def whole_loss():
-    """Steps go on while the file is written. The loss is their time, less that of as many before."""
-    model, x, steps = layers(100), torch.randn(256, 256), 1500
+    """The time of the steps during which a file is written, less that of as many after them."""
+    model, x, steps = layers(100), torch.randn(256, 256), 3000
 
     def lost(save, plans=lambda folder: ()):
         with tempfile.TemporaryDirectory() as folder:
@@ -61,7 +61,8 @@ def whole_loss():
                 fl.on(EACH(at(*saves)), lambda m: pending.append(save(f"{folder}/{m.iteration}"))),
                 *plans(folder),
             )
-            assert all(each is None or each.done() for each in pending)
+            for each in filter(None, pending):
+                each.result()
         return (marks[1] - marks[0]) - (marks[2] - marks[1])
 
     def synced(path):
@@ -75,7 +76,7 @@ def whole_loss():
 
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     seconds = in_turns(
-        7,
+        5,
         fnloop=partial(lost, lambda path: None, checkpoint),
         torch_save=partial(lost, partial(torch.save, model.state_dict())),
         and_fsync=partial(lost, synced),
@@ -118,7 +119,8 @@ state = {"model": model, "optimizer": optimizer}
 threading.Thread(target=watch, daemon=True).start()
 if sys.argv[1] == "ours":
     import fnloop as fl
-    fl.Loop(first_step).run([1], fl.checkpoint(sys.argv[2], state, resume=True), epochs=2)
+    saving = fl.checkpoint(sys.argv[2], state, resume=True)
+    fl.Loop(first_step).run([torch.ones(1000)], saving, epochs=2)
 saved = torch.load(sys.argv[3])
 for key, each in state.items():
     each.load_state_dict(saved[key])
