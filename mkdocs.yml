@@ -9,6 +9,7 @@ plugins:
       handlers:
         python:
           options:
+            heading_level: 3
             show_source: false
             show_root_heading: true
             show_signature_annotations: true
@@ -19,7 +20,7 @@ plugins:
 nav:
   - Home: index.md
   - tutorial.md
-  - plans.md
+  - recipes.md
   - metrics.md
   - training.md
   - logging.md
@@ -30,6 +31,8 @@ nav:
   - stores.md
   - format.md
   - processes.md
+  - stack.md
+  - plans.md
   - testing.md
   - examples.md
   - ignite.md

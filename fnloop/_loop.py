@@ -125,6 +125,11 @@ class Loop(Tabular, Generic[B, O]):
         """The open attachments, as one plan."""
         return cast("Plan[B, O]", joined_unchecked(self._attachments.plans()))
 
+    @property
+    def unfinished(self) -> Result | None:
+        """If the latest run was interrupted or raised: its clock and its final values so far."""
+        return self._attachments.unfinished
+
     def is_attached(self, plan: Plan[B, O], /) -> bool:
         """Whether every part of the plan is in an open attachment."""
         return Counter(joined_unchecked([plan]).parts) <= Counter(self.attached.parts)
@@ -170,6 +175,11 @@ class Loop(Tabular, Generic[B, O]):
             raise TypeError(
                 "start must be the result of an earlier run or a checkpoint's path, got "
                 f"{arguments.shown(start)}. For example: loop.run(data, epochs=20, start=result)"
+            )
+        if isinstance(start, Result) and start._snapshot.position is None:
+            raise ValueError(
+                "A run cannot resume from loop.unfinished, as its last step may be half done. To "
+                "train on, run without start=. For Ctrl-C to be resumable, add fl.checkpoint(...)."
             )
         untyped: Loop[Any, object] = cast("Loop[Any, object]", self)
         config = RunConfig(

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
 from fnloop import probes, sinks
+from fnloop._distributed.evaluating import modules_of
 from fnloop._language.events import Events
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage, plan
@@ -20,6 +21,8 @@ from fnloop._logging.log import log
 from fnloop._loop import Loop
 from fnloop._tables import Table
 from fnloop._torch.find_state import trainers_in
+from fnloop._torch.models import Model
+from fnloop._torch.ranks import DataParallel
 from fnloop._training.evaluation import evaluate
 from fnloop._training.progress import progress
 from fnloop._training.train_step import TrainStep
@@ -46,7 +49,7 @@ def trainer(
     eval_step: Step[E, R],
     loaders: Mapping[str, Iterable[E]],
     *,
-    model: nn.Module | Iterable[nn.Module],
+    model: Model | Iterable[Model],
     optimizer: Optimizer | Mapping[str, Optimizer],
     metrics: Plan[B, O] = _NOTHING,
     eval_metrics: Plan[E, R] | Mapping[str, Plan[E, R]] | None = None,
@@ -54,6 +57,7 @@ def trainer(
     eval_size: Callable[[E], int] | None = None,
     bar: Plan[B, O] | Sequence[str] = (),
     to: sinks.Sink | Iterable[sinks.Sink] | None = None,
+    data_parallel: DataParallel | None = None,
 ) -> Trainer[B, O, E, R]:
     """A loop with bars, evaluation after each epoch, a table of metrics, and logging.
 
@@ -69,11 +73,28 @@ def trainer(
         eval_size: Counts an evaluation's batch. The default is that of `train_step(size=)`.
         bar: The names of the training metrics to show on the bar, or a plan of further ones.
         to: One sink or several. The default is TensorBoard in `tb/`.
+        data_parallel: As for `Loop`.
+
+    Returns:
+        A `Trainer`, which is a `Loop`.
+
+    Raises:
+        TypeError: The two steps are swapped, or there are loaders but no `eval_metrics`.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> step = fl.train_step(lambda x: model(x).square().mean(), model, optimizer)
+        >>> data, loss = [torch.ones(4, 2)], fl.mean("loss", lambda out: out)
+        >>> options = {"model": model, "optimizer": optimizer, "eval_metrics": loss}
+        >>> result = fl.trainer(step, model, {"val": data}, **options).run(data)
+        ===... Epoch 1/1 ...
+        loss ...
     """
     optimizers = _optimizers_by_prefix(optimizer)
     _check_steps(train_step, eval_step, model, optimizers.values())
     scores = _scores_by_loader(loaders, eval_metrics)
-    models = [model] if isinstance(model, nn.Module) else [*model]
+    models = modules_of(model)
     to = sinks.TensorBoard("tb") if to is None else [*to] if isinstance(to, Iterator) else to
     shown = bar.publishes if isinstance(bar, Plan) else arguments.texts(bar, "bar", 'bar=["loss"]')
     eval_size = eval_size or getattr(train_step, "size_of", None)
@@ -94,7 +115,7 @@ def trainer(
         parts.append(evaluate(name, evaluator, loaders[name], model=models))
         parts.append(log(Events.COMPLETED, to, probes.metrics(name)))  # Each value, as it comes.
     parts += [progress(*shown, label="train"), _table_of_metrics([*loaders])]
-    return Trainer(train_step, size, evaluators).using(*parts)
+    return Trainer(train_step, size, evaluators, data_parallel).using(*parts)
 
 
 class Trainer(Loop[B, O], Generic[B, O, E, R]):
@@ -108,8 +129,9 @@ class Trainer(Loop[B, O], Generic[B, O, E, R]):
         step: Callable[[B], O],
         size: Callable[[B], int] | None,
         evaluators: Mapping[str, Loop[E, R]],
+        data_parallel: DataParallel | None = None,
     ) -> None:
-        Loop.__init__(self, step, size=size)
+        Loop.__init__(self, step, size=size, data_parallel=data_parallel)
         object.__setattr__(self, "evaluators", MappingProxyType(evaluators))
 
     def using(self, *plans: Plan[B, O]) -> Self:

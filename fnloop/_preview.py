@@ -67,6 +67,14 @@ def preview(
         iterations: A limit.
         samples: A limit. It needs `batch_size`.
         batch_size: The size of every batch, for filters of the `samples` clock.
+
+    Returns:
+        A `Preview`, which prints as a table.
+
+    Example:
+        >>> handler = fl.on(Events.ITERATION_COMPLETED(fl.every(4)), print)
+        >>> print(fl.preview(handler, epochs=1, epoch_length=10))
+        event ... iteration 4, 8
     """
     example = "fl.preview(plan, epochs=3, epoch_length=500, batch_size=32)"
     limits = limits_from(epochs, iterations, samples)

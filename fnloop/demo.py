@@ -130,7 +130,7 @@ def main() -> None:
     try:
         result = train(args.out, args.epochs, args.seed, device)
     except KeyboardInterrupt:
-        print("Interrupted. Run the same command again to carry on.", file=sys.stderr)
+        print("Interrupted. Run the same command again to resume.", file=sys.stderr)
         raise SystemExit(130) from None
     if not dist.is_initialized() or dist.get_rank() == 0:
         print(f"Validation accuracy: {result.metrics['val/accuracy']:.2%}, on {device}")

@@ -84,7 +84,7 @@ def test_from_a_wheel_it_resumes_after_ctrl_c_and_says_when_it_is_finished(tmp_p
     with subprocess.Popen(command, cwd=tmp_path, env=CLEAN, **pipes) as first:
         first.stdout.readline()
         first.send_signal(signal.SIGINT)
-        assert b"again to carry on" in first.communicate()[1]
+        assert b"again to resume" in first.communicate()[1]
     assert first.returncode == 130
     assert "epoch  1" not in demo(*arguments, python=python, cwd=tmp_path).stdout
     assert [step for step, _ in curves(out)["val/accuracy"]] == [45, 90, 135, 180, 225, 270]

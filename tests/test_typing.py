@@ -19,8 +19,19 @@ def run(*arguments):
     return done.stdout
 
 
-def mypy_errors():
-    report = run("mypy", "--strict", "--output=json", *CASES.glob("*.py"))
+@pytest.fixture
+def readme(tmp_path):
+    """The README's programs, as files."""
+    blocks = re.findall(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.S | re.M)
+    paths = [tmp_path / f"readme_{number}.py" for number in range(len(blocks))]
+    for path, block in zip(paths, blocks, strict=True):
+        path.write_text(block)
+    assert paths
+    return paths
+
+
+def mypy_errors(others):
+    report = run("mypy", "--strict", "--output=json", *CASES.glob("*.py"), *others)
     errors = [json.loads(line) for line in report.splitlines() if line]
     return {
         (Path(error["file"]).name, error["line"]): error["message"]
@@ -29,8 +40,8 @@ def mypy_errors():
     }
 
 
-def pyright_errors():
-    report = run("pyright", "--outputjson", "--pythonpath", sys.executable, CASES)
+def pyright_errors(others):
+    report = run("pyright", "--outputjson", "--pythonpath", sys.executable, CASES, *others)
     return {
         (Path(error["file"]).name, error["range"]["start"]["line"] + 1): error["message"]
         for error in json.loads(report)["generalDiagnostics"]
@@ -39,14 +50,14 @@ def pyright_errors():
 
 
 @pytest.mark.parametrize("checker", [mypy_errors, pyright_errors])
-def test_exactly_the_marked_lines_are_flagged(checker):
+def test_exactly_the_marked_lines_are_flagged(checker, readme):
     marked = {
         (path.name, number): line
         for path in CASES.glob("*.py")
         for number, line in enumerate(path.read_text().splitlines(), 1)
         if line.endswith("# error")
     }
-    found = checker()
+    found = checker(readme)
     assert marked
     assert {place: found[place] for place in found.keys() - marked} == {}
     assert {place: marked[place] for place in marked.keys() - found} == {}

@@ -41,6 +41,11 @@ def inspect_checkpoints(path: Place) -> Inspection:
     Raises:
         FileNotFoundError: There is no checkpoint.
         ValueError: No file is intact and fnloop's.
+
+    Example:
+        >>> result = fl.Loop(abs).run([1, 2], fl.checkpoint("runs/a", {}, resume=True))
+        >>> fl.inspect_checkpoints("runs/a")["progress"]["iteration"]
+        2
     """
     listing, described = [], None
     for name, local in _files_at(path):
@@ -61,6 +66,19 @@ def diff_checkpoints(a: Place, b: Place) -> dict[str, str]:
 
     A folder stands for its newest checkpoint. The progress, objects, history and config are
     compared. Times and the states of generators are not, as unused ones may be unseeded.
+
+    Returns:
+        For each part that differs, a few words on how.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint.
+        ValueError: A file is damaged, or is not fnloop's.
+
+    Example:
+        >>> for name, data in {"a": [1], "b": [1, 2]}.items():
+        ...     result = fl.Loop(abs).run(data, fl.checkpoint(name, {}, resume=True))
+        >>> fl.diff_checkpoints("a", "b")
+        {'iteration': '1 against 2'}
     """
     both = [newest_file(each) for each in (a, b)]
     one, other = (dict(_parts(file)) for file in both)

@@ -53,6 +53,20 @@ def checkpoint(
         unsaved: Objects that the run changes, and that are left out on purpose.
         config: The script's settings, to keep in the file: a dict, dataclass, attrs object,
             `Namespace` or OmegaConf node. A resumed run warns of the keys that differ.
+
+    Returns:
+        A plan.
+
+    Raises:
+        FileExistsError: In the run, if the folder has another run's files.
+        ValueError: In the run, if the script differs from the saved run's, or state is not listed.
+
+    Example:
+        >>> saving = fl.checkpoint("runs/a", {"model": nn.Linear(2, 1)}, resume=True)
+        >>> first = fl.Loop(print).run(["a step"], saving, epochs=1)
+        a step
+        >>> resumed = fl.Loop(print).run(["a step"], saving, epochs=2)
+        a step
     """
     example = 'fl.checkpoint("runs/a", {"model": model, "optimizer": optimizer}, resume=True)'
     arguments.instance(resume, bool, "resume", "True or False", example)
@@ -96,6 +110,16 @@ def keep_best(
         metric: Its name and value go into the file's name.
         mode: Whether "min" or "max" is best. Of equal values, the earlier is better.
         keep: How many files to keep.
+
+    Returns:
+        A plan.
+
+    Raises:
+        FileExistsError: In the run, if the folder has another run's best files.
+
+    Example:
+        >>> best = fl.keep_best("runs/a", {"model": nn.Linear(2, 1)}, "loss", mode="min")
+        >>> result = fl.Loop(float).run([1, 2], fl.mean("loss", abs), best)
     """
     example = 'fl.keep_best("runs/a", {"model": model}, "val/accuracy", mode="max", keep=2)'
     when = published(arguments.text(metric, "The metric's name", example))
@@ -116,6 +140,15 @@ def before_save(fn: Callable[[Mapping[str, object], Clock], object]) -> Plan[obj
 
     `state` has the objects of the plan that is about to save. If `fn` raises, no file is written
     and the error ends the run.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> saying = fl.before_save(lambda state, clock: print(clock.iteration))
+        >>> saving = fl.checkpoint("runs/a", {}, resume=True, when=Events.COMPLETED)
+        >>> result = fl.Loop(abs).run([1, 2], saving, saying)
+        2
     """
     example = "fl.before_save(lambda state, clock: print(clock.iteration, [*state]))"
     arguments.function(fn, "The argument of before_save()", ("state", "clock"), example)

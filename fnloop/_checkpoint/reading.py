@@ -12,12 +12,26 @@ from torch import nn
 from fnloop._checkpoint import foreign, matching, objects, per_rank, retention
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.stores.remote import Place, store_to_read
+from fnloop._torch.models import Model
 from fnloop._torch.state_dicts import bare_modules
 from fnloop._torch.stateful import Stateful, is_stateful
 
 
 def latest_checkpoint(to: Place) -> Path:
-    """The newest intact file of a `checkpoint` plan. From a remote store, it is a local copy."""
+    """The newest intact file of a `checkpoint` plan. From a remote store, it is a local copy.
+
+    Returns:
+        Its local path.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint.
+        ValueError: None is intact.
+
+    Example:
+        >>> result = fl.Loop(abs).run([1, 2], fl.checkpoint("runs/a", {}, resume=True))
+        >>> fl.latest_checkpoint("runs/a").name
+        'iteration-00000002.pt'
+    """
     store = store_to_read(to)
     found = [entry for entry in retention.entries(store) if entry.prefix == retention.LATEST]
     if not found:
@@ -26,7 +40,21 @@ def latest_checkpoint(to: Place) -> Path:
 
 
 def best_checkpoint(to: Place, metric: str | None = None) -> Path:
-    """The best intact file of a `keep_best` plan. Name the metric if several share the store."""
+    """The best intact file of a `keep_best` plan. Name the metric if several share the store.
+
+    Returns:
+        Its local path.
+
+    Raises:
+        FileNotFoundError: There is no best file.
+        ValueError: Several metrics have files there, or none is intact.
+
+    Example:
+        >>> best = fl.keep_best("runs/a", {}, "loss", mode="min")
+        >>> result = fl.Loop(float).run([1, 2], fl.mean("loss", abs), best)
+        >>> fl.best_checkpoint("runs/a").name
+        'best-min-loss=1.5-iteration-00000002.pt'
+    """
     store = store_to_read(to)
     found = [entry for entry in retention.entries(store) if entry.prefix != retention.LATEST]
     if metric is not None:
@@ -45,7 +73,10 @@ def best_checkpoint(to: Place, metric: str | None = None) -> Path:
 
 
 def load_checkpoint(
-    path: str | os.PathLike[str], state: Mapping[str, object] | Stateful, *, strict: bool = True
+    path: str | os.PathLike[str],
+    state: Mapping[str, object] | Stateful | Model,
+    *,
+    strict: bool = True,
 ) -> None:
     """Load objects from a checkpoint: fnloop's, another library's, or one written by hand.
 

@@ -51,6 +51,16 @@ def since(
         when: When to make the change.
         fn: It takes no arguments, as a resumed run does not have the moment any more.
         name: Keys the saved state. The default is made of the trigger and the function's name.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> freezing = fl.since(Events.EPOCH_STARTED(fl.at(2)), lambda: model.requires_grad_(False))
+        >>> result = fl.Loop(lambda x: print(model.bias.requires_grad)).run([1], freezing, epochs=2)
+        True
+        False
     """
     example = "fl.since(Events.EPOCH_STARTED(at(3)), lambda: backbone.requires_grad_(True))"
     arguments.function(fn, "The second argument of since()", (), example)

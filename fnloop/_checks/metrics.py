@@ -67,6 +67,12 @@ def _at_the_end(parts: Sequence[AnyPlan], result: Result) -> None:
                     f"{part!r} shows the metric {name!r}, never published. {known} "
                     "Correct the name, or add what publishes it."
                 )
+            elif not missing and not any(is_under(metric, name) for metric in result.metrics):
+                kind = type(next(v for k, v in result.results.items() if is_under(k, name)))
+                arguments.warn(
+                    f"{part!r} cannot show {name!r}, a {kind.__name__} that is not a number. Log "
+                    f"moment.results[{name!r}] with probes.table, probes.image or probes.text."
+                )
 
 
 def needed_by(part: AnyPlan) -> list[str]:

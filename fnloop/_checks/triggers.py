@@ -33,12 +33,17 @@ def before_the_run(parts: Sequence[AnyPlan], config: RunConfig) -> None:
         if publishers and all(map(_runs_until_the_epochs_end, publishers)):
             arguments.warn(
                 f"The plan waits for final values of {name!r}, which come when an epoch ends, but "
-                "the data has no length and may never. Pass epoch_length= to run()."
+                "the data has no length and may never. Pass epoch_length= to run(), or per= to "
+                "fl.mean."
             )
 
 
 def _runs_until_the_epochs_end(part: AnyPlan) -> bool:
-    return isinstance(part, Fold) and ITERATION_EVENTS.issuperset(part.when.events)
+    return (
+        isinstance(part, Fold)
+        and part.per is None
+        and ITERATION_EVENTS.issuperset(part.when.events)
+    )
 
 
 def _problem_with(when: Trigger[Moment], config: RunConfig, *, skips: bool) -> str | None:

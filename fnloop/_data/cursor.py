@@ -64,6 +64,10 @@ class DataPosition(NamedTuple):
     """What `DataChanges` compares a resumed run's data with."""
     from_a_file: bool = False
 
+    def portable(self) -> "DataPosition":
+        """The same, for another process, which has another iterator."""
+        return self._replace(one_shot=self.one_shot is not None or None)
+
 
 class DataCursor:
     """The interpreter's `Cursor`. A pass is one iteration over the data, and usually an epoch."""

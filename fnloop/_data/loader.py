@@ -133,8 +133,9 @@ def loader(
 class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
     """Unlike its base, it is typed by its batches, so a wrong `collate_fn` is a type error."""
 
+    next_pass: tuple[int | None, int]
     _measured_for: int | None = None
-    """The number of ranks that the first `len` was worked out for."""
+    """The number of ranks that the latest `len` was worked out for."""
 
     def __init__(self, dataset: SeededDataset, batches: Batches, **options: Any) -> None:
         # With a generator of its own, starting a pass draws nothing from the global one.

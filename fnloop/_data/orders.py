@@ -51,7 +51,7 @@ class Batches(sources.Ordering):
         self._sized, self._shuffle, self._drop_last = sized, shuffle, drop_last
         self.size: int = size
         self.seed: int = seed
-        self.epoch = 0
+        self.epoch: int = 0
 
     @property
     def batch_size(self) -> int | None:

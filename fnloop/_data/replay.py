@@ -16,6 +16,8 @@ from fnloop._torch.digests import digest
 from fnloop._torch.randomness import NO_DRAWS, RandomState, seed_globals
 from fnloop._torch.stateful import is_stateful
 
+SECONDS_UNSHOWN: Final = 1.0
+"""A replay that is over sooner shows no bar."""
 _TRIAL_BATCHES: Final = 4
 _UNLIKELY_SEED: Final = 0x5EED_F00D
 
@@ -120,8 +122,8 @@ def _shown(batches: Iterator[object], total: int) -> Iterable[object]:
     if not total or ranks.world()[0]:
         return batches
     live = is_live(sys.stderr)
-    title = "Finding the place in the data"
-    return tqdm(batches, title, total, leave=not live, mininterval=0.1 if live else 30)
+    title, pause = "Finding the place in the data", 0.1 if live else 10
+    return tqdm(batches, title, total, leave=not live, mininterval=pause, delay=SECONDS_UNSHOWN)
 
 
 def first_batch_again(data: Iterable[object], at_start: RandomState) -> int | None:

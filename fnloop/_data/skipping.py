@@ -52,6 +52,18 @@ def skip_batches(
         numbers: They count from 1 over the whole run, as the data yields its batches, skipped ones
             included. A group is one batch.
         where: For a group, it is asked about each batch, and one is enough.
+
+    Returns:
+        A plan.
+
+    Raises:
+        ValueError: In the run, if `where` holds for 10,000 batches in a row.
+
+    Example:
+        >>> skipping = fl.skip_batches(1, where=lambda batch: batch is None)
+        >>> fl.Loop(print).run(["a", "b", None], skipping).skipped
+        b
+        (1, 3)
     """
     example = "fl.skip_batches(17, range(100, 120), where=lambda batch: batch is None)"
     if where is not None:

@@ -13,7 +13,18 @@ B = TypeVar("B")
 
 
 def grouped(data: Iterable[B], n: int) -> Iterable[Group[B]]:
-    """The batches in groups of `n`, for `train_step` to accumulate. The last may be shorter."""
+    """The batches in groups of `n`, for `train_step` to accumulate. The last may be shorter.
+
+    Returns:
+        Data for `Loop.run`, whose items are `Group`s.
+
+    Raises:
+        TypeError: The data is grouped already.
+
+    Example:
+        >>> [list(group) for group in fl.grouped(range(5), 2)]
+        [[0, 1], [2, 3], [4]]
+    """
     example = "fl.grouped(loader, 4)"
     sources.require_iterable(data, example)
     if isinstance(data, _Grouped):
@@ -22,7 +33,15 @@ def grouped(data: Iterable[B], n: int) -> Iterable[Group[B]]:
 
 
 def epochwise(data_for: Callable[[int], Iterable[B]]) -> Iterable[B]:
-    """Data that is `data_for(epoch)` in each epoch. Epochs count from 1, as in a moment."""
+    """Data that is `data_for(epoch)` in each epoch. Epochs count from 1, as in a moment.
+
+    Returns:
+        Data for `Loop.run`.
+
+    Example:
+        >>> fl.Loop(abs).run(fl.epochwise(lambda epoch: range(epoch)), epochs=3).iteration
+        6
+    """
     example = "fl.epochwise(lambda epoch: small if epoch <= 3 else large)"
     arguments.function(data_for, "The argument of epochwise()", ("epoch",), example)
     return _Epochwise(data_for)
@@ -32,6 +51,13 @@ def replayed(data: Iterable[B]) -> Iterable[B]:
     """The same data, which resumes by reading its pass again, whatever `state_dict` it has.
 
     Use it where that state loses samples, as one that leaves out a shuffle buffer does.
+
+    Returns:
+        Data for `Loop.run`.
+
+    Example:
+        >>> [*fl.replayed(range(3))]
+        [0, 1, 2]
     """
     sources.require_iterable(data, "fl.replayed(stream)")
     return _Replayed(data)

@@ -29,9 +29,18 @@ def first_difference(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> Di
 
     Only the iterations, ranks and objects that both recorded are compared.
 
+    Returns:
+        A `Difference`, or `None`.
+
     Raises:
         FileNotFoundError: A folder has no fingerprints.
         ValueError: The two have no iteration in common.
+
+    Example:
+        >>> for name, data in {"a": [1, 2], "b": [1, -2]}.items():
+        ...     result = fl.Loop(abs).run(data, fl.fingerprint(name, {}))
+        >>> print(fl.first_difference("a", "b"))
+        iteration 2, in batch
     """
     folders = [Path(each).expanduser() for each in (a, b)]
     for folder in folders:

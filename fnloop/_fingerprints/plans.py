@@ -39,6 +39,12 @@ def fingerprint(
         folder: A local folder, in which each rank appends to a file. It may be the checkpoints'.
         state: The objects by name, as for `checkpoint`.
         when: The iterations to record. The others cost nothing.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> result = fl.Loop(abs).run([1, 2], fl.fingerprint("runs/a", {"model": nn.Linear(2, 1)}))
     """
     example = 'fl.fingerprint("runs/a", {"model": model}, when=every(100))'
     path = os.fspath(folder) if isinstance(folder, os.PathLike) else folder

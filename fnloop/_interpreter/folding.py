@@ -46,6 +46,10 @@ class FoldRunner:
             self._bus.publish(spec.name, spec.publish(joined))
         return CHANGED
 
+    def end_period(self, moment: Moment) -> object:
+        self.finalise(moment)
+        return self.reset(moment)
+
     def reset(self, moment: Moment) -> object:
         self._store(copy.deepcopy(self._spec.initial), running=False)
         return CHANGED

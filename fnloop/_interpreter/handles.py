@@ -13,6 +13,7 @@ import attrs
 
 from fnloop._interpreter.config import RunConfig, uncounted
 from fnloop._interpreter.plans import ActivePlans
+from fnloop._interpreter.result import Result
 from fnloop._language.names import Claim, Claims
 from fnloop._language.plan import Alone, AnyPlan, active, reads_samples
 
@@ -59,6 +60,8 @@ class Attachments:
     _keys = itertools.count()
 
     def __init__(self, own_plan: AnyPlan) -> None:
+        self.unfinished: Result | None = None
+        """What the latest run had measured, if it raised."""
         self._lock = threading.RLock()
         self._claims = Claims()
         self._claims.add(own_plan)

@@ -32,6 +32,8 @@ from fnloop._language.plan import (
 from fnloop._language.primitives import Span
 from fnloop._language.state_view import Folded
 
+_ENDS = Events.EPOCH_COMPLETED | Events.COMPLETED
+
 
 @attrs.define(eq=False)
 class _ActivePlan:
@@ -189,13 +191,18 @@ class ActivePlans:
         if not active.folds:  # They are dropped together, as each drop copies what is left.
             active.undo.callback(self._run_state.drop, active.folds)
         active.folds.append(fold)
-        if fold.publish is not None:
-            where = self._channels(Events.EPOCH_COMPLETED | Events.COMPLETED)
+        if fold.publish is not None and fold.per is None:
+            where = self._channels(_ENDS)
             self._bind(active, where, runner.finalise, fold.stage, fold.name, "upkeep")
         if fold.reset is not None:
             where = self._channels(fold.reset)
             self._bind(active, where, runner.reset, fold.stage, fold.name, "upkeep")
         self._bind(active, self._channels(fold.when), runner.fold, fold.stage, fold.name)
+        if fold.per is not None:
+            # It counts as commanding, so that all ranks see one time and fire it together.
+            where, label = self._channels(fold.per), (fold.stage, fold.name)
+            self._bind(active, where, runner.end_period, *label, "upkeep", commands=True)
+            self._bind(active, self._channels(Events.COMPLETED), runner.finalise, *label, "upkeep")
 
     def _activate_scope(
         self, active: _ActivePlan, scope: Scope[object], event: Trigger[Moment]

@@ -1,22 +1,36 @@
 """What a run returns."""
 
+from __future__ import annotations
+
+import html
+import pickle
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import NamedTuple, Never, TypeVar
+from typing import TYPE_CHECKING, Any, Final, NamedTuple, Never, TypeVar, cast
 
 import attrs
 
 from fnloop import _arguments as arguments
+from fnloop import _plots as plots
 from fnloop._arguments import Mode
 from fnloop._interpreter.snapshot import Snapshot
+from fnloop._interpreter.state import HistoryEntry
 from fnloop._language import state_view as views
 from fnloop._language.clock import Clock, RolledBack, Status
 from fnloop._language.moments import Readings
+from fnloop._language.names import is_under
 from fnloop._language.plan import Fold, Resource
 from fnloop._language.ranking import is_better
-from fnloop._language.readings import fetch
+from fnloop._language.readings import NonNumber, Numbers, fetch
+from fnloop._tables import Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 T = TypeVar("T")
+
+_UNPICKLED: Final = ("unpickled",)
+"""A key of the view of a result whose folds are known only by name."""
 
 
 class Point(NamedTuple):
@@ -82,7 +96,7 @@ class Result:
         return self._readings.metrics
 
     @property
-    def results(self) -> Mapping[str, object]:
+    def results(self) -> Mapping[str, Any]:
         """Published values that are not numbers."""
         return self._readings.results
 
@@ -112,14 +126,74 @@ class Result:
 
     def state(self, fold: Fold[T, Never, Never], /) -> T:
         """The last state of a fold."""
+        if _UNPICKLED in self._view and getattr(fold, "name", None) in self._snapshot.folds:
+            return cast("T", self._snapshot.folds[fold.name][0])
         return views.state(self._view, fold)
 
     def resource(self, scope: Resource[T, Never], /) -> T:
         """The value that a scope had. The scope itself is closed."""
         return views.resource(self._view, scope)
 
+    def records(self) -> list[dict[str, float]]:
+        """The history as a dict for each iteration with final values, for `pandas.DataFrame`.
+
+        Each has `iteration`, `epoch` and the metrics. Of two values in one iteration, the later
+        counts.
+        """
+        rows: dict[int, dict[str, float]] = {}
+        for name, points in self.history.items():
+            for value, iteration, epoch in points:
+                rows.setdefault(iteration, {"iteration": iteration, "epoch": epoch})[name] = value
+        return [rows[iteration] for iteration in sorted(rows)]
+
+    def plot(self, *names: str) -> Figure:
+        """A matplotlib figure of the history: of all metrics, or of those under these names."""
+        history = self.history
+        for name in names or [""]:
+            if not any(not name or is_under(metric, name) for metric in history):
+                raise KeyError(f"No metric {name!r} has a final value. These do: {[*history]}.")
+        chosen = [m for m in history if not names or any(is_under(m, name) for name in names)]
+        return plots.curves({name: history[name] for name in chosen})
+
+    def _repr_html_(self) -> str:
+        rows = []
+        history = self.history
+        for name, value in self.metrics.items():
+            points = [each for each in history.get(name, ()) if each.value == each.value]
+            ends = [pick(points, key=lambda p: p.value) for pick in (min, max) if points]
+            shown = [f"{each.value:.6g} at {each.iteration}" for each in ends] or ["", ""]
+            rows.append([name, f"{value:.6g}", *shown])
+        headline = (
+            f"{self.status.value.capitalize()} at iteration {self.iteration}, epoch {self.epoch}, "
+            f"after {self.seconds:.1f} s: {self.reason}."
+        )
+        table = Table(["metric", "last", "lowest", "highest"], rows).as_html() if rows else ""
+        return f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(headline)}</p>{table}'
+
+    def __copy__(self) -> Result:
+        return self
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """The plan's functions and the scopes' values stay behind."""
+        history = {name: tuple(HistoryEntry(*p) for p in ps) for name, ps in self.history.items()}
+        finals = {
+            k: v if type(v) is NonNumber else float(cast("float", v))
+            for k, v in self._snapshot.finals.items()
+        }
+        position = getattr(self._snapshot.position, "portable", lambda: None)()
+        snapshot = attrs.evolve(self._snapshot, history=history, finals=finals, position=position)
+        parts = (self.status, self.reason, snapshot, dict(self.metrics), dict(self.results))
+        # Between processes torch would share tensors, which fails once the sender has exited.
+        return _unpickled, (pickle.dumps(parts),)
+
     def __repr__(self) -> str:
         return (
             f"<Result: {self.status.value} at iteration {self.iteration}, epoch {self.epoch} "
             f"({self.reason}); metrics {self.metrics!r}>"
         )
+
+
+def _unpickled(data: bytes) -> Result:
+    status, reason, snapshot, metrics, results = pickle.loads(data)
+    readings = Readings(Numbers(metrics), MappingProxyType(results))
+    return Result(status, reason, snapshot, {_UNPICKLED: None}, readings)

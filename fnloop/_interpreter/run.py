@@ -10,6 +10,7 @@ from fnloop._interpreter.bus import EventBus
 from fnloop._interpreter.clock import RunClock
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.dispatch import Dispatcher
+from fnloop._interpreter.errors import note
 from fnloop._interpreter.handles import Attachments
 from fnloop._interpreter.plans import ActivePlans
 from fnloop._interpreter.protocols import Coordinator, Cursor, Decision, Service
@@ -50,6 +51,7 @@ class Run:
         )
 
     def execute(self, attachments: Attachments) -> Result:
+        attachments.unfinished = None
         with ExitStack() as stack:
             # The services refer to the run, and a cycle would keep the model in memory.
             stack.callback(self._services.clear)
@@ -64,6 +66,7 @@ class Run:
                 return self._finish(self._advance())
             except BaseException as error:
                 self._ranks.abort(error)
+                attachments.unfinished = self._unfinished(error)
                 self._dispatcher.fail(error)
                 raise
 
@@ -160,8 +163,19 @@ class Run:
         result = Result(*end, self.snapshot(), view, self._reader.readings(view))
         for service in self._services:
             service.finish(result)
-        self._scopes.call_on_end(end.status)
+        self._scopes.call_on_end(*end)
         return result
+
+    def _unfinished(self, error: BaseException) -> Result:
+        """What was measured before an error. It has no position, as a step may be half done."""
+        state, is_outermost = self.state, self.config.parent is None
+        if isinstance(error, KeyboardInterrupt) and state.history and is_outermost:
+            note(error, "the history so far is in loop.unfinished.")
+        history = {name: Prefix(entries) for name, entries in state.history.items()}
+        snapshot = Snapshot(clock=self.clock.now(), finals=state.finals(), history=history)
+        view: dict[object, object] = dict(state.finals().items())
+        reason = f"it was ended by {type(error).__name__}"
+        return Result(Status.SUSPENDED, reason, snapshot, view, self._reader.readings(view))
 
     def snapshot(self) -> Snapshot:
         """All that the run knows. It is complete only at a boundary."""

@@ -68,11 +68,11 @@ class Scopes:
             del self._users[spec]
             self._close(spec, None, None, None)
 
-    def call_on_end(self, status: Status) -> None:
+    def call_on_end(self, status: Status, reason: str) -> None:
         """Call `on_end` of the scopes that close with this run."""
         for held in [*self._held.values()]:
             if held.spec.on_end is not None:
-                held.spec.on_end(held.value, status)
+                held.spec.on_end(held.value, status, *[reason] * held.spec.with_reason)
 
     def states(self) -> dict[str, object]:
         return self._saved | {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TypeAlias, TypeVar, overload
+from typing import Protocol, TypeAlias, TypeVar, overload
 
 import attrs
 
@@ -80,6 +80,12 @@ class Request:
     __slots__ = ()
 
 
+class _Chained(Protocol):
+    """A module or tensor, as `model.train()` and `weight.fill_(0)` return. It is ignored."""
+
+    def requires_grad_(self) -> object: ...
+
+
 Command: TypeAlias = Publish | Detach | Emit | Stop | Suspend | EndEpoch | Request
-Reply: TypeAlias = Command | tuple[Command, ...] | None
+Reply: TypeAlias = Command | tuple[Command, ...] | _Chained | None
 """What a handler may return."""

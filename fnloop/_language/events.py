@@ -195,13 +195,31 @@ class Improvement(_Bare[Published]):
 
 
 def published(name: str | None = None) -> Trigger[Published]:
-    """Fires for each final value of the named metric, or of every metric."""
+    """Fires for each final value of the named metric, or of every metric.
+
+    Returns:
+        A trigger, whose moment has the `name` and the `value`.
+
+    Example:
+        >>> saying = fl.on(fl.published(), lambda m: print(m.name, m.value))
+        >>> result = fl.Loop(float).run([1, 3], fl.mean("loss", abs), saying)
+        loss 2.0
+    """
     if name is not None:
         arguments.text(name, "The metric's name", 'published("val/loss")')
     return Publication(name)
 
 
 def improved(name: str, *, mode: Mode) -> Trigger[Published]:
-    """Fires for each final value that beats all before it. NaN never does."""
+    """Fires for each final value that beats all before it. NaN never does.
+
+    Returns:
+        A trigger, whose moment has the `name` and the `value`.
+
+    Example:
+        >>> saying = fl.on(fl.improved("loss", mode="min"), lambda m: print(m.epoch, m.value))
+        >>> result = fl.Loop(float).run([2], fl.mean("loss", abs), saying, epochs=3)
+        1 2.0
+    """
     arguments.text(name, "The metric's name", 'improved("val/loss", mode="min")')
     return Improvement(name, arguments.direction(mode))

@@ -189,7 +189,7 @@ class Moment:
         return self._epoch.run.read_running(self._view)
 
     @property
-    def results(self) -> Mapping[str, object]:
+    def results(self) -> Mapping[str, Any]:
         """Published values that are not numbers, such as a confusion matrix."""
         return self._epoch.run.read(self._view).results
 

@@ -5,12 +5,11 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Final, Generic, Never, NoReturn, TypeAlias, TypeVar, cast
+from typing import Final, Generic, Never, NoReturn, TypeAlias, TypeVar, cast
 
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._language.clock import Status
 from fnloop._language.events import Events, Trigger
 from fnloop._language.filters import Filter, Reads
 from fnloop._language.moments import Moment
@@ -87,7 +86,18 @@ class Composite(Plan[B_contra, O_contra]):
 
 
 def plan(*parts: Plan[B, O]) -> Plan[B, O]:
-    """Several plans as one. Composition is associative, and `plan()` is its identity."""
+    """Several plans as one. Composition is associative, and `plan()` is its identity.
+
+    Returns:
+        A plan.
+
+    Raises:
+        ValueError: Two parts have one name or metric.
+
+    Example:
+        >>> fl.plan(fl.mean("loss", abs), fl.mean("accuracy", abs)).publishes
+        ('loss', 'accuracy')
+    """
     joined = joined_unchecked(parts)
     Claims().add(joined)
     return joined
@@ -159,6 +169,7 @@ class Handler(Plan[B_contra, O_contra]):
         return f"on({self.when!r}, {self.label})"
 
 
+@old_pickles(lambda fields: {"per": None} | fields)
 @attrs.frozen(eq=False, repr=False)
 class Fold(Plan[B_contra, O_contra], Generic[T_co, B_contra, O_contra]):
     """A plan with a state that the run owns. Build one with `fold`."""
@@ -171,6 +182,7 @@ class Fold(Plan[B_contra, O_contra], Generic[T_co, B_contra, O_contra]):
     stage: Stage
     publish: Callable[[object], object] | None
     merge: Callable[[list[object]], object] | None
+    per: Trigger[Moment] | None
 
     @property
     def label(self) -> str:
@@ -192,18 +204,19 @@ class Resource(Plan[B_contra, object], Generic[T_co, B_contra]):
     label: str
 
 
-@old_pickles(lambda fields: {"on_end": None} | fields)
+@old_pickles(lambda fields: {"on_end": None, "with_reason": False} | fields)
 @attrs.frozen(eq=False, repr=False)
 class Scope(Resource[T_co, object]):
     name: str | None
     key: Hashable
-    on_end: Callable[[Any, Status], object] | None
+    on_end: Callable[..., object] | None
+    with_reason: bool = attrs.field(default=False, kw_only=True)
 
     def __repr__(self) -> str:
         return f"scope({self.label})"
 
 
-@old_pickles(lambda fields: {"on_end": None} | fields)
+@old_pickles(lambda fields: {"on_end": None, "with_reason": False} | fields)
 @attrs.frozen(eq=False, repr=False)
 class Observer(Scope[T_co]):
     def __repr__(self) -> str:
@@ -265,9 +278,9 @@ def active(plans: Sequence[AnyPlan]) -> Sequence[AnyPlan]:
 
 def triggers_of(part: AnyPlan) -> tuple[Trigger[Moment], ...]:
     """The triggers that a primitive was given: the one that it fires on comes first."""
-    if isinstance(part, Fold) and part.reset is not None:
-        return (part.when, part.reset)
-    if isinstance(part, Handler | Fold):
+    if isinstance(part, Fold):
+        return tuple(each for each in (part.when, part.reset, part.per) if each is not None)
+    if isinstance(part, Handler):
         return (part.when,)
     return (Events.ITERATION_STARTED(part.only),) if isinstance(part, During) else ()
 

@@ -122,6 +122,17 @@ def on(
         updates: Objects that `fn` changes. A checkpoint plan that leaves one out is refused.
         rolls_back: Declares that `fn` may return `Rollback`. The run then needs a checkpoint plan,
             saves at its start, and keeps the best files that a rollback would need.
+
+    Returns:
+        A plan; or without `fn`, a decorator that makes one.
+
+    Raises:
+        TypeError: `fn` does not take one moment, or is async or a generator.
+
+    Example:
+        >>> stopping = fl.on(Events.ITERATION_COMPLETED(fl.at(2)), lambda m: fl.Stop("enough"))
+        >>> fl.Loop(abs).run(range(9), stopping).iteration
+        2
     """
     example = "fl.on(Events.EPOCH_COMPLETED, lambda moment: print(moment.epoch))"
     require_trigger(when, "The first argument of on()")
@@ -157,21 +168,21 @@ def fold(
     name: str, when: Trigger[AfterStep[object, object]], initial: S,
     fn: Callable[[S, AfterStep[B, O]], S], *, reset: Trigger[Moment] | None = ...,
     stage: Stage = ..., publish: Callable[[S], object] | None = ...,
-    merge: Callable[[list[S]], S] | None = ...,
+    merge: Callable[[list[S]], S] | None = ..., per: Trigger[Moment] | None = ...,
 ) -> Fold[S, B, O]: ...
 @overload
 def fold(
     name: str, when: Trigger[BeforeStep[object]], initial: S,
     fn: Callable[[S, BeforeStep[B]], S], *, reset: Trigger[Moment] | None = ...,
     stage: Stage = ..., publish: Callable[[S], object] | None = ...,
-    merge: Callable[[list[S]], S] | None = ...,
+    merge: Callable[[list[S]], S] | None = ..., per: Trigger[Moment] | None = ...,
 ) -> Fold[S, B, object]: ...
 @overload
 def fold(
     name: str, when: Trigger[M], initial: S,
     fn: Callable[[S, M], S], *, reset: Trigger[Moment] | None = ...,
     stage: Stage = ..., publish: Callable[[S], object] | None = ...,
-    merge: Callable[[list[S]], S] | None = ...,
+    merge: Callable[[list[S]], S] | None = ..., per: Trigger[Moment] | None = ...,
 ) -> Fold[S, object, object]: ...
 # fmt: on
 def fold(
@@ -184,6 +195,7 @@ def fold(
     stage: Stage = Stage.REACT,
     publish: Callable[[Any], object] | None = None,
     merge: Callable[[list[Any]], object] | None = None,
+    per: Trigger[Moment] | None = None,
 ) -> Fold[S, Any, Any]:
     """Keep a state, as `state = fn(state, moment)`. Read it with `moment.state` or `result.state`.
 
@@ -197,6 +209,16 @@ def fold(
         publish: Gives the metric's value from the state. After an iteration's event the value is
             running, until the epoch ends or is cut short. After any other it is final at once.
         merge: With several processes, joins the ranks' states for each final value.
+        per: In place of each epoch's end, the value is final whenever this fires, and the state
+            then goes back to `initial`.
+
+    Returns:
+        A plan, which is also the key for `moment.state` and `result.state`.
+
+    Example:
+        >>> total = fl.fold("total", Events.ITERATION_COMPLETED, 0, lambda n, m: n + m.output)
+        >>> fl.Loop(abs).run([1, -2], total).state(total)
+        3
     """
     example = 'fl.fold("steps", Events.ITERATION_COMPLETED, 0, lambda n, moment: n + 1)'
     arguments.text(name, "A fold's name", example)
@@ -205,20 +227,37 @@ def fold(
     _require_stage(stage)
     if reset is not None:
         require_trigger(reset, "reset")
+    if per is not None:
+        require_trigger(per, "per")
     if publish is not None:
         arguments.function(publish, "publish", ("state",), "publish=lambda state: state")
     if merge is not None:
         arguments.function(merge, "merge", ("states",), "merge=sum")
-    return Fold(name, when, initial, fn, reset, stage, publish, merge)
+    return Fold(name, when, initial, fn, reset, stage, publish, merge, per)
 
 
+# fmt: off
+@overload
+def scope(
+    factory: Callable[[Moment], AbstractContextManager[T]], *, name: str | None = ...,
+    key: Hashable = ..., label: str | None = ...,
+    on_end: Callable[[T, Status], object] | None = ...,
+) -> Resource[T, object]: ...
+@overload
+def scope(
+    factory: Callable[[Moment], AbstractContextManager[T]], *, name: str | None = ...,
+    key: Hashable = ..., label: str | None = ...,
+    on_end: Callable[[T, Status, str], object], with_reason: Literal[True],
+) -> Resource[T, object]: ...
+# fmt: on
 def scope(
     factory: Callable[[Moment], AbstractContextManager[T]],
     *,
     name: str | None = None,
     key: Hashable = None,
     label: str | None = None,
-    on_end: Callable[[T, Status], object] | None = None,
+    on_end: Callable[..., object] | None = None,
+    with_reason: bool = False,
 ) -> Resource[T, object]:
     """Hold the context manager `factory(moment)` while the plan is active in a run.
 
@@ -233,6 +272,18 @@ def scope(
         label: Shown in tables and errors, in place of the factory's name.
         on_end: Called as `on_end(value, status)` before the scope closes, when a run ends without
             an error. It is the only way to learn of a suspension, for which no event fires.
+        with_reason: Call `on_end(value, status, reason)`.
+
+    Returns:
+        A plan, which is also the key for `moment.resource`.
+
+    Raises:
+        TypeError: It is given a context manager, and not a function that makes one.
+
+    Example:
+        >>> notes = fl.scope(lambda moment: open("notes.txt", "w"))
+        >>> fl.Loop(abs).run([1], notes).resource(notes).closed
+        True
     """
     _require_factory(factory, 'fl.scope(lambda moment: open("notes.txt", "a"))')
     if name is not None:
@@ -244,8 +295,11 @@ def scope(
             f'key must be hashable, got {arguments.shown(key)}. For example: key=("notes", path)'
         ) from None
     if on_end is not None:
-        arguments.function(on_end, "on_end", ("value", "status"), "lambda value, status: ...")
-    return Scope(factory, name or _label(label, factory), name, key, on_end)
+        parameters = ("value", "status", "reason")[: 2 + with_reason]
+        arguments.function(on_end, "on_end", parameters, f"lambda {', '.join(parameters)}: ...")
+    return Scope(
+        factory, name or _label(label, factory), name, key, on_end, with_reason=with_reason
+    )
 
 
 def during(
@@ -257,6 +311,15 @@ def during(
     """Hold the context manager `factory(moment)` around just the step, on the iterations chosen.
 
     `moment.resource` gives its value at that iteration's `ITERATION_COMPLETED`.
+
+    Returns:
+        A plan, which is also the key for `moment.resource`.
+
+    Example:
+        >>> off = fl.during(fl.at(2), lambda moment: torch.no_grad())
+        >>> result = fl.Loop(lambda batch: print(torch.is_grad_enabled())).run([1, 2], off)
+        True
+        False
     """
     example = "fl.during(every(100), lambda moment: torch.autograd.detect_anomaly())"
     only = chosen_iterations(when, "during()", f"{example}. For a whole run, use fl.scope.")
@@ -266,7 +329,15 @@ def during(
 
 
 def count_samples() -> Plan[object, object]:
-    """Run the `samples` clock. It counts from a run's start, so add this before the run."""
+    """Run the `samples` clock. It counts from a run's start, so add this before the run.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> fl.Loop(len).run(torch.zeros(10).split(4), fl.count_samples()).samples
+        10
+    """
     return CountSamples()
 
 
@@ -274,13 +345,30 @@ def alone(*plans: Plan[B, O]) -> Plan[B, O]:
     """These plans, and no other of the loop's, for a trial that must leave no trace.
 
     It takes effect in the runs that start while it is there.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> loop = fl.Loop(float).using(fl.mean("a", abs))
+        >>> loop.run([1], fl.alone(fl.mean("b", abs))).metrics
+        {'b': 1.0}
     """
     members = plan(*plans)
     return plan(Alone(members.parts), members)
 
 
 def main_only(*plans: Plan[B, O]) -> Plan[B, O]:
-    """These plans on rank 0 alone. Their metrics and inner runs involve no other rank."""
+    """These plans on rank 0 alone. Their metrics and inner runs involve no other rank.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> saying = fl.main_only(fl.on(Events.COMPLETED, lambda m: print("rank", m.rank)))
+        >>> result = fl.Loop(abs).run([1], saying)
+        rank 0
+    """
     members = plan(*plans)
     return plan(MainOnly(members.parts), members)
 
@@ -303,7 +391,18 @@ Listener = TypeVar("Listener", bound=Callable[[Span], object])
 def observe(
     factory: Callable[[Moment], AbstractContextManager[Listener]], *, label: str | None = None
 ) -> Resource[Listener, object]:
-    """A scope whose value is called with a `Span` after each fetch, step and handler."""
+    """A scope whose value is called with a `Span` after each fetch, step and handler.
+
+    Returns:
+        A plan, which is also the key for `result.resource`.
+
+    Example:
+        >>> from contextlib import nullcontext
+        >>> spans = []
+        >>> result = fl.Loop(abs).run([1, 2], fl.observe(lambda m: nullcontext(spans.append)))
+        >>> sum(span.kind == "step" for span in spans)
+        2
+    """
     _require_factory(factory, "fl.observe(lambda moment: nullcontext(print))")
     return Observer(factory, _label(label, factory), None, None, None)
 

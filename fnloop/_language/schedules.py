@@ -30,7 +30,18 @@ def every(*, samples: int) -> Filter: ...
 def every(
     n: int | None = None, /, *, seconds: float | None = None, samples: int | None = None
 ) -> Filter:
-    """At counts n, 2n, 3n, ...; or when the seconds or samples have reached a new multiple."""
+    """At counts n, 2n, 3n, ...; or when the seconds or samples have reached a new multiple.
+
+    Returns:
+        A filter.
+
+    Raises:
+        TypeError: It is given no period, or several.
+
+    Example:
+        >>> fl.every(3).counts(10)
+        (3, 6, 9)
+    """
     if sum(given is not None for given in (n, seconds, samples)) != 1:
         raise TypeError(
             "every() takes exactly one period: every(10), every(seconds=60) or "
@@ -44,30 +55,73 @@ def every(
 
 
 def at(*counts: int) -> Filter:
-    """At exactly these counts."""
+    """At exactly these counts.
+
+    Returns:
+        A filter.
+
+    Example:
+        >>> fl.at(4, 2).counts(5)
+        (2, 4)
+    """
     chosen = {arguments.whole(n, "A count of at()", "at(1, 10), or at(*counts)") for n in counts}
     return At(tuple(sorted(chosen))) if chosen else never
 
 
 def before(n: int, /) -> Filter:
-    """While the count is below `n`."""
+    """While the count is below `n`.
+
+    Returns:
+        A filter.
+
+    Example:
+        >>> fl.before(3).counts(5)
+        (1, 2)
+    """
     return Between(None, arguments.whole(n, "The n of before(n)", "before(100)") - 1)
 
 
 def after(n: int, /) -> Filter:
-    """Once the count is above `n`."""
+    """Once the count is above `n`.
+
+    Returns:
+        A filter.
+
+    Example:
+        >>> fl.after(3).counts(5)
+        (4, 5)
+    """
     return Between(arguments.whole(n, "The n of after(n)", "after(100)", least=0) + 1, None)
 
 
 def between(first: int, last: int, /) -> Filter:
-    """From count `first` to count `last`, both included."""
+    """From count `first` to count `last`, both included.
+
+    Returns:
+        A filter.
+
+    Raises:
+        ValueError: `last` is below `first`.
+
+    Example:
+        >>> fl.between(2, 4).counts(9)
+        (2, 3, 4)
+    """
     first = arguments.whole(first, "The first count of between()", "between(10, 20)")
     last = arguments.whole(last, "The last count of between()", "between(10, 20)", least=first)
     return Between(first, last)
 
 
 def geometric(start: int, factor: float) -> Filter:
-    """At `start`, `start * factor`, `start * factor**2`, ..., rounded, each count once."""
+    """At `start`, `start * factor`, `start * factor**2`, ..., rounded, each count once.
+
+    Returns:
+        A filter.
+
+    Example:
+        >>> fl.geometric(1, 2).counts(10)
+        (1, 2, 4, 8)
+    """
     example = "geometric(1, 2)"
     return Geometric(
         arguments.whole(start, "start", example), arguments.real(factor, "factor", example, above=1)
@@ -75,14 +129,35 @@ def geometric(start: int, factor: float) -> Filter:
 
 
 def per_epoch(inner: Filter, /) -> Filter:
-    """A count-only filter, counted from the start of each epoch."""
+    """A count-only filter, counted from the start of each epoch.
+
+    Returns:
+        A filter.
+
+    Raises:
+        TypeError: The filter reads the clock.
+
+    Example:
+        >>> first = Events.ITERATION_COMPLETED(fl.per_epoch(fl.at(1)))
+        >>> result = fl.Loop(abs).run([1, 2], fl.on(first, lambda m: print(m.iteration)), epochs=2)
+        1
+        3
+    """
     require_filter(inner, "The argument of per_epoch()")
     require_count_only(inner, "per_epoch()")
     return PerEpoch(inner)
 
 
 def where(predicate: Callable[[Tick], bool], /) -> Filter:
-    """Wherever a pure predicate of the tick holds. It is tested at every occurrence."""
+    """Wherever a pure predicate of the tick holds. It is tested at every occurrence.
+
+    Returns:
+        A filter.
+
+    Example:
+        >>> fl.where(lambda tick: tick.count % 7 == 3)(fl.Tick(10))
+        True
+    """
     example = "where(lambda tick: tick.count % 7 == 3)"
     arguments.function(predicate, "The predicate", ("tick",), example)
     return Where(predicate)

@@ -201,7 +201,16 @@ class Connection(Plan[object, object], Generic[C_co]):
 
 
 def connect(sink: Sink[C], /) -> Connection[C]:
-    """A plan that opens the sink, or shares it with the logs that do, to reach its client."""
+    """A plan that opens the sink, or shares it with the logs that do, to reach its client.
+
+    Returns:
+        A plan, with `client`, `run_id` and `flush`.
+
+    Example:
+        >>> link = sinks.connect(memory := sinks.Memory())
+        >>> link.client(fl.Loop(abs).run([1], link)) is memory
+        True
+    """
     require_sink(sink, "The argument of connect()", "sinks.connect(sinks.MLflow())")
     return Connection(*holding([sink]))
 

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 from fnloop import _arguments as arguments
 from fnloop._data.sharing import notes_of_the_outer_run
+from fnloop._distributed.evaluating import evaluating, modules_of
 from fnloop._language.events import Events, Trigger, published
 from fnloop._language.moments import AfterStep, BeforeStep, Moment, Published
 from fnloop._language.plan import Plan, Stage, plan
@@ -14,6 +15,7 @@ from fnloop._language.primitives import count_samples, on
 from fnloop._logging.connection import holding, require_sink
 from fnloop._logging.records import MetricsProbe, Notice, Probe, ProbeNeeds, Record, Scalar
 from fnloop._logging.sink import Sink
+from fnloop._torch.models import Model
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -30,16 +32,19 @@ _RECORDS = 'lambda moment: [probes.Scalar("epoch", moment.epoch)]'
 def log(
     when: Trigger[AfterStep[object, object]], to: Sink | Iterable[Sink], /,
     *probes: Probe[AfterStep[B, O]], prefix: str = ..., axis: Axis = ...,
+    model: Model | Iterable[Model] = ...,
 ) -> Plan[B, O]: ...
 @overload
 def log(
     when: Trigger[BeforeStep[object]], to: Sink | Iterable[Sink], /,
     *probes: Probe[BeforeStep[B]], prefix: str = ..., axis: Axis = ...,
+    model: Model | Iterable[Model] = ...,
 ) -> Plan[B, object]: ...
 @overload
 def log(
     when: Trigger[M], to: Sink | Iterable[Sink], /,
     *probes: Probe[M], prefix: str = ..., axis: Axis = ...,
+    model: Model | Iterable[Model] = ...,
 ) -> Plan[object, object]: ...
 # fmt: on
 def log(
@@ -49,6 +54,7 @@ def log(
     *probes: Probe[Any],
     prefix: str = "",
     axis: Axis = "iterations",
+    model: Model | Iterable[Model] = (),
 ) -> Plan[Any, Any]:
     """Write what the probes measure to one sink or several. A tag is written once for a step.
 
@@ -59,6 +65,21 @@ def log(
         probes: What to measure.
         prefix: Put before each tag, with a slash.
         axis: What a step is: a clock of the outermost loop, or a function of this loop's moment.
+        model: One or several that the probes run, as to generate a sample. They then do so as in
+            `evaluate`: in eval mode, without gradients, and leaving the random state as it was.
+
+    Returns:
+        A plan.
+
+    Raises:
+        TypeError: There is no probe, or one needs an output that the event lacks.
+
+    Example:
+        >>> memory = sinks.Memory()
+        >>> logging = fl.log(Events.ITERATION_COMPLETED, memory, probes.metrics())
+        >>> result = fl.Loop(float).run([1, 3], fl.mean("loss", abs), logging)
+        >>> memory.curve("loss")
+        [(1, 1.0), (2, 2.0)]
     """
     _check(when, probes, prefix)
     sinks = _sinks(to)
@@ -106,11 +127,17 @@ def log(
                 group.reopen(stem + moment.name, step, moment.value)
             group.write(step, [Scalar(moment.name, moment.value)], stem, None)
 
+    def measure_guarded(moment: Moment) -> None:
+        with evaluating(models, (), ()):
+            measure(moment)
+
+    models = modules_of(model)
+    fn = measure_guarded if models else measure
     label = f"log to {', '.join(type(sink).__name__ for sink in sinks)}"
     reads = [name for probe in metrics for name in probe.names]
     parts: list[Plan[object, object]] = [
         upkeep,
-        on(when, measure, label=label, stage=Stage.REPORT, reads=reads, commands=False),
+        on(when, fn, label=label, stage=Stage.REPORT, reads=reads, commands=False),
     ]
     if metrics:
         parts.append(on(published(), write_final, label=label, stage=Stage.REPORT))

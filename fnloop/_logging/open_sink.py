@@ -9,7 +9,17 @@ import numpy as np
 from fnloop import _arguments as arguments
 from fnloop import _scratch as scratch
 from fnloop._deadlines import Deadline
-from fnloop._logging.records import Histogram, Image, Notice, Parameter, Record, Scalar, Text, plain
+from fnloop._logging.records import (
+    Histogram,
+    Image,
+    Notice,
+    Parameter,
+    Record,
+    Scalar,
+    Table,
+    Text,
+    plain,
+)
 from fnloop._logging.sink import Context, Entry, Outcome, Sink
 from fnloop._logging.writer_thread import WriterThread
 from fnloop._torch.digests import digest
@@ -99,7 +109,7 @@ class OpenSink:
                 self._warn(record.message)
                 continue
             own = frozen_copy(record)
-            own = own._replace(tag=stem + own.tag) if stem else own
+            own = _tagged(own, stem + own.tag) if stem else own
             if admitted := self._admit(step, own, at is None or at == self._began_at):
                 fresh += admitted if isinstance(admitted, Scalar) else (None, admitted)
                 weight += _weight(admitted)
@@ -121,7 +131,7 @@ class OpenSink:
         kind = type(record).__name__
         seen = self._latest.get(record.tag)
         if seen and seen[1] != kind:  # Most trackers would merge the two.
-            return self._admit(step, record._replace(tag=f"{record.tag}/{kind.lower()}"), expected)
+            return self._admit(step, _tagged(record, f"{record.tag}/{kind.lower()}"), expected)
         value = _summary(record)
         if not seen or seen[0] != step:
             self._latest[record.tag] = (step, kind, value)
@@ -147,6 +157,8 @@ def frozen_copy(record: object) -> Record:
     match record:
         case Scalar(tag, value):
             return Scalar(tag, float(value.item() if hasattr(value, "item") else value))
+        case Table():
+            return record
         case Text(tag, text):
             return Text(tag, str(text))
         case Parameter(tag, setting):
@@ -170,6 +182,14 @@ def frozen_copy(record: object) -> Record:
     raise TypeError(
         f"A probe must return a list of records, but one item is {arguments.shown(record)}. "
         'For example: lambda moment: [probes.Scalar("epoch", moment.epoch)]'
+    )
+
+
+def _tagged(record: Record, tag: str) -> Record:
+    return (
+        Table(tag, record.columns, record.rows)
+        if isinstance(record, Table)
+        else record._replace(tag=tag)
     )
 
 

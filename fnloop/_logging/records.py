@@ -4,11 +4,12 @@ import enum
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
-from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 
+from fnloop import _tables as tables
 from fnloop._language.moments import Moment
 
 M_contra = TypeVar("M_contra", bound=Moment, contravariant=True)
@@ -40,6 +41,28 @@ class Text(NamedTuple):
 
     tag: str
     text: str
+
+
+class Table(Text):
+    """Rows of numbers and plain text. To a sink without tables it is a `Text`, in columns."""
+
+    columns: tuple[str, ...]
+    rows: tuple[tuple[bool | int | float | str | None, ...], ...]
+
+    def __new__(cls, tag: str, columns: Iterable[object], rows: Iterable[Iterable[object]]) -> Self:
+        header = tuple(str(plain(each)) for each in columns)
+        cells = tuple(tuple(map(plain, row)) for row in rows)
+        shown = [[cell_text(cell) for cell in row] for row in cells]
+        table = super().__new__(cls, tag, tables.Table(header, shown).as_text())
+        table.columns, table.rows = header, cells
+        return table
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Table, (self.tag, self.columns, self.rows)
+
+
+def cell_text(cell: object) -> str:
+    return "" if cell is None else f"{cell:.6g}" if isinstance(cell, float) else str(cell)
 
 
 class Image(NamedTuple):

@@ -24,6 +24,18 @@ def on_signal(number: int) -> Trigger[Moment]:
 
     The run goes on. For example, with `when=Events.EPOCH_COMPLETED | fl.on_signal(signal.SIGUSR1)`
     a checkpoint or an evaluation can be asked for from outside.
+
+    Returns:
+        A trigger.
+
+    Raises:
+        ValueError: The signal cannot be caught; or in the run, if a checkpoint plan exits on it.
+
+    Example:
+        >>> import signal
+        >>> saying = fl.on(fl.on_signal(signal.SIGUSR1), lambda m: print("asked at", m.iteration))
+        >>> result = fl.Loop(signal.raise_signal).run([signal.SIGUSR1], saying)
+        asked at 1
     """
     require_catchable(number, "fl.on_signal(signal.SIGUSR1)")
     return Event[None](_PREFIX + signal.Signals(number).name)

@@ -46,6 +46,18 @@ def rehearse(
         epochs: The most in a run.
         batches: The most in an evaluation.
         runs: The script is ended after this many outermost runs.
+
+    Returns:
+        A `Rehearsal`, with the `status` and the `report`.
+
+    Raises:
+        FileNotFoundError: The script is not a file.
+
+    Example:
+        >>> from pathlib import Path
+        >>> size = Path("train.py").write_text("print('no loop here')")
+        >>> testing.rehearse("train.py").status
+        1
     """
     size, name = Size(iterations, epochs, batches, runs), os.fspath(script)
     if nproc is not None:

@@ -2,6 +2,7 @@
 
 import numbers
 from collections.abc import Iterable, Mapping
+from typing import cast
 
 import numpy as np
 import torch
@@ -27,9 +28,16 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def leaves(name: str, value: object) -> list[tuple[str, Leaf]]:
-    """Dicts flatten to `name/key` and 1-D tensors to `name/0`. All else but numbers stays whole."""
-    if type(value) is float:
+    """Dicts flatten to `name/key` and 1-D tensors to `name/0`. All else but numbers stays whole.
+
+    A list or tuple of numbers is both flattened and kept whole.
+    """
+    if type(value) is float or type(value) is NonNumber:
         return [(name, value)]
+    if type(value) in (list, tuple) and all(
+        map(_is_a_number, items := cast("list[object]", value))
+    ):
+        return [(name, NonNumber(value)), *leaves(name, dict(enumerate(items)))]
     if isinstance(value, Tensor):
         if value.ndim > 1 or value.is_complex():
             return [(name, NonNumber(value.detach().clone()))]
@@ -48,6 +56,11 @@ def leaves(name: str, value: object) -> list[tuple[str, Leaf]]:
         prefix = f"{name}/" if name else ""
         return [leaf for key, item in value.items() for leaf in leaves(f"{prefix}{key}", item)]
     return [(name, NonNumber(value))]
+
+
+def _is_a_number(value: object) -> bool:
+    is_a_scalar = isinstance(value, Tensor) and not value.ndim and not value.is_complex()
+    return is_a_scalar or isinstance(value, numbers.Real)
 
 
 def _indexed(name: str, values: Iterable[Number]) -> list[tuple[str, Leaf]]:

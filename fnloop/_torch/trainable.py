@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from fnloop import _arguments as arguments
 from fnloop._torch import compat, ranks, state_dicts
 from fnloop._torch.digests import digests_of_tensors
+from fnloop._torch.models import Model, module_of
 
 _FROZEN: Final = "frozen"
 """The key, in the state's metadata, of the digests of the parameters that it leaves out."""
 
 
-def trainable(model: nn.Module) -> nn.Module:
+def trainable(model: Model) -> nn.Module:
     """The model without its frozen parameters, to list in a checkpoint's state.
 
     A parameter that is unfrozen or changed during the run is saved from then on. For the others
@@ -29,7 +30,7 @@ def trainable(model: nn.Module) -> nn.Module:
         ['1.weight', '1.bias']
     """
     example = 'fl.checkpoint("runs/a", {"model": fl.trainable(model)}, resume=True)'
-    arguments.instance(model, nn.Module, "The model", "a torch.nn.Module", example)
+    model = module_of(model, "The model", example)
     return model if isinstance(model, Trainable) else Trainable(model)
 
 

@@ -2,30 +2,57 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
 import torch
+from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
-from fnloop._language.events import Events
-from fnloop._language.moments import AfterStep
+from fnloop._language.events import Events, Trigger
+from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import count_samples, fold
 from fnloop._torch.outputs import Amount, amount, selector
 
-B = TypeVar("B")
-O = TypeVar("O")
+# A plan kept in a variable has no loop to take its types from, and its lambda is then unchecked.
+B = TypeVar("B", default=Any)
+O = TypeVar("O", default=Any)
 
 
 @overload
-def mean(name: str, fn: Callable[[O], Amount]) -> Plan[object, O]: ...
+def mean(
+    name: str, fn: Callable[[O], Amount], *, per: Trigger[Moment] | None = ...
+) -> Plan[object, O]: ...
 @overload
-def mean(name: str, fn: Callable[[B, O], Amount], *, with_batch: Literal[True]) -> Plan[B, O]: ...
-def mean(name: str, fn: Callable[..., Amount], *, with_batch: bool = False) -> Plan[Any, Any]:
+def mean(
+    name: str,
+    fn: Callable[[B, O], Amount],
+    *,
+    with_batch: Literal[True],
+    per: Trigger[Moment] | None = ...,
+) -> Plan[B, O]: ...
+def mean(
+    name: str,
+    fn: Callable[..., Amount],
+    *,
+    with_batch: bool = False,
+    per: Trigger[Moment] | None = None,
+) -> Plan[Any, Any]:
     """The mean of `fn(output)` over the epoch so far, weighted by each batch's size.
 
-    `fn` gives the batch's own mean, or a tensor of values to average. With `with_batch=True` it is
-    called as `fn(batch, output)`.
+    Args:
+        name: The metric's.
+        fn: Gives the batch's own mean, or a tensor of values to average.
+        with_batch: Call `fn(batch, output)`.
+        per: The mean is final, and begins anew, whenever this fires, in place of each epoch.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> pairs = fl.mean("loss", abs, per=Events.ITERATION_COMPLETED(fl.every(2)))
+        >>> [point.value for point in fl.Loop(float).run([1, 3, 5, 7], pairs).history["loss"]]
+        [2.0, 6.0]
     """
     measure = selector(name, fn, with_batch, 'fl.mean("loss", lambda out: out.loss)')
     source = repr(name)
@@ -46,7 +73,8 @@ def mean(name: str, fn: Callable[..., Amount], *, with_batch: bool = False) -> P
             Events.ITERATION_COMPLETED,
             empty,
             add,
-            reset=Events.EPOCH_STARTED,
+            reset=Events.EPOCH_STARTED if per is None else None,
+            per=per,
             stage=Stage.MEASURE,
             publish=_quotient,
             merge=_summed,
@@ -91,6 +119,16 @@ def smoothed(
         decay: The share of the average that each batch keeps. The default is 0.98.
         window: In place of a decay: the plain mean of the last so many batches.
         with_batch: Call `fn(batch, output)`.
+
+    Returns:
+        A plan.
+
+    Raises:
+        TypeError: It has both a decay and a window.
+
+    Example:
+        >>> fl.Loop(float).run([0, 2, 4], fl.smoothed("loss", abs, window=2)).metrics
+        {'loss': 3.0}
     """
     example = 'fl.smoothed("loss", lambda out: out.loss, decay=0.9)'
     selector(name, fn, with_batch, example)

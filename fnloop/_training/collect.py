@@ -1,7 +1,9 @@
 """Keeping something from each of an epoch's outputs."""
 
 from collections.abc import Callable
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
+
+from typing_extensions import TypeVar
 
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events
@@ -10,10 +12,12 @@ from fnloop._language.plan import Plan, Resource, Stage, plan
 from fnloop._language.primitives import on
 from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import selector
+from fnloop._torch.scalars import NonNumber
 from fnloop._training.cells import Cell, cell
 
-B = TypeVar("B")
-O = TypeVar("O")
+# A plan kept in a variable has no loop to take its types from, and its lambda is then unchecked.
+B = TypeVar("B", default=Any)
+O = TypeVar("O", default=Any)
 
 
 @overload
@@ -27,6 +31,13 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
 
     When the epoch ends or is cut short, `results[name]` is a list with one item for each batch,
     rank after rank. With `with_batch=True`, `fn` gets `(batch, output)`.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> fl.Loop(abs).run([-1, 2], fl.collect("all", lambda out: out)).results["all"]
+        [1, 2]
     """
     select = selector(name, fn, with_batch, 'fl.collect("logits", lambda out: out.prediction)')
     # The items, and how many of them have been published.
@@ -44,7 +55,7 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
         elif any(moment.gather(len(items) > shown)):
             held.value = (items, len(items))
             shares = moment.gather(items, data_parallel=True)
-            return Publish({name: [item for each in shares for item in each]})
+            return Publish({name: NonNumber([item for each in shares for item in each])})
         return None
 
     when = (

@@ -11,7 +11,16 @@ from fnloop._language.primitives import on
 
 
 def derived(name: str, metric: str, fn: Callable[[float], object]) -> Plan[object, object]:
-    """Publish `fn(value)` under `name`, for each final value of `metric`."""
+    """Publish `fn(value)` under `name`, for each final value of `metric`.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> root = fl.derived("rmse", "mse", lambda value: value**0.5)
+        >>> fl.Loop(float).run([9], fl.mean("mse", abs), root).metrics["rmse"]
+        3.0
+    """
     example = 'fl.derived("perplexity", "loss", numpy.exp)'
     arguments.text(name, "A metric's name", example)
     arguments.text(metric, "The name of the metric to derive from", example)

@@ -13,13 +13,14 @@ from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage
 from fnloop._language.primitives import on
 from fnloop._torch import compat
+from fnloop._torch.models import Model, module_of
 
 _EXAMPLE = "average = copy.deepcopy(model); fl.ema(model, average, decay=0.999)"
 
 
 def ema(
-    model: nn.Module,
-    average: nn.Module,
+    model: Model,
+    average: Model,
     *,
     decay: float | None = None,
     when: Trigger[Moment] = Events.ITERATION_COMPLETED,
@@ -33,7 +34,27 @@ def ema(
         average: A copy of it, on the same device. Or torch's `AveragedModel`, with its own rule.
         decay: The share of the average that each update keeps. The default is 0.999.
         when: When to update.
+
+    Returns:
+        A plan.
+
+    Raises:
+        ValueError: The two models' parameters differ, or the average is narrower than float32.
+
+    Example:
+        >>> model, average = nn.Linear(2, 1), nn.Linear(2, 1)
+        >>> result = fl.Loop(abs).run(range(200), fl.ema(model, average, decay=0.5))
+        >>> torch.allclose(average.weight, model.weight)
+        True
     """
+    example = "fl.ema(model, copy.deepcopy(model))"
+    both = (module_of(model, "The model", example), module_of(average, "The average", example))
+    return _ema(*both, decay, when)
+
+
+def _ema(
+    model: nn.Module, average: nn.Module, decay: float | None, when: Trigger[Moment]
+) -> Plan[object, object]:
     _require_twins(model, average)
     if isinstance(average, swa_utils.AveragedModel):
         if decay is not None:

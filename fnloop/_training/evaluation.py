@@ -1,17 +1,16 @@
 """Running another loop for measurement, without disturbing the training."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
-import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fnloop import _arguments as arguments
 from fnloop._data import sources
-from fnloop._data.generators import generators_of
 from fnloop._distributed import ddp
+from fnloop._distributed.evaluating import evaluating, modules_of
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events, Trigger
 from fnloop._language.moments import Moment
@@ -20,7 +19,9 @@ from fnloop._language.primitives import on, scope
 from fnloop._loop import Loop
 from fnloop._torch import compat, ranks
 from fnloop._torch.find_state import reached
-from fnloop._torch.randomness import GlobalsWatch, kept_random_state
+from fnloop._torch.models import Model
+from fnloop._torch.randomness import GlobalsWatch
+from fnloop._torch.scalars import NonNumber
 from fnloop._torch.stateful import is_stateful
 from fnloop._training.cells import Cell
 from fnloop._training.train_step import TrainStep
@@ -45,16 +46,28 @@ def evaluate(
     loop: Loop[B, O],
     data: Iterable[B],
     *,
-    model: nn.Module | Iterable[nn.Module],
+    model: Model | Iterable[Model],
     when: Trigger[Moment] = Events.EPOCH_COMPLETED | Events.COMPLETED,
 ) -> Plan[object, object]:
     """Run `loop` once over `data`, and publish its metrics and results as `name/...`.
 
     It runs under the guard of `eval_mode`, and at most once for one iteration of the outer loop.
+
+    Returns:
+        A plan.
+
+    Raises:
+        TypeError: The loop's step is a `train_step`.
+        ValueError: The data is empty, or can be read only once.
+
+    Example:
+        >>> scorer = fl.Loop(float).using(fl.mean("loss", abs))
+        >>> fl.Loop(abs).run([1], fl.evaluate("val", scorer, [2, 4], model=nn.Identity())).metrics
+        {'val/loss': 3.0}
     """
     arguments.text(name, "An evaluation's name", _EXAMPLE)
     arguments.instance(loop, Loop, "The second argument of evaluate()", "a Loop", _EXAMPLE)
-    models = _modules([model] if isinstance(model, nn.Module) else model)
+    models = modules_of(model)
     _require_rereadable(data)
     if isinstance(loop.step, TrainStep):
         raise TypeError(f"The evaluation's step trains. Give it the forward function: {_EXAMPLE}")
@@ -77,9 +90,10 @@ def evaluate(
         if latest.value == moment.iteration:
             return None
         latest.value = moment.iteration
-        with _evaluating(models, data, wrapped, latest.watch):
+        with evaluating(models, data, wrapped, latest.watch):
             result = loop.run(data, parent=moment)
-        values = {**result.metrics, **result.results}
+        # The numbers in a result are among the metrics already.
+        values = {**result.metrics, **{k: NonNumber(v) for k, v in result.results.items()}}
         return Publish({f"{name}/{key}": value for key, value in values.items()})
 
     def declared() -> list[str]:
@@ -98,54 +112,27 @@ def evaluate(
     return plan(parts, on(Events.EPOCH_STARTED, check_cut_epochs, label=f"check {name}"))
 
 
-def eval_mode(*models: nn.Module) -> Plan[object, object]:
+def eval_mode(*models: Model) -> Plan[object, object]:
     """For a whole run: no gradients, and the models in eval mode.
 
     Afterwards each submodule's mode and the random state are as before.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> result = fl.Loop(lambda batch: print(model.training)).run([1], fl.eval_mode(model))
+        False
     """
-    checked = _modules(models)
+    checked = modules_of(models)
 
     def opened(moment: Moment) -> AbstractContextManager[None]:
         _refuse_uneven_shards(checked, moment.data, moment)
         _warn_of_unlisted(reached(nn.Module, moment.step), checked)
-        return _evaluating(checked, moment.data, reached(DistributedDataParallel, moment.step))
+        return evaluating(checked, moment.data, reached(DistributedDataParallel, moment.step))
 
     return scope(opened, label="eval_mode")
-
-
-@contextmanager
-def _evaluating(
-    models: Sequence[nn.Module],
-    data: object,
-    wrapped: Sequence[nn.Module],
-    watch: GlobalsWatch | None = None,
-) -> Iterator[None]:
-    modes = [(module, module.training) for model in models for module in model.modules()]
-    try:
-        for model in models:
-            model.eval()
-        # inference_mode is avoided: tensors cached under it break a later backward pass.
-        with (
-            torch.no_grad(),
-            kept_random_state(generators_of(data), watch),
-            ddp.without_buffer_sync([*models, *wrapped], together=ranks.world()[1] > 1),
-        ):
-            yield
-    finally:
-        # Parents come first. train() is called, not the flag set, as modules may override it.
-        for module, training in modes:
-            if module.training != training:
-                module.train(training)
-        for module, training in modes:
-            if module.training != training:
-                module.training = training
-
-
-def _modules(models: object) -> tuple[nn.Module, ...]:
-    found = tuple(models) if isinstance(models, Iterable) else (models,)
-    for model in found:
-        arguments.instance(model, nn.Module, "A model", "a torch.nn.Module", "model=[net, critic]")
-    return found
 
 
 def _warn_of_unlisted(used: Sequence[nn.Module], models: Sequence[nn.Module]) -> None:

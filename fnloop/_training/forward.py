@@ -5,10 +5,11 @@ from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fnloop import _arguments as arguments
 from fnloop._language.groups import Group
+from fnloop._torch.models import Model, module_of
 from fnloop._torch.nested import moved
 
 B = TypeVar("B")
@@ -24,7 +25,7 @@ class Supervised(NamedTuple):
 
 
 def supervised(
-    model: nn.Module,
+    model: Model,
     loss_fn: Callable[[Tensor, Tensor], Tensor],
     *,
     autocast: torch.dtype | None = None,
@@ -35,9 +36,20 @@ def supervised(
         model: Called as `model(x)`.
         loss_fn: Called as `loss_fn(prediction, y)`. It gives the batch's mean.
         autocast: `torch.bfloat16` or `torch.float16`, for mixed precision.
+
+    Returns:
+        A function from a batch to `Supervised(loss, prediction, target)`.
+
+    Raises:
+        TypeError: `loss_fn` is a class.
+
+    Example:
+        >>> forward = fl.supervised(nn.Identity(), nn.functional.mse_loss)
+        >>> forward((torch.ones(2), torch.zeros(2))).loss
+        tensor(1.)
     """
     example = "fl.supervised(model, F.cross_entropy)"
-    arguments.instance(model, nn.Module, "The model", "a torch.nn.Module", example)
+    model = module_of(model, "The model", example)
     if isinstance(loss_fn, type):
         raise TypeError(f"loss_fn is a class. Make an instance of it: {loss_fn.__name__}().")
     arguments.function(loss_fn, "loss_fn", ("prediction", "target"), example)
@@ -97,6 +109,16 @@ def on_device(
         forward: Takes a tensor, or tuples, lists, mappings and dataclasses of them, nested.
         device: Where the tensors go.
         autocast: `torch.bfloat16` or `torch.float16`, for mixed precision.
+
+    Returns:
+        A forward function.
+
+    Raises:
+        ValueError: torch cannot use the device.
+
+    Example:
+        >>> fl.on_device(lambda batch: batch["x"].device, "cpu")({"x": torch.ones(2)})
+        device(type='cpu')
     """
     example = 'fl.on_device(lambda batch: model(**batch), "cuda", autocast=torch.bfloat16)'
     arguments.function(forward, "The forward function", ("batch",), example)

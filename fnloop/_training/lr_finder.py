@@ -21,6 +21,7 @@ from fnloop._language.plan import Plan, Stage
 from fnloop._language.primitives import alone, fold, on, scope
 from fnloop._loop import Loop
 from fnloop._torch.find_state import trainers_in
+from fnloop._torch.models import Model, module_of
 from fnloop._torch.outputs import Amount, WithLoss, amount, loss_of
 from fnloop._torch.randomness import kept_random_state
 from fnloop._torch.stateful import Stateful, kept_objects, require_stateful
@@ -43,17 +44,17 @@ _Curve: TypeAlias = tuple[float, float, float, float]
 # fmt: off
 @overload
 def lr_finder(
-    model: nn.Module, optimizer: Optimizer, *,
+    model: Model, optimizer: Optimizer, *,
     start: float = ..., end: float = ..., steps: int = ..., restore: Iterable[Stateful] = ...,
 ) -> Plan[object, WithLoss]: ...
 @overload
 def lr_finder(
-    model: nn.Module, optimizer: Optimizer, *, loss: Callable[[O], Amount],
+    model: Model, optimizer: Optimizer, *, loss: Callable[[O], Amount],
     start: float = ..., end: float = ..., steps: int = ..., restore: Iterable[Stateful] = ...,
 ) -> Plan[object, O]: ...
 # fmt: on
 def lr_finder(
-    model: nn.Module,
+    model: Model,
     optimizer: Optimizer,
     *,
     loss: Callable[[Any], Amount] = loss_of,
@@ -76,8 +77,20 @@ def lr_finder(
         end: The last rate. They grow geometrically.
         steps: How many rates to try.
         restore: Any other objects that the step changes.
+
+    Returns:
+        A plan. `Sweep.of(result)` gives what it found.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> step = fl.train_step(lambda x: model(x).square().mean(), model, optimizer)
+        >>> finder = fl.lr_finder(model, optimizer, end=10)
+        >>> result = fl.Loop(step).run([torch.ones(4, 2)], finder, until_stopped=True)
+        >>> 1e-7 < fl.Sweep.of(result).suggestion < 10
+        True
     """
-    arguments.instance(model, nn.Module, "The model", "a torch.nn.Module", _EXAMPLE)
+    model = module_of(model, "The model", _EXAMPLE)
     require_optimizer(optimizer, model, _EXAMPLE)
     arguments.function(loss, "loss", ("output",), "loss=lambda out: out.loss")
     start = arguments.real(start, "start", _EXAMPLE, above=0)
@@ -129,12 +142,12 @@ def lr_finder(
 # fmt: off
 @overload
 def find_lr(
-    loop: Loop[B, L], data: Iterable[B | Group[B]], model: nn.Module, optimizer: Optimizer, *,
+    loop: Loop[B, L], data: Iterable[B | Group[B]], model: Model, optimizer: Optimizer, *,
     start: float = ..., end: float = ..., steps: int = ..., restore: Iterable[Stateful] = ...,
 ) -> Sweep: ...
 @overload
 def find_lr(
-    loop: Loop[B, O], data: Iterable[B | Group[B]], model: nn.Module, optimizer: Optimizer, *,
+    loop: Loop[B, O], data: Iterable[B | Group[B]], model: Model, optimizer: Optimizer, *,
     loss: Callable[[O], Amount],
     start: float = ..., end: float = ..., steps: int = ..., restore: Iterable[Stateful] = ...,
 ) -> Sweep: ...
@@ -142,7 +155,7 @@ def find_lr(
 def find_lr(
     loop: Loop[B, O],
     data: Iterable[B | Group[B]],
-    model: nn.Module,
+    model: Model,
     optimizer: Optimizer,
     *,
     loss: Callable[[O], Amount] = loss_of,
@@ -151,7 +164,19 @@ def find_lr(
     steps: int = 100,
     restore: Iterable[Stateful] = (),
 ) -> Sweep:
-    """Run `lr_finder` on the loop's step, over as many epochs of the data as it needs."""
+    """Run `lr_finder` on the loop's step, over as many epochs of the data as it needs.
+
+    Returns:
+        A `Sweep`, with the `suggestion` and a `plot`.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> step = fl.train_step(lambda x: model(x).square().mean(), model, optimizer)
+        >>> sweep = fl.find_lr(fl.Loop(step), [torch.ones(4, 2)], model, optimizer, end=10)
+        >>> 1e-7 < sweep.suggestion < 10
+        True
+    """
     example = "fl.find_lr(trainer, loader, model, optimizer)"
     arguments.instance(loop, Loop, "The first argument of find_lr()", "a Loop", example)
     finder = lr_finder(

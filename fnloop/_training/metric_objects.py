@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Literal, Protocol, TypeVar, overload
+from typing import Any, Literal, Protocol, overload
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
 from fnloop._language.commands import Publish
@@ -19,8 +20,9 @@ from fnloop._torch.ignite_metrics import Feeder
 from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import selector
 
-B = TypeVar("B")
-O = TypeVar("O")
+# A plan kept in a variable has no loop to take its types from, and its lambda is then unchecked.
+B = TypeVar("B", default=Any)
+O = TypeVar("O", default=Any)
 
 
 class MetricObject(Protocol):
@@ -49,6 +51,17 @@ def metric(
 
     Each run works on a fresh copy of the prototype, on the device of its inputs. There is no
     running value, as `compute` may be slow. With `with_batch=True`, `fn` gets `(batch, output)`.
+
+    Returns:
+        A plan.
+
+    Raises:
+        TypeError: The prototype lacks `update`, `compute` or `reset`.
+
+    Example:
+        >>> from torchmetrics import MaxMetric
+        >>> fl.Loop(float).run([1, 3], fl.metric("most", MaxMetric(), lambda out: (out,))).metrics
+        {'most': 3.0}
     """
     example = 'fl.metric("f1", MulticlassF1Score(10), lambda out: (out.prediction, out.target))'
     select = selector(name, fn, with_batch, example)

@@ -7,25 +7,37 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fnloop import _arguments as arguments
 from fnloop._language.events import Trigger, chosen_iterations
 from fnloop._language.filters import Filter, always
 from fnloop._language.moments import BeforeStep, Moment
 from fnloop._language.plan import Plan
 from fnloop._language.primitives import during
 from fnloop._torch import ranks, state_dicts
+from fnloop._torch.models import Model, module_of
 from fnloop._torch.nested import walk
 
 
 def find_non_finite(
-    model: nn.Module, when: Filter | Trigger[BeforeStep[object]] = always
+    model: Model, when: Filter | Trigger[BeforeStep[object]] = always
 ) -> Plan[object, object]:
     """Name the first module whose input, output or gradient is not finite, on chosen iterations.
 
     It raises `FloatingPointError` there, before the update. Each check waits for an accelerator.
+
+    Returns:
+        A plan.
+
+    Raises:
+        FloatingPointError: In the run, with the module's name.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> fl.Loop(model).run([torch.ones(2) / 0], fl.find_non_finite(model))
+        Traceback (most recent call last):
+        FloatingPointError: The input of the model (Linear) is not finite ...
     """
     example = "fl.find_non_finite(model, when=fl.at(1234))"
-    arguments.instance(model, nn.Module, "The model", "a torch.nn.Module", example)
+    model = module_of(model, "The model", example)
     chosen = chosen_iterations(when, "find_non_finite()", example)
     return during(chosen, lambda moment: _Checks(moment).on(model), label="find_non_finite")
 

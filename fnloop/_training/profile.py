@@ -41,6 +41,14 @@ def profile() -> Resource[Profile, object]:
     """Time each part of a run. `result.resource` gives the `Profile`, which prints as a table.
 
     It is the host's time: an accelerator's work counts for whichever part waits for it.
+
+    Returns:
+        A plan, which is also the key for `result.resource`.
+
+    Example:
+        >>> timing = fl.profile()
+        >>> sorted(fl.Loop(abs).run([1], timing).resource(timing).seconds)
+        ['data', 'step']
     """
 
     @contextmanager

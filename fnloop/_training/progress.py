@@ -6,9 +6,10 @@ import math
 import sys
 from contextlib import closing
 from itertools import islice
-from typing import TYPE_CHECKING, Final, NoReturn, TextIO
+from typing import TYPE_CHECKING, Any, Final, NoReturn, TextIO
 
 from fnloop import _arguments as arguments
+from fnloop._language.clock import Status
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.names import is_under
@@ -23,6 +24,7 @@ _SECONDS_BETWEEN_DRAWS: Final = 0.2
 _SECONDS_BETWEEN_LINES: Final = (30.0, 600.0)
 """The first and the longest gap between two plain lines. In between, the gaps double."""
 _METRICS_BY_DEFAULT: Final = 4
+_NARROWEST_BAR: Final = 8
 
 
 def progress(
@@ -37,6 +39,12 @@ def progress(
         metrics: The names of those to show. The default is the first few.
         label: Shown in front.
         file: The default is `sys.stderr`.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> result = fl.Loop(float).run(range(9), fl.mean("loss", abs), fl.progress("loss"))
     """
     example = 'fl.progress("loss", "val/accuracy", label="train")'
     for name in metrics:
@@ -54,7 +62,7 @@ def progress(
         kind = _Display if moment.rank else _Bar if is_live(stream) else _Lines
         return closing(kind(stream, label, metrics, moment))
 
-    display = scope(opened, label="progress")
+    display = scope(opened, label="progress", on_end=_Display.note_the_end, with_reason=True)
 
     def show(moment: Moment) -> None:
         moment.resource(display).advance(moment)
@@ -79,6 +87,7 @@ class _Display:
         self._metrics = metrics
         self._first = first.clock
         self._nested = first.parent is not None
+        self._is_shown, self._last_words = first.rank == 0, ""
         self._seen_length: int | None = None
         self._drawn_at = -math.inf
         self._draw_by = math.inf
@@ -97,8 +106,14 @@ class _Display:
         self._drawn_at = moment.seconds
         self._draw(moment, self._total(moment))
 
+    def note_the_end(self, status: Status, reason: str) -> None:
+        if self._is_shown and not self._nested and status is not Status.FINISHED:
+            words = "Ended" if status is Status.EXHAUSTED else status.value.capitalize()
+            self._last_words = f"{words} at iteration {self._iteration}: {reason}."
+
     def close(self) -> None:
-        pass
+        if self._last_words:
+            print(self._last_words, file=self._stream, flush=True)
 
     def _draw(self, moment: Moment, total: int | None) -> None:
         """Only rank 0 shows anything."""
@@ -123,11 +138,11 @@ class _Display:
             words.append(f"epoch {moment.epoch}/{epochs}" if epochs else f"epoch {moment.epoch}")
         return " ".join(words)
 
-    def _values(self, moment: Moment) -> str:
+    def _values(self, moment: Moment) -> list[str]:
         metrics = moment.metrics
         names = [name for wanted in self._metrics for name in metrics if is_under(name, wanted)]
         shown = names if self._metrics else islice(metrics, _METRICS_BY_DEFAULT)
-        return ", ".join(f"{name}={metrics[name]:.4g}" for name in shown)
+        return [f"{name}={metrics[name]:.4g}" for name in shown]
 
 
 class _Bar(_Display):
@@ -139,7 +154,6 @@ class _Bar(_Display):
             from tqdm.auto import tqdm  # It is slow to import, as it looks for a notebook.
 
             self._bar = bar = tqdm(
-                desc=self._title(moment),
                 total=total,
                 initial=self._first.iteration,
                 file=self._stream,
@@ -152,15 +166,41 @@ class _Bar(_Display):
             bar.total = total
             if total and (widgets := getattr(bar, "container", None)):
                 widgets.children[1].max = total  # A notebook's bar keeps its own copy.
-        bar.set_description_str(self._title(moment), refresh=False)
-        bar.set_postfix_str(self._values(moment), refresh=False)
+        self._fields = (self._title(moment), self._values(moment))
+        _fit(bar, moment.iteration, *self._fields)
         if not bar.update(moment.iteration - bar.n):
             bar.refresh()
 
     def close(self) -> None:
         if self._bar is not None:
+            _fit(self._bar, self._iteration, *self._fields)
             self._bar.update(self._iteration - self._bar.n)
             self._bar.close()
+        super().close()
+
+
+def _fit(bar: tqdm[NoReturn], iteration: int, title: str, values: list[str]) -> None:
+    """tqdm cuts a long line, even within a number. So whole fields are dropped until it fits."""
+    from tqdm.utils import disp_len
+
+    times = ["{elapsed}<{remaining}, {rate_fmt}", "{elapsed}<{remaining}", "{remaining} left"]
+    start = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}"
+    if not bar.total:
+        start, times = "{n_fmt}it", ["{elapsed}, {rate_fmt}", "{elapsed}"]
+    fewer = [(title, times[-1], values[:count]) for count in range(len(values) - 1, 0, -1)]
+    bare = [("", times[-1], values[:count]) for count in (1, 0)]
+    state = {**bar.format_dict, "n": iteration}
+    columns = None if hasattr(bar, "container") else state["ncols"]  # A notebook has no width.
+    for name, time, shown in [*((title, each, values) for each in times), *fewer, *bare]:
+        layout = f"{'{desc}: ' * bool(name)}{start} [{time}{{postfix}}]"
+        fields: dict[str, Any] = {"prefix": name, "postfix": ", ".join(shown), "ncols": None}
+        fields["bar_format"] = layout.replace("{bar}", "")
+        line = bar.format_meter(**state | fields)
+        if not columns or disp_len(line) + _NARROWEST_BAR <= columns:
+            break
+    bar.bar_format = layout if columns else None
+    bar.set_description_str(name, refresh=False)
+    bar.set_postfix_str(", ".join(shown), refresh=False)
 
 
 class _Lines(_Display):
@@ -191,6 +231,6 @@ class _Lines(_Display):
             elapsed,
             ncols=0,
             prefix=self._title(moment),
-            postfix=self._values(moment),
+            postfix=", ".join(self._values(moment)),
             initial=self._first.iteration,
         )

@@ -47,6 +47,20 @@ def recover(
         limit: After this many tries at one place, it raises `FloatingPointError`.
         factor: A spike is over this many times the window's highest loss, over six standard
             deviations above its mean, and over half of the run's first losses.
+
+    Returns:
+        A plan.
+
+    Raises:
+        ValueError: In the run, if it has no checkpoint plan.
+        FloatingPointError: In the run, after `limit` tries at one place.
+
+    Example:
+        >>> import warnings
+        >>> saving = fl.checkpoint("runs/a", {}, resume=True)
+        >>> with warnings.catch_warnings(action="ignore"):
+        ...     fl.Loop(float).run([1, "nan", 1], saving, fl.recover()).skipped
+        (2,)
     """
     example = "fl.recover(lambda out: out.loss, window=128, limit=3)"
     arguments.function(fn, "fn", ("output",), example)

@@ -32,6 +32,22 @@ def schedule(
         metric: For `ReduceLROnPlateau`. It steps after the event's evaluations, and only if the
             metric has a new final value.
         name: Tells two schedules on the same metric apart.
+
+    Returns:
+        A plan.
+
+    Raises:
+        TypeError: `ReduceLROnPlateau` has no metric, or another scheduler has one.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> step = fl.train_step(lambda x: model(x).square().mean(), model, optimizer)
+        >>> halving = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        >>> each_epoch = fl.schedule(halving, Events.EPOCH_COMPLETED)
+        >>> result = fl.Loop(step).run([torch.ones(4, 2)], each_epoch, epochs=2)
+        >>> halving.get_last_lr()
+        [0.025]
     """
     example = 'fl.schedule(scheduler, Events.EPOCH_COMPLETED, metric="val/loss")'
     # Accelerate's wrapper would step once for each rank, which suits only a step with each update.
@@ -95,6 +111,15 @@ def schedule_value(
     """Call `apply(value_at(clock))` whenever the trigger fires, and publish the value as a metric.
 
     A resumed run applies the latest value again before it goes on.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> ramp = fl.schedule_value("kl", lambda clock: clock.iteration / 4, print)
+        >>> result = fl.Loop(abs).run([1, 2], ramp)
+        0.25
+        0.5
     """
     example = 'fl.schedule_value("kl", lambda clock: min(clock.iteration / 1000, 1), weight.fill_)'
     arguments.function(value_at, "The second argument", ("clock",), example)

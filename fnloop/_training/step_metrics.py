@@ -19,6 +19,19 @@ def step_metrics() -> Plan[object, object]:
     The norm is the latest one, before clipping. The count is over the whole run, of the updates
     that `skip_non_finite` or the scaler skipped. The loop's step must be a `train_step`, or call
     just one.
+
+    Returns:
+        A plan.
+
+    Raises:
+        TypeError: In the run, unless the step has exactly one `train_step`.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> step = fl.train_step(lambda x: model(x).square().mean(), model, optimizer)
+        >>> [*fl.Loop(step).run([torch.ones(4, 2)], fl.step_metrics()).metrics]
+        ['grad_norm', 'skipped_updates']
     """
     held = scope(_watching, label="step_metrics")
 

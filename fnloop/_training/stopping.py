@@ -35,6 +35,14 @@ def early_stop(
 
     A value is better if it beats the last better one by more than `min_delta`. The result's
     `reason` says what the best value was, and when. `name` tells two on one metric apart.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> stopping = fl.early_stop("loss", mode="min", patience=2)
+        >>> fl.Loop(float).run([1], fl.mean("loss", abs), stopping, epochs=9).epoch
+        3
     """
     example = 'fl.early_stop("val/loss", mode="min", patience=3)'
     when = published(metric)
@@ -69,7 +77,16 @@ def early_stop(
 
 
 def time_limit(seconds: float) -> Plan[object, object]:
-    """Suspend the run once it has gone on for this long. A resumed run gets the time anew."""
+    """Suspend the run once it has gone on for this long. A resumed run gets the time anew.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> import time
+        >>> fl.Loop(time.sleep).run([0.01], fl.time_limit(0.05), until_stopped=True).status.value
+        'suspended'
+    """
     seconds = arguments.real(seconds, "seconds", "fl.time_limit(4 * 3600)", above=0)
 
     def opened(moment: Moment) -> nullcontext[float]:
@@ -98,6 +115,17 @@ def require_finite(fn: Callable[[Any], Amount] = loss_of) -> Plan[object, Any]:
 
     No checkpoint follows an error. As a finite loss can have a gradient that is not, each
     checkpoint also checks its weights first. The check waits for an accelerator.
+
+    Returns:
+        A plan.
+
+    Raises:
+        FloatingPointError: In the run.
+
+    Example:
+        >>> fl.Loop(float).run([1, "nan"], fl.require_finite())
+        Traceback (most recent call last):
+        FloatingPointError: The loss is nan at iteration 2 ...
     """
     arguments.function(fn, "fn", ("output",), "fl.require_finite(lambda out: out.loss)")
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
 from fnloop._interpreter.result import Result
+from fnloop._plots import new_figure
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -60,14 +61,7 @@ class Sweep:
 
     def plot(self, axes: Axes | None = None) -> Axes:
         """Draw the curve and the suggestion, on new axes or these. It needs the extra `plot`."""
-        if axes is None:
-            try:
-                from matplotlib import pyplot
-            except ModuleNotFoundError:
-                raise ModuleNotFoundError(
-                    "Plotting needs matplotlib. Install it with: pip install matplotlib"
-                ) from None
-            axes = pyplot.figure().add_subplot()
+        axes = axes or new_figure().add_subplot()
         axes.plot(self.rates, self.losses)
         axes.set(xscale="log", xlabel="learning rate", ylabel="smoothed loss")
         if (index := self._steepest()) is not None:

@@ -19,6 +19,13 @@ def throughput(*, samples: bool = True) -> Plan[object, object]:
     """The metrics `throughput/iterations` and `throughput/samples`: each a second, in this epoch.
 
     With `samples=False` the batches need no size.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> [*fl.Loop(abs).run([1, 2], fl.throughput()).metrics]
+        ['throughput/iterations', 'throughput/samples']
     """
 
     def mark(moment: Moment) -> _Mark:

@@ -31,6 +31,12 @@ def torch_profile(
         when: The iterations, such as `between(10, 12)`.
         to: A folder for Chrome traces, or a function that gets each finished profiler.
         profiler: Makes the profiler: `lambda: torch.profiler.profile(record_shapes=True)`.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> result = fl.Loop(torch.ones).run([1, 2, 3], fl.torch_profile(fl.at(2), "traces"))
     """
     example = 'fl.torch_profile(between(10, 12), "traces")'
     chosen = chosen_iterations(when, "torch_profile()", example)

@@ -19,6 +19,7 @@ from fnloop._language.groups import Group
 from fnloop._moved import old_pickles
 from fnloop._torch import compat, ranks
 from fnloop._torch.find_state import reached
+from fnloop._torch.models import Model, module_of
 from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import WithLoss, joined, loss_of
 from fnloop._torch.sizes import default_size
@@ -183,7 +184,7 @@ class TrainStep(Updater, Generic[B, O]):
 
 def train_step(
     forward: Callable[[B], L],
-    model: nn.Module,
+    model: Model,
     optimizer: Optimizer | Sequence[Optimizer],
     *,
     scheduler: Scheduler | Sequence[Scheduler] | None = None,
@@ -211,9 +212,24 @@ def train_step(
             The buffers are put back, and metrics leave the step out. It waits for an accelerator.
         shard_gradients: Under FSDP2, shard the gradients after each batch of a group. `False`
             communicates only once for a group, but each rank then holds the whole gradients.
+
+    Returns:
+        A step for `Loop`.
+
+    Raises:
+        ValueError: An optimizer has none of the model's parameters, or a scheduler is another's.
+        TypeError: The optimizer needs a closure, or the scheduler a metric.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> step = fl.train_step(lambda x: model(x).square().mean(), model, optimizer)
+        >>> batch = torch.ones(4, 2)
+        >>> bool(step(batch) > step(batch))
+        True
     """
     arguments.function(forward, "The forward function", ("batch",), _EXAMPLE)
-    arguments.instance(model, nn.Module, "The second argument", "a torch.nn.Module", _EXAMPLE)
+    model = module_of(model, "The second argument", _EXAMPLE)
     optimizers = tuple(optimizer) if isinstance(optimizer, Sequence) else (optimizer,)
     _require_optimizers(optimizers, model)
     given = scheduler if isinstance(scheduler, Sequence) else [scheduler]

@@ -8,12 +8,15 @@ from fnloop._logging.records import (
     Probe,
     Record,
     Scalar,
+    Table,
     Text,
 )
 from fnloop.probes._hyperparameters import hyperparameters
 from fnloop.probes._media import figure, histogram, image, text
+from fnloop.probes._memory import memory
 from fnloop.probes._model import grad_histograms, grads, weight_histograms, weights
 from fnloop.probes._optimizer import optimizer
+from fnloop.probes._table import table
 from fnloop.probes._values import clock, fold, metrics, output
 
 __all__ = [
@@ -24,6 +27,7 @@ __all__ = [
     "Probe",
     "Record",
     "Scalar",
+    "Table",
     "Text",
     "clock",
     "figure",
@@ -33,9 +37,11 @@ __all__ = [
     "histogram",
     "hyperparameters",
     "image",
+    "memory",
     "metrics",
     "optimizer",
     "output",
+    "table",
     "text",
     "weight_histograms",
     "weights",

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -17,6 +17,7 @@ from fnloop._language.primitives import during
 from fnloop._logging.log import Axis, log
 from fnloop._logging.records import Notice, Record
 from fnloop._logging.sink import Sink
+from fnloop._torch.models import Model
 from fnloop.probes._binning import checked_bins, histograms
 from fnloop.probes._selection import Select, Selection, is_idle
 
@@ -24,7 +25,7 @@ from fnloop.probes._selection import Select, Selection, is_idle
 def log_grad_histograms(
     when: Filter | Trigger[BeforeStep[object]],
     to: Sink | Iterable[Sink],
-    model: nn.Module,
+    model: Model,
     *,
     select: Select | None = None,
     bins: int = 64,
@@ -35,6 +36,18 @@ def log_grad_histograms(
 
     It works when the step zeroes its gradients at its end. They are taken as an optimizer's
     `step()` finds them, or else as the backward pass left them.
+
+    Returns:
+        A plan.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> step = fl.train_step(lambda x: model(x).square().mean(), model, optimizer)
+        >>> hooked = fl.log_grad_histograms(fl.at(1), memory := sinks.Memory(), model)
+        >>> result = fl.Loop(step).run([torch.ones(4, 2)], hooked)
+        >>> sorted(record.tag for step, record in memory.records)
+        ['grads/bias', 'grads/weight']
     """
     example = 'fl.log_grad_histograms(every(100), sinks.TensorBoard("runs/a"), model)'
     chosen = chosen_iterations(when, "log_grad_histograms()", example)

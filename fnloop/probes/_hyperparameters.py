@@ -24,6 +24,15 @@ def hyperparameters(
         config: A dict, dataclass, attrs object, named tuple or `argparse.Namespace`.
         versions: Add those of Python and the libraries, as `versions/torch` and so on.
         device: Add this device's name, as `device_name`.
+
+    Returns:
+        A probe, for `log`.
+
+    Example:
+        >>> probe, memory = probes.hyperparameters({"adam": {"lr": 0.1}}), sinks.Memory()
+        >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
+        >>> [record.tag for step, record in memory.records]
+        ['adam/lr']
     """
     if _parts(config) is None:
         raise TypeError(

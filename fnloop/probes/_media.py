@@ -29,15 +29,35 @@ Array: TypeAlias = Tensor | np.ndarray[tuple[int, ...], np.dtype[np.generic]]
 
 
 def text(tag: str, source: str | Callable[[M], str | None]) -> OutputProbe[M]:
-    """A string, or what a function of the moment gives. For `None` nothing is logged."""
+    """A string, or what a function of the moment gives. For `None` nothing is logged.
+
+    Returns:
+        A probe, for `log`.
+
+    Example:
+        >>> probe, memory = probes.text("note", "a baseline"), sinks.Memory()
+        >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
+        >>> [record.tag for step, record in memory.records]
+        ['note']
+    """
     fn = (lambda moment: source) if isinstance(source, str) else source
-    return _probe(tag, fn, "text", lambda value: [Text(tag, str(value))])
+    return converting(tag, fn, "text", lambda value: [Text(tag, str(value))])
 
 
 def histogram(tag: str, fn: Callable[[M], Array | None], *, bins: int = 64) -> OutputProbe[M]:
-    """The distribution of the finite values in `fn(moment)`. Others count as `tag/non_finite`."""
+    """The distribution of the finite values in `fn(moment)`. Others count as `tag/non_finite`.
+
+    Returns:
+        A probe, for `log`.
+
+    Example:
+        >>> probe, memory = probes.histogram("a", lambda m: torch.randn(99)), sinks.Memory()
+        >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
+        >>> [record.tag for step, record in memory.records]
+        ['a']
+    """
     bins = checked_bins(bins)
-    return _probe(tag, fn, "histogram", lambda value: histograms([(tag, _tensor(value))], bins))
+    return converting(tag, fn, "histogram", lambda value: histograms([(tag, _tensor(value))], bins))
 
 
 def image(
@@ -46,15 +66,35 @@ def image(
     """`fn(moment)`: one image, or a batch of them (4-D) as a grid.
 
     Floats run from 0 to 1 and integers to 255. There are 1, 3 or 4 channels, or no such dimension.
+
+    Returns:
+        A probe, for `log`.
+
+    Example:
+        >>> probe, memory = probes.image("a", lambda m: torch.rand(3, 8, 8)), sinks.Memory()
+        >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
+        >>> [record.tag for step, record in memory.records]
+        ['a']
     """
     if channels not in ("first", "last"):
         raise ValueError(f'channels must be "first" or "last", got {arguments.shown(channels)}.')
-    return _probe(tag, fn, "image", lambda value: _image(tag, _tensor(value), channels))
+    return converting(tag, fn, "image", lambda value: _image(tag, _tensor(value), channels))
 
 
 def figure(tag: str, fn: Callable[[M], Figure | None], *, close: bool = True) -> OutputProbe[M]:
-    """The matplotlib figure `fn(moment)`, as an image. With `close`, pyplot then forgets it."""
-    return _probe(tag, fn, "figure", lambda value: [_drawn(tag, value, close)])
+    """The matplotlib figure `fn(moment)`, as an image. With `close`, pyplot then forgets it.
+
+    Returns:
+        A probe, for `log`.
+
+    Example:
+        >>> from matplotlib.figure import Figure
+        >>> probe, memory = probes.figure("a", lambda m: Figure()), sinks.Memory()
+        >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
+        >>> [record.tag for step, record in memory.records]
+        ['a']
+    """
+    return converting(tag, fn, "figure", lambda value: [_drawn(tag, value, close)])
 
 
 @attrs.frozen
@@ -67,7 +107,7 @@ class _Converted(Generic[M, T]):
         return [] if value is None else self.convert(value)
 
 
-def _probe(
+def converting(
     tag: str,
     fn: Callable[[M], T | None],
     kind: str,

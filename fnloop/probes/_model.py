@@ -7,12 +7,13 @@ from typing import Final, Literal, TypeAlias
 
 import attrs
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fnloop import _arguments as arguments
 from fnloop._language.moments import Moment
 from fnloop._logging.records import Notice, Probe, Record, Scalar
 from fnloop._torch import compat
+from fnloop._torch.models import Model
 from fnloop._torch.ranks import is_sharded
 from fnloop._torch.scalars import Number, fetch, pending, widened
 from fnloop.probes._binning import checked_bins, histograms
@@ -29,7 +30,7 @@ _NO_GRADIENTS: Final = Notice(
 
 
 def weights(
-    model: nn.Module,
+    model: Model,
     reduction: Reduction | None = None,
     *,
     select: Select | None = None,
@@ -42,32 +43,85 @@ def weights(
         reduction: From a tensor to one number. The default is the Euclidean norm.
         select: Prefixes of the parameters' names, or a predicate of name and parameter.
         name: What the tags call the reduction. The default is the function's own name.
+
+    Returns:
+        A probe, for `log`.
+
+    Raises:
+        ValueError: No parameter has a prefix in `select`.
+
+    Example:
+        >>> probe, memory = probes.weights(nn.Linear(2, 1), select="bias"), sinks.Memory()
+        >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
+        >>> [record.tag for step, record in memory.records]
+        ['weights_norm/bias']
     """
     return _Reduced("weights", Selection.of(model, select), reduction, _named(reduction, name))
 
 
 def grads(
-    model: nn.Module,
+    model: Model,
     reduction: Reduction | None = None,
     *,
     select: Select | None = None,
     name: str | None = None,
 ) -> Probe[Moment]:
-    """As `weights`, for each gradient that exists, and their joint norm as `grads_total_norm`."""
+    """As `weights`, for each gradient that exists, and their joint norm as `grads_total_norm`.
+
+    Returns:
+        A probe, for `log`.
+
+    Raises:
+        ValueError: No parameter has a prefix in `select`.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> model(torch.ones(2)).backward()
+        >>> probe, memory = probes.grads(model), sinks.Memory()
+        >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
+        >>> [record.tag for step, record in memory.records]
+        ['grads_norm/weight', 'grads_norm/bias', 'grads_total_norm']
+    """
     return _Reduced("grads", Selection.of(model, select), reduction, _named(reduction, name))
 
 
 def weight_histograms(
-    model: nn.Module, *, select: Select | None = None, bins: int = 64
+    model: Model, *, select: Select | None = None, bins: int = 64
 ) -> Probe[Moment]:
-    """A histogram of each parameter, tagged like `weights/fc/weight`."""
+    """A histogram of each parameter, tagged like `weights/fc/weight`.
+
+    Returns:
+        A probe, for `log`.
+
+    Raises:
+        ValueError: No parameter has a prefix in `select`.
+
+    Example:
+        >>> probe, memory = probes.weight_histograms(nn.Linear(2, 1)), sinks.Memory()
+        >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
+        >>> [record.tag for step, record in memory.records]
+        ['weights/weight', 'weights/bias']
+    """
     return _Binned("weights", Selection.of(model, select), checked_bins(bins))
 
 
-def grad_histograms(
-    model: nn.Module, *, select: Select | None = None, bins: int = 64
-) -> Probe[Moment]:
-    """A histogram of each gradient that exists, tagged like `grads/fc/weight`."""
+def grad_histograms(model: Model, *, select: Select | None = None, bins: int = 64) -> Probe[Moment]:
+    """A histogram of each gradient that exists, tagged like `grads/fc/weight`.
+
+    Returns:
+        A probe, for `log`.
+
+    Raises:
+        ValueError: No parameter has a prefix in `select`.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> model(torch.ones(2)).backward()
+        >>> probe, memory = probes.grad_histograms(model), sinks.Memory()
+        >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
+        >>> [record.tag for step, record in memory.records]
+        ['grads/weight', 'grads/bias']
+    """
     return _Binned("grads", Selection.of(model, select), checked_bins(bins))
 
 

@@ -18,7 +18,22 @@ class HasParamGroups(Protocol):
 
 
 def optimizer(optimizer: HasParamGroups, parameter: str = "lr") -> Probe[Moment]:
-    """One setting of each parameter group, tagged `lr/group_0` and so on."""
+    """One setting of each parameter group, tagged `lr/group_0` and so on.
+
+    Returns:
+        A probe, for `log`.
+
+    Raises:
+        ValueError: The optimizer has no such setting.
+
+    Example:
+        >>> model = nn.Linear(2, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        >>> probe, memory = probes.optimizer(optimizer), sinks.Memory()
+        >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
+        >>> [record.tag for step, record in memory.records]
+        ['lr/group_0']
+    """
     example = 'probes.optimizer(optimizer, "lr")'
     if not hasattr(optimizer, "param_groups"):
         raise TypeError(

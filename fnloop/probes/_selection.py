@@ -10,6 +10,7 @@ from torch.nn.parameter import is_lazy
 from fnloop import _arguments as arguments
 from fnloop._language.moments import Moment
 from fnloop._torch import compat
+from fnloop._torch.models import Model, module_of
 from fnloop._torch.ranks import is_sharded
 
 Select: TypeAlias = str | Iterable[str] | Callable[[str, nn.Parameter], bool]
@@ -24,8 +25,8 @@ class Selection:
     chooses: Callable[[str, nn.Parameter], bool]
 
     @classmethod
-    def of(cls, model: nn.Module, select: Select | None) -> Self:
-        arguments.instance(model, nn.Module, "The model", "a torch.nn.Module", "probes.grads(net)")
+    def of(cls, model: Model, select: Select | None) -> Self:
+        model = module_of(model, "The model", "probes.grads(net)")
         if callable(select):
             arguments.function(select, "select", ("name", "parameter"), _EXAMPLE)
             return cls(model, select)

@@ -41,6 +41,14 @@ def metrics(*names: str, exclude: Iterable[str] = ()) -> Probe[Moment]:
 
     A name such as `"val"` also chooses all under it. One with `*`, `?` or `[` is a shell pattern.
     `exclude` leaves out what such names and patterns would choose.
+
+    Returns:
+        A probe, for `log`.
+
+    Example:
+        >>> logging = fl.log(Events.EPOCH_COMPLETED, sinks.Console(), probes.metrics("loss"))
+        >>> result = fl.Loop(float).run([1, 2], fl.mean("loss", abs), logging)
+        2  loss  1.5
     """
     example = 'probes.metrics("loss", "val/*")'
     given = [arguments.text(name, "A metric's name", example) for name in names]
@@ -50,7 +58,17 @@ def metrics(*names: str, exclude: Iterable[str] = ()) -> Probe[Moment]:
 
 
 def output(fn: Callable[[O], object]) -> OutputProbe[AfterStep[object, O]]:
-    """`fn(output)`: a number, tensor or string, tagged `output`, or a nested dict of them."""
+    """`fn(output)`: a number, tensor or string, tagged `output`, or a nested dict of them.
+
+    Returns:
+        A probe, for `log`.
+
+    Example:
+        >>> probe, memory = probes.output(lambda out: {"loss": out}), sinks.Memory()
+        >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
+        >>> [record.tag for step, record in memory.records]
+        ['loss']
+    """
     arguments.function(fn, "fn", ("output",), 'probes.output(lambda out: {"loss": out.loss})')
     return Output(fn)
 
@@ -58,7 +76,20 @@ def output(fn: Callable[[O], object]) -> OutputProbe[AfterStep[object, O]]:
 def clock(
     *fields: Literal["iteration", "epoch", "epoch_iteration", "epoch_length", "seconds", "samples"],
 ) -> Probe[Moment]:
-    """Fields of the clock, tagged by their names. One that is not known yet is left out."""
+    """Fields of the clock, tagged by their names. One that is not known yet is left out.
+
+    Returns:
+        A probe, for `log`.
+
+    Raises:
+        ValueError: A field is not the clock's.
+
+    Example:
+        >>> probe, memory = probes.clock("epoch"), sinks.Memory()
+        >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
+        >>> [record.tag for step, record in memory.records]
+        ['epoch']
+    """
     if not fields or not all(field in Clock._fields for field in fields):
         raise ValueError(
             f"probes.clock() takes one or more of {[*Clock._fields]}, got {[*fields]}. "
@@ -68,7 +99,17 @@ def clock(
 
 
 def fold(source: Fold[S, Never, Never], fn: Callable[[S], object] | None = None) -> Probe[Moment]:
-    """A fold's state, or `fn(state)`, tagged by the fold's name and flattened like an output."""
+    """A fold's state, or `fn(state)`, tagged by the fold's name and flattened like an output.
+
+    Returns:
+        A probe, for `log`.
+
+    Example:
+        >>> count = fl.fold("count", Events.ITERATION_COMPLETED, 0, lambda n, m: n + 1)
+        >>> logging = fl.log(Events.COMPLETED, sinks.Console(), probes.fold(count))
+        >>> result = fl.Loop(abs).run([1, 2], count, logging)
+        2  count  2
+    """
     example = "probes.fold(tokens, lambda state: state.total)"
     arguments.instance(source, Fold, "The fold", "what fl.fold() returned", example)
     if fn is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import html
 import itertools
 import math
 import re
@@ -13,7 +14,16 @@ from typing import TYPE_CHECKING, Final, Literal
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop._logging.records import (
+    Histogram,
+    Image,
+    Parameter,
+    Record,
+    Scalar,
+    Table,
+    Text,
+    cell_text,
+)
 from fnloop._logging.sink import Context, Entry, Outcome, Writer
 from fnloop.sinks import _clearml_compat as compat
 from fnloop.sinks import _trackers as trackers
@@ -193,6 +203,13 @@ class _Reporter(Calls):
                 logger.report_histogram(*self._split(record), counts, step, xlabels=middles)
             case Image(_, pixels):
                 logger.report_image(*self._split(record), step, image=pixels)
+            case Table():
+                # Its page draws the cells with Plotly, which reads tags and entities.
+                rows = (record.columns, *record.rows)
+                cells = [
+                    [html.escape(cell_text(cell), quote=False) for cell in row] for row in rows
+                ]
+                logger.report_table(*self._split(record), step, table_plot=cells)
             case Text(tag, text):
                 logger.report_text(f"{tag} at step {step}: {text}", print_console=False)
 

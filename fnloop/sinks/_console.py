@@ -7,7 +7,7 @@ from typing import TextIO
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Table, Text
 from fnloop._logging.sink import Context, Entry, Outcome, Writer
 
 
@@ -58,6 +58,8 @@ def _shown(record: Record) -> str:
             return f"{sum(counts)} values {spread}"
         case Image(_, pixels):
             return f"an image of {pixels.shape[1]} by {pixels.shape[0]} pixels"
+        case Table(_, text):
+            return "".join(f"\n{' ' * 10}{line}" for line in text.splitlines())
         case Text(_, text):
             return _printable(text)
         case Parameter(_, setting):

@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterable
 from time import time_ns
 
-from fnloop._logging.records import Histogram, Image
+from fnloop._logging.records import Histogram, Image, Table, cell_text
 from fnloop.sinks._files import png
 
 pack_float = struct.Struct("<f").pack
@@ -82,7 +82,20 @@ def image(record: Image) -> bytes:
 
 def text(tag: str, content: str) -> bytes:
     # The page reads Markdown, in which only an indented block is shown as it is.
-    block = "    " + re.sub(r"\r\n?|\n", "\n    ", content)
+    return _markdown(tag, "    " + re.sub(r"\r\n?|\n", "\n    ", content))
+
+
+def table(record: Table) -> bytes:
+    def row(cells: Iterable[object]) -> str:
+        # A character reference is never read as Markdown or HTML.
+        texts = (re.sub(r"[^\w .,]|_", lambda m: f"&#{ord(m[0])};", cell_text(c)) for c in cells)
+        return f"| {' | '.join(texts)} |"
+
+    rule = f"|{' --- |' * len(record.columns)}"
+    return _markdown(record.tag, "\n".join([row(record.columns), rule, *map(row, record.rows)]))
+
+
+def _markdown(tag: str, block: str) -> bytes:
     tensor = _integer(1, 7) + _field(2, _field(2, _integer(1, 1))) + _string(8, block)
     plugin = _field(1, _string(1, "text"))
     return _field(1, _string(1, tag) + _field(8, tensor) + _field(9, plugin))

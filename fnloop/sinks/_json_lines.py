@@ -10,7 +10,7 @@ from typing import BinaryIO, Final
 
 import attrs
 
-from fnloop._logging.records import Image, Parameter, Record, Scalar
+from fnloop._logging.records import Image, Parameter, Record, Scalar, Table
 from fnloop._logging.sink import Context, Entry, Outcome, Writer
 from fnloop.sinks._files import Appender, absolute, png
 from fnloop.sinks._trackers import digest, path_parts
@@ -123,8 +123,14 @@ def _fields(record: Record) -> str:
     fields: dict[str, object] = record._asdict()
     if isinstance(record, Image):
         fields = {"tag": record.tag, "png": base64.b64encode(png(record.pixels)).decode()}
+    elif isinstance(record, Table):
+        rows = [[*map(_strict, row)] for row in record.rows]
+        fields = {"tag": record.tag, "columns": record.columns, "rows": rows}
     elif isinstance(record, Scalar | Parameter):
-        value = record.value
-        if isinstance(value, float) and not math.isfinite(value):
-            fields["value"] = json.dumps(value)  # JSON has no NaN, but float() reads this string.
+        fields["value"] = _strict(record.value)
     return json.dumps({"kind": type(record).__name__.lower(), **fields}, allow_nan=False)[1:]
+
+
+def _strict(value: object) -> object:
+    """JSON has no NaN, but `float` reads the string that stands for it."""
+    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value

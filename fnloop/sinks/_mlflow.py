@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Final
 
 import attrs
 
-from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Table, Text
 from fnloop._logging.sink import Context, Entry, Outcome, Writer
 from fnloop.sinks import _mlflow_compat as compat
 from fnloop.sinks import _trackers as trackers
@@ -247,7 +247,12 @@ class _RunWriter(Calls):
 
     def _upload(self, entry: Entry, record: Record) -> None:
         key = _key(record.tag)
-        if isinstance(record, Text):
+        if isinstance(record, Table):
+            # A dict needs distinct keys.
+            names = [n + " " * record.columns[:at].count(n) for at, n in enumerate(record.columns)]
+            data = dict(zip(names, map(list, zip(*record.rows, strict=True)), strict=True))
+            self.client.log_table(self._id, data, f"tables/{key}/{entry.step}.json")
+        elif isinstance(record, Text):
             self.client.log_text(self._id, record.text, f"text/{key}/{entry.step}.txt")
         elif isinstance(record, Image):
             self.client.log_image(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Final, cast
 
 import attrs
 
-from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Table, Text
 from fnloop._logging.sink import Context, Entry, Outcome, Writer
 from fnloop.sinks import _events as events
 from fnloop.sinks import _tensorboard_compat as compat
@@ -183,6 +183,8 @@ class _EventWriter:
                     values.append(events.histogram(record))
                 case Image():
                     values.append(events.image(record))
+                case Table():
+                    values.append(events.table(record))
                 case Text(tag, text):
                     values.append(events.text(tag, text))
         if parameters := [record for record in records if isinstance(record, Parameter)]:

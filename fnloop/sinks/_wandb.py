@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import attrs
 
-from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
+from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Table, Text
 from fnloop._logging.sink import Context, Entry, Outcome, Writer
 from fnloop.sinks import _trackers as trackers
 from fnloop.sinks import _wandb_compat as compat
@@ -136,6 +136,9 @@ def _value(record: Record) -> object:
             from PIL.Image import fromarray
 
             return wandb.Image(fromarray(pixels))  # An array would be rescaled.
+        case Table():
+            rows = [*map(list, record.rows)]
+            return wandb.Table(columns=[*record.columns], data=rows, allow_mixed_types=True)
         case Text(_, text):
             return wandb.Html(f"<pre>{html.escape(text)}</pre>", data_is_not_path=True)
         case Scalar() | Parameter():

@@ -17,6 +17,12 @@ def check_filter(candidate: fl.Filter, /, *, examples: int = 100) -> None:
 
     It must be pure (the same answer for the same tick, in any order), be a value (equal to its
     copies, with the same hash), and combine under `&`, `|` and `~` as sets do.
+
+    Raises:
+        AssertionError: A law does not hold.
+
+    Example:
+        >>> testing.check_filter(fl.where(lambda tick: tick.count % 7 == 3), examples=10)
     """
     arguments.instance(candidate, fl.Filter, "What is checked", "a filter", "fl.where(predicate)")
     require_hypothesis()

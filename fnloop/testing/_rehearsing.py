@@ -18,6 +18,14 @@ def check_resume(
 
     The function is called several times. Each time it must build its objects anew, and run a loop
     with a checkpoint plan in that folder. The other arguments are those of `rehearse`.
+
+    Raises:
+        AssertionError: With the rehearsal's report.
+
+    Example:
+        >>> def train(folder):
+        ...     fl.Loop(abs).run(range(9), fl.checkpoint(folder, {}, resume=True), epochs=3)
+        >>> testing.check_resume(train)
     """
     example = "testing.check_resume(lambda folder: train(folder, lr=0.1))"
     arguments.function(train, "The argument of check_resume()", ("folder",), example)

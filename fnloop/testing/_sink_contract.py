@@ -48,6 +48,15 @@ def check_sink(
         outcome: How the tracker says that a sink's run ended, if it keeps that.
         kinds: The records that the tracker has a place for. Others must merely do no harm.
         repeats: Allow a second value for a step that is done again after resumption.
+
+    Raises:
+        AssertionError: A record is lost, altered or repeated.
+
+    Example:
+        >>> kept = {}
+        >>> def make(name):
+        ...     return kept.setdefault(name, sinks.Memory())
+        >>> testing.check_sink(make, lambda sink: sink.records)
     """
     example = "check_sink(lambda name: Csv(tmp_path / name), read_csv)"
     arguments.function(make, "make", ("name",), example)

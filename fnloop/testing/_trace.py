@@ -113,6 +113,14 @@ def trace(
         seconds_per_step: How far each step moves the timer.
 
     The other arguments are those of `Loop` and `Loop.run`.
+
+    Returns:
+        A `Trace`, which prints as a table.
+
+    Example:
+        >>> handler = fl.on(Events.ITERATION_COMPLETED(fl.every(2)), lambda m: None)
+        >>> testing.trace(handler, 5).iterations()
+        [2, 4]
     """
     arguments.real(seconds_per_step, "seconds_per_step", "seconds_per_step=0.5", least=0)
     timer = FakeTimer()

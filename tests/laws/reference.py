@@ -39,7 +39,7 @@ class Reference:
             self.active.pop(key).__exit__(None, None, None)
 
     def run(self, data, epochs, iterations):
-        """Run, or carry on the last run if it was suspended."""
+        """Run, or resume the last run if it was suspended."""
         if self.status is not fl.Status.SUSPENDED:
             self.iteration = self.epoch = 0
             self.counts, self.in_epoch, self.previous = Counter(), Counter(), {}

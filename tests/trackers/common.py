@@ -46,3 +46,6 @@ def python(script, **variables):
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+TABLE = probes.Table("samples", ["prompt", "score"], [["<b>a</b>", 0.5], ["b", None]])

@@ -12,7 +12,7 @@ import torch
 from clearml import Task
 from matplotlib import pyplot
 from torch import nn
-from trackers.common import HALVES, at_step, curve, pixels, python, train
+from trackers.common import HALVES, TABLE, at_step, curve, pixels, python, train
 
 import fnloop as fl
 from fnloop import Events, probes, sinks, testing
@@ -193,3 +193,11 @@ def test_the_private_names_in_use_still_exist(own_task):
     assert compat.send(own_task, collected, 0xABCDE) == []
     [event] = events(own_task.get_offline_mode_folder())
     assert "a_b_abcde" in event["url"]
+
+
+def test_a_table(clearml_options):
+    sink = sinks.ClearML("tests", "table", mode="offline", **clearml_options)
+    train(sink, logging(sink, TABLE))
+    (plot,) = [event for event in events(folders(sink)[0]) if event["type"] == "plot"]
+    (table,) = json.loads(plot["plot_str"])["data"]
+    assert table["cells"]["values"] == [["&lt;b&gt;a&lt;/b&gt;", "b"], ["0.5", ""]]

@@ -1,3 +1,4 @@
+import json
 import math
 import os
 import re
@@ -10,7 +11,7 @@ import mlflow
 import pytest
 from mlflow.tracking import fluent
 from mlflow.tracking.default_experiment import registry
-from trackers.common import HALVES, at_step, curve, logging, pixels, python, train
+from trackers.common import HALVES, TABLE, at_step, curve, logging, pixels, python, train
 from trackers.services import Server, free_port
 
 import fnloop as fl
@@ -269,3 +270,12 @@ def test_the_platforms_default_experiment_is_used(experiment_of, server, monkeyp
     provider.get_experiment_id = lambda: None
     with pytest.raises(ValueError, match=r"no default experiment\. Name one"):
         train(sinks.MLflow())
+
+
+def test_a_table(database):
+    sink = sinks.MLflow(database, experiment="table")
+    client, run_id = train(sink, logging(sink, TABLE))
+    stored = json.loads(
+        Path(client.download_artifacts(run_id, "tables/samples/1.json")).read_text()
+    )
+    assert (stored["columns"], stored["data"]) == ([*TABLE.columns], [*map(list, TABLE.rows)])

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import wandb
-from trackers.common import HALVES, ROOT, at_step, curve, logging, pixels, train
+from trackers.common import HALVES, ROOT, TABLE, at_step, curve, logging, pixels, train
 
 import fnloop as fl
 from fnloop import probes, sinks, testing
@@ -148,3 +148,11 @@ def test_the_callers_own_steps_are_kept(stage, period):
     for tag in ("a/output", "b/output"):
         points = [(row["global_step"], row[tag]) for row in rows if tag in row]
         assert points == [(n + 1, n % 4) for n in range(8)]
+
+
+def test_a_table():
+    sink = offline("table")
+    train(sink, logging(sink, TABLE))
+    (path,) = folders("table")[0].glob("files/media/table/samples_*.json")
+    stored = json.loads(path.read_text())
+    assert (stored["columns"], stored["data"]) == ([*TABLE.columns], [*map(list, TABLE.rows)])

@@ -3,6 +3,7 @@ import io
 import itertools
 import os
 import pty
+import re
 import struct
 import subprocess
 import sys
@@ -102,3 +103,30 @@ def test_a_notebook_gets_a_widget_that_ends_full(tmp_path):
     widgets = notebook.metadata.widgets["application/vnd.jupyter.widget-state+json"]["state"]
     bars = [w["state"] for w in widgets.values() if w["model_name"] == "FloatProgressModel"]
     assert (bars[0]["value"], bars[0]["max"], bars[0]["bar_style"]) == (12, 12, "success")
+
+
+def on_a_terminal(script, columns):
+    """Each line as it was drawn, at this width."""
+    ours, theirs = pty.openpty()
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
+    with open(theirs, "w") as terminal:
+        script(terminal)
+    return [line.rstrip() for line in re.split("[\r\n]+", os.read(ours, 2**16).decode()) if line]
+
+
+@pytest.mark.parametrize(("columns", "shown"), [(40, 0), (60, 1), (80, 2), (200, 3)])
+def test_a_narrow_bar_drops_whole_fields(columns, shown):
+    def script(terminal):
+        means = [fl.mean(name, lambda out: 0.905) for name in ("loss", "accuracy", "val/accuracy")]
+        fl.Loop(echo).run(range(5), *means, fl.progress(label="train", file=terminal), epochs=2)
+
+    last = on_a_terminal(script, columns)[-1]
+    assert last.endswith("]")
+    assert re.findall(r"=([^,\]]*)", last) == ["0.905"] * shown
+    assert len(last.split("|")[1]) >= 5
+
+
+@pytest.mark.parametrize(("command", "word"), [(fl.Stop, "Stopped"), (fl.Suspend, "Suspended")])
+def test_a_run_that_ends_early_says_why(command, word):
+    ending = fl.on(fl.Events.ITERATION_COMPLETED(fl.at(2)), lambda m: command("enough"))
+    assert lines_of(range(9), ending)[-1] == f"{word} at iteration 2: enough."

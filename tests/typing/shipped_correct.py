@@ -73,3 +73,18 @@ preset = fl.trainer(
 ).using(fl.mean("size", lambda out: out.target))
 assert_type(preset.evaluators["val"], fl.Loop[Batch, fl.Supervised])
 assert_type(preset.step(batches[0]), Output)
+
+compiled = torch.compile(model)
+fast = fl.supervised(compiled, functional.cross_entropy)
+predictions = fl.collect("predictions", lambda out: out.prediction)
+done = fl.Loop(fl.train_step(fast, compiled, optimizer)).run(
+    batches,
+    predictions,
+    fl.evaluate("val", fl.Loop(fast), batches, model=compiled),
+    fl.log(Events.COMPLETED, fl.sinks.Console(), fl.probes.weights(compiled), model=compiled),
+    fl.on(Events.EPOCH_STARTED, lambda m: model.train()),
+    fl.on(Events.ITERATION_COMPLETED, lambda m: weight.fill_(m.output.loss)),
+    fl.mean("loss", lambda out: out.loss, per=Events.ITERATION_COMPLETED(fl.every(10))),
+)
+fl.load_checkpoint("a.pt", compiled)
+assert_type(torch.cat(done.results["predictions"]), Tensor)

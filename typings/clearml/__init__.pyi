@@ -25,6 +25,9 @@ class Logger:
         *,
         image: NDArray[np.uint8] | None = None,
     ) -> None: ...
+    def report_table(
+        self, title: str, series: str, iteration: int, *, table_plot: list[list[str]]
+    ) -> None: ...
     def report_text(self, msg: str, *, print_console: bool = True) -> None: ...
 
 class Artifact:  # In clearml.binding.artifacts; it is named here for types alone.

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from mlflow.entities import Experiment, Metric, Param, Run
@@ -23,6 +24,7 @@ class MlflowClient:
         *,
         synchronous: bool | None = None,
     ) -> object: ...
+    def log_table(self, run_id: str, data: dict[str, list[Any]], artifact_file: str) -> None: ...
     def log_text(self, run_id: str, text: str, artifact_file: str) -> None: ...
     def log_image(
         self,

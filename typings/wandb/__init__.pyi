@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import PIL.Image
 
@@ -26,6 +26,11 @@ class Histogram:
 
 class Image:
     def __init__(self, data_or_path: PIL.Image.Image) -> None: ...
+
+class Table:
+    def __init__(
+        self, *, columns: list[str], data: Sequence[Sequence[object]], allow_mixed_types: bool
+    ) -> None: ...
 
 class Html:
     def __init__(self, data: str, *, data_is_not_path: bool = False) -> None: ...

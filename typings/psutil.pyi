@@ -1,0 +1,5 @@
+class Memory:
+    rss: int
+
+class Process:
+    def memory_info(self) -> Memory: ...
