@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypeVar, overload
 
 import torch
-from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
 from fnloop._language.events import Events, Trigger
@@ -14,9 +13,8 @@ from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import count_samples, fold
 from fnloop._torch.outputs import Amount, amount, selector
 
-# A plan kept in a variable has no loop to take its types from, and its lambda is then unchecked.
-B = TypeVar("B", default=Any)
-O = TypeVar("O", default=Any)
+B = TypeVar("B")
+O = TypeVar("O")
 
 
 @overload

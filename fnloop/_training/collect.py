@@ -1,9 +1,7 @@
 """Keeping something from each of an epoch's outputs."""
 
 from collections.abc import Callable
-from typing import Any, Literal, overload
-
-from typing_extensions import TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events
@@ -15,9 +13,8 @@ from fnloop._torch.outputs import selector
 from fnloop._torch.scalars import NonNumber
 from fnloop._training.cells import Cell, cell
 
-# A plan kept in a variable has no loop to take its types from, and its lambda is then unchecked.
-B = TypeVar("B", default=Any)
-O = TypeVar("O", default=Any)
+B = TypeVar("B")
+O = TypeVar("O")
 
 
 @overload

@@ -3,11 +3,10 @@
 import copy
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Literal, Protocol, overload
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
 from fnloop._language.commands import Publish
@@ -20,9 +19,8 @@ from fnloop._torch.ignite_metrics import Feeder
 from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import selector
 
-# A plan kept in a variable has no loop to take its types from, and its lambda is then unchecked.
-B = TypeVar("B", default=Any)
-O = TypeVar("O", default=Any)
+B = TypeVar("B")
+O = TypeVar("O")
 
 
 class MetricObject(Protocol):

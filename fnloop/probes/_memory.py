@@ -26,10 +26,10 @@ def memory() -> Probe[Moment]:
         >>> [record.tag for step, record in memory.records][:2]
         ['memory/host', 'memory/host_peak']
     """
-    return _measure
+    return lambda moment: _measured()
 
 
-def _measure(moment: Moment) -> list[Record]:
+def _measured() -> list[Record]:
     import psutil
 
     info = psutil.Process().memory_info()

@@ -87,7 +87,8 @@ def test_a_file_from_a_gpu_loads_here(tmp_path, monkeypatch):
 def test_weights_that_fit_can_be_taken(tmp_path):
     path = saved(tmp_path, {"net": noisy(1)})
     model = nn.Sequential(*noisy(2)[:4], nn.Linear(8, 5))
-    fl.load_checkpoint(path, model, strict=False)
+    with pytest.warns(fl.LoopWarning, match="of another shape: 4.weight, 4.bias"):
+        fl.load_checkpoint(path, model, strict=False)
     assert_identical(state_of(model[0]), state_of(noisy(1)[0]))
     with pytest.raises(KeyError, match=r"has no \['model'\].*\['net'\]"):
         fl.load_checkpoint(path, {"model": model})

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -49,7 +50,13 @@ def test_wrappers():
 
     wrappers = (torch.compile(nn.ReLU(), backend="eager"), checkpoint_wrapper(nn.ReLU()))
     names = [name for wrapper in wrappers for name, _ in wrapper.named_children()]
-    assert (names[0], {*names, FSDP_WRAPPED_MODULE}) == (compat.COMPILED, compat.WRAPPED)
+    assert names[0] == compat.COMPILED
+    assert {*names[1:], FSDP_WRAPPED_MODULE} == compat.WRAPPED - compat.HOLDERS
+
+
+def test_the_bytes_of_numpys_state():
+    state = np.random.get_state(legacy=False)["state"]  # noqa: NPY002 - the global one
+    assert compat.numpy_state_bytes() == state["key"].tobytes() + np.intc(state["pos"]).tobytes()
 
 
 def test_optimizers_schedulers_and_scalers():

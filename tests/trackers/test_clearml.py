@@ -12,7 +12,7 @@ import torch
 from clearml import Task
 from matplotlib import pyplot
 from torch import nn
-from trackers.common import HALVES, TABLE, at_step, curve, pixels, python, train
+from trackers.common import HALVES, TABLE, at_step, curve, logging, pixels, python, train
 
 import fnloop as fl
 from fnloop import Events, probes, sinks, testing

@@ -76,10 +76,9 @@ assert_type(preset.step(batches[0]), Output)
 
 compiled = torch.compile(model)
 fast = fl.supervised(compiled, functional.cross_entropy)
-predictions = fl.collect("predictions", lambda out: out.prediction)
 done = fl.Loop(fl.train_step(fast, compiled, optimizer)).run(
     batches,
-    predictions,
+    fl.collect("predictions", lambda out: out.prediction),
     fl.evaluate("val", fl.Loop(fast), batches, model=compiled),
     fl.log(Events.COMPLETED, fl.sinks.Console(), fl.probes.weights(compiled), model=compiled),
     fl.on(Events.EPOCH_STARTED, lambda m: model.train()),

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import os
 import pickle
 import re
 import struct
@@ -129,6 +130,9 @@ def _verify(path: Path) -> None:
             return
         if not (b"PK".startswith(head[:2]) or zipfile.is_zipfile(file)):
             is_a_pickle = b"\x80\x02" <= head[:2] <= b"\x80\x05"
+            file.seek(-1, os.SEEK_END)
+            if is_a_pickle and file.read() != b".":  # It is cut short, which loading will report.
+                return
             what = "is a plain pickle, which is unsafe" if is_a_pickle else f"begins with {head!r}"
             raise _of_another_kind(path, what)
         try:
