@@ -39,8 +39,4 @@ def curves(points: Mapping[str, Sequence[tuple[float, int, int]]]) -> Figure:
             axes.plot(iterations, values, marker="." * (len(values) <= _MOST_MARKERS), label=name)
         for text in axes.legend(axes.lines[:10], names[:10]).get_texts():
             text.set_parse_math(False)
-    from matplotlib import pyplot
-
-    if "inline" in pyplot.get_backend():  # A notebook would show it a second time.
-        pyplot.close(figure)
     return figure

@@ -100,7 +100,9 @@ def trainer(
     eval_size = eval_size or getattr(train_step, "size_of", None)
 
     evaluators = {
-        name: Loop(eval_step, size=eval_size).using(scores[name], progress(label=name))
+        name: Loop(eval_step, size=eval_size, data_parallel=data_parallel).using(
+            scores[name], progress(label=name)
+        )
         for name in loaders
     }
     parts: list[Plan[B, O]] = [

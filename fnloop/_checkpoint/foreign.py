@@ -26,6 +26,8 @@ _OTHERS: Final = ("optimizer", "scheduler", "scaler")
 def read(place: str | os.PathLike[str], *, only_models: bool) -> File:
     """Any file or folder that holds weights. Its tensors may be mapped from the disk."""
     folder = Path(place).expanduser()
+    if _WEIGHTS.get(folder.name) == ADAPTER and folder.with_name("adapter_config.json").is_file():
+        folder = folder.parent
     names = [name for name in _WEIGHTS if (folder / name).is_file()]
     if not names:
         if inner := sorted(each.name for each in folder.glob("checkpoint-*") if each.is_dir()):
@@ -37,6 +39,17 @@ def read(place: str | os.PathLike[str], *, only_models: bool) -> File:
             if path.is_file():
                 contents[key] = files.read(path).contents
     return File(folder, contents, {})
+
+
+def renamed(folder: File, model: Any, state: Any) -> object:
+    """transformers saves some models' weights under other names, which only it can turn back."""
+    if not ((folder.path / "config.json").is_file() and hasattr(model, "from_pretrained")):
+        return state
+    live = model.state_dict().keys()
+    if not (live - state.keys() and state.keys() - live):
+        return state
+    loaded, report = type(model).from_pretrained(folder.path, output_loading_info=True)
+    return {k: v for k, v in loaded.state_dict().items() if k not in report["missing_keys"]}
 
 
 def _weights(path: Path) -> dict[str, Any]:

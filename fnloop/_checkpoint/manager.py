@@ -110,7 +110,7 @@ class CheckpointManager(Service):
             self._writer.wait()
             own = [each for each in self._run.requests if isinstance(each, Rollback)]
             self.rollback = rollback.agreed(self._run, own, self._latest())
-        return Ending(Status.SUSPENDED, self.rollback.record.reason)
+        return Ending(Status.SUSPENDED, f"it rolls back, as {self.rollback.record.reason}")
 
     def at_boundary(self, request: int, end: Ending | None) -> None:
         if end and end.status is Status.SUSPENDED:

@@ -132,7 +132,9 @@ def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDi
         found = {key.removeprefix("module."): value for key, value in found.items()}
     found |= {k: live[keys[k]] for k in keys.keys() - found if nn.parameter.is_lazy(live[keys[k]])}
     misfits = {key: "is not in the model" for key in found if key not in keys}
-    known = {*found, *(frozen_digests(saved) or ())}
+    # torch fills in this count for a file from before batch norm had it.
+    counts = [key for key in keys if key.endswith("num_batches_tracked")]
+    known = {*found, *(frozen_digests(saved) or ()), *counts * (not compat.module_versions(saved))}
     misfits |= {key: "is not in the file" for key in keys if key not in known}
     for key in keys.keys() & found.keys():
         ours, theirs = live[keys[key]], found[key]
@@ -141,8 +143,11 @@ def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDi
             misfits[key] = f"was {tuple(theirs.shape)} and is now {tuple(ours.shape)}"
     if misfits and (strict or misfits.keys() >= found.keys()):
         listed = "; ".join(f"{key} {how}" for key, how in [*misfits.items()][:4])
+        frozen = {bare_key(k, wrappers) for k, p in model.named_parameters() if not p.requires_grad}
+        partial = "If it has only an adapter, load it into fl.trainable(model). "
         raise ValueError(
             f"The shapes of {where} differ from the model's, in {len(misfits)} places: {listed}. "
+            f"{partial * bool(frozen & misfits.keys() - found.keys())}"
             "Build the model as before. Or start a run in a new folder from the weights that fit: "
             'fl.load_checkpoint(path, {"model": model}, strict=False).'
         )

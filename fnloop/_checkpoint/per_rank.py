@@ -1,4 +1,4 @@
-"""The state that differs between ranks: buffers, own parameters, and objects such as a buffer."""
+"""The state that differs between ranks: buffers, own parameters, and other kinds of object."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fnloop import _arguments as arguments
 from fnloop._checkpoint import devices
 from fnloop._checkpoint.format import codec
 from fnloop._checkpoint.format.files import File
@@ -74,7 +75,14 @@ def _trained_alone(objects: _Objects) -> dict[str, object]:
     places = {place: each for place, each in places.items() if not ranks.is_sharded(each)}
     distinct = {id(each): each for each in places.values()}
     by_id = dict(zip(distinct, digests_of_tensors([*distinct.values()]), strict=True))
-    main = collectives.gather({place: by_id[id(each)] for place, each in places.items()})[0]
+    own = {place: by_id[id(each)] for place, each in places.items()}
+    (share, main), *others = collectives.gather((ranks.data_share()[0], own))
+    drifted = [p for n, each in others if n == share for p in main if each.get(p) != main[p]]
+    if drifted and ranks.world()[0] == 0:
+        arguments.warn(
+            f"Ranks with the same batches have different values of {drifted[0][1]!r} in "
+            f"{drifted[0][0]!r}. Seed the ranks of a tensor-parallel group alike."
+        )
     parameters: dict[str, dict[object, Tensor]] = {}
     optimizers: dict[str, dict[object, object]] = {}
     for (key, name), parameter in places.items():

@@ -12,6 +12,7 @@ from torch import nn
 from fnloop._checkpoint import foreign, matching, objects, per_rank, retention
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.stores.remote import Place, store_to_read
+from fnloop._torch import ranks
 from fnloop._torch.models import Model
 from fnloop._torch.state_dicts import bare_modules
 from fnloop._torch.stateful import Stateful, is_stateful
@@ -35,7 +36,9 @@ def latest_checkpoint(to: Place) -> Path:
     store = store_to_read(to)
     found = [entry for entry in retention.entries(store) if entry.prefix == retention.LATEST]
     if not found:
-        raise FileNotFoundError(f"{store} holds no checkpoint. Name the folder of fl.checkpoint.")
+        raise FileNotFoundError(
+            f"{store} holds no checkpoint. Name the folder of fl.checkpoint.{_if_unshared()}"
+        )
     return retention.first_intact(store, found)[1].path
 
 
@@ -63,13 +66,19 @@ def best_checkpoint(to: Place, metric: str | None = None) -> Path:
     kinds = sorted({entry.prefix for entry in found})
     if not kinds:
         of = f" of {metric!r}" if metric else ""
-        raise FileNotFoundError(f"{store} holds no best file{of}. Name the folder of fl.keep_best.")
+        raise FileNotFoundError(
+            f"{store} holds no best file{of}. Name the folder of fl.keep_best.{_if_unshared()}"
+        )
     if len(kinds) > 1:
         raise ValueError(
             f"{store} holds the best files of several metrics: {', '.join(kinds)}. "
             'Name one, as in fl.best_checkpoint(to, "val/loss").'
         )
     return retention.first_intact(store, found)[1].path
+
+
+def _if_unshared() -> str:
+    return " Only rank 0 writes files, so this rank must see its folder." * bool(ranks.world()[0])
 
 
 def load_checkpoint(
@@ -114,6 +123,7 @@ def load_checkpoint(
         if file.path.is_dir() and foreign.ADAPTER in file.contents:
             held = _without_the_adapted(file, held)
         found = {k: matching.state_for(file, k, o, named=not single) for k, o in held.items()}
+        found = {k: foreign.renamed(file, held[k], state) for k, state in found.items()}
         file = attrs.evolve(file, contents=found)
     objects.load(file, held, strict=strict)
 

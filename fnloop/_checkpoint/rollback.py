@@ -69,7 +69,7 @@ def agreed(run: Run, own: Sequence[Rollback], latest: Sequence[CheckpointTarget]
     if oldest is None or oldest > clock.iteration - skip:
         raise ValueError(
             f"{where}: it has no checkpoint from before its last {skip} batch(es). Raise keep= in "
-            "fl.checkpoint, and give a handler of your own fl.on(..., rolls_back=True)."
+            "fl.checkpoint. A handler of your own also needs fl.on(..., rolls_back=True)."
         )
     skipped = set(clock.skipped)
     numbers = islice((n for n in count(clock.batches, -1) if n not in skipped), skip)

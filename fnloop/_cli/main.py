@@ -86,7 +86,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _export(options: argparse.Namespace) -> int:
     fl.export_checkpoint(options.file, options.out, options.key)
-    print(f"Wrote {display.printable(options.out)}.")
+    source = ", from the folder's newest checkpoint" * Path(options.file).is_dir()
+    print(f"Wrote {display.printable(options.out)}{source}.")
     return 0
 
 

@@ -34,8 +34,8 @@ class Indexed(Protocol[T_co]):
 def loader(
     dataset: Indexed[T],
     batch_size: int = 1,
-    *,
     shuffle: bool = False,
+    *,
     sampler: Iterable[object] | None = None,
     batch_sampler: Iterable[Sequence[object]] | None = None,
     seed: int = 0,
@@ -92,7 +92,7 @@ def loader(
             f"{arguments.shown(dataset)}. For a stream use torch's DataLoader, which resumes by "
             f"replay. For example: {example}"
         )
-    batch_size = arguments.whole(batch_size, "batch_size", example)
+    batch_size = arguments.whole(batch_size, "batch_size", f"{example}, or with batch_sampler=")
     collate = default_collate if cast("object", collate_fn) is None else collate_fn
     arguments.function(collate, "collate_fn", ("samples",), "collate_fn=list")
     if not length:
@@ -146,10 +146,12 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
             generator=torch.Generator(),
             **options,
         )
-        vars(self).update(batch_size=batches.batch_size, drop_last=batches.drop_last)
+        size = None if batches.has_whole_batches else batches.size
+        vars(self).update(batch_size=size, drop_last=batches.drop_last)
         if batches.source is not None and not batches.has_whole_batches:
             vars(self)["sampler"] = batches.source
         self._batches = batches
+        batches.announced()
         self._state = {"epoch": 0, "position": 0}
         self._loaded: Mapping[str, int] | None = None
 
@@ -181,6 +183,7 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
 
     def set_epoch(self, epoch: int) -> None:
         self.next_pass = (epoch, 0)
+        self._batches.announced()  # This call comes later than any that it would report.
 
     def state_dict(self) -> dict[str, int]:
         return dict(self._loaded or self._state)
@@ -193,10 +196,13 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
 
     def __iter__(self) -> Iterator[B]:  # type: ignore[override]  # torch names its own iterator
         loaded, self._loaded = self._loaded or {}, None
+        if (told := self._batches.announced()) is not None:
+            self.next_pass = (told, 0)
         announced, since = self.next_pass
         epoch, self.next_pass = (announced or 0) + since, (announced, since + 1)
         start = loaded["position"] if loaded.get("epoch") == epoch else 0
         current = self._batches.begin(epoch, start, self._batches.share())
+        self._batches.announced()
         self._state = state = {"epoch": epoch, "position": start}
         if self._batches.source is not None:
             state["order"] = current.checksum()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, count, islice, pairwise
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, cast
 
 import numpy as np
 import torch
 
 from fnloop._data import sources
 from fnloop._data.generators import generators_of
+from fnloop._data.sources import takes_epochs
 from fnloop._torch import randomness, ranks
 from fnloop._torch.digests import digest
 
@@ -44,6 +45,8 @@ class Batches(sources.Ordering):
     """The user's sampler or batch sampler."""
     has_whole_batches = False
     replicas: ranks.Replicas | None = None
+    _was_told = False
+    _epochs: Sequence[object] = ()
     own_pass: Pass | None = None
     """It is set while `Loader` starts an iterator. Any other caller does the sharding itself."""
 
@@ -55,19 +58,36 @@ class Batches(sources.Ordering):
 
     @property
     def batch_size(self) -> int | None:
-        return None if self.has_whole_batches else self.size
+        return getattr(self.source, "batch_size", None) if self.has_whole_batches else self.size
 
     @property
     def drop_last(self) -> bool:
         return self._drop_last
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        self.epoch, self._was_told = epoch, True
+
+    def announced(self) -> int | None:
+        """The epoch that was set here or on the user's sampler since the last call, if any."""
+        own = [getattr(each, "epoch", None) for each in self._samplers() if takes_epochs(each)]
+        changed = [now for now, before in zip(own, self._epochs, strict=False) if now != before]
+        told, self._was_told, self._epochs = self._was_told, False, own
+        return self.epoch if told else next((each for each in changed if type(each) is int), None)
+
+    def _samplers(self) -> tuple[object, object]:
+        return getattr(self.source, "sampler", None), self.source
+
+    @property
+    def sampler(self) -> object:
+        """The one inside the user's batch sampler."""
+        if not self.has_whole_batches:
+            raise AttributeError("sampler")
+        return cast("Any", self.source).sampler
 
     def settings(self) -> dict[str, object]:
         return {
             "number of samples": len(self._sized),
-            "batch_size": self.batch_size,
+            "batch_size": self.size,
             "shuffle": self._shuffle,
             "seed": self.seed,
             "sampler": None if self.source is None else type(self.source).__name__,
@@ -83,8 +103,7 @@ class Batches(sources.Ordering):
         return (0, 1) if self._shards_itself() else ranks.data_share(self.replicas)
 
     def _shards_itself(self) -> bool:
-        inner = getattr(self.source, "sampler", self.source)
-        return any(getattr(each, "num_replicas", 1) > 1 for each in (self.source, inner))
+        return any(getattr(each, "num_replicas", 1) > 1 for each in self._samplers())
 
     def length(self, rank: int, world: int) -> int:
         total = sources.length_of(self._sized if self.source is None else self.source)
@@ -125,7 +144,7 @@ class Batches(sources.Ordering):
             randomness.seed_globals(seed)
             for number, generator in enumerate(generators_of(source).values(), 1):
                 randomness.seed_private(generator, (seed + number) % 2**32)
-            for each in (getattr(source, "sampler", None), source):
+            for each in self._samplers():
                 sources.tell_epoch(each, epoch)
             # A batch sampler may fill one list again and again.
             items = [*islice(map(list, source) if self.has_whole_batches else source, most)]

@@ -25,7 +25,15 @@ class LayoutCheck:
     def __init__(self, config: RunConfig) -> None:
         self._data = config.data
         self._is_declared = ranks.has_replicas()
-        self._peers = None if self._is_declared else next(_tensor_parallel_ranks(config.step), None)
+        peers = next(_tensor_parallel_ranks(config.step), None)
+        self._peers = None if self._is_declared else peers
+        rank, size = ranks.world()
+        splitting = {*ranks.of_replicas([*range(size)])} & {*(peers or ())}
+        if self._is_declared and len(splitting) > 1 and rank == 0:
+            arguments.warn(
+                "data_parallel= splits the data among ranks that share a tensor-parallel layer. "
+                'Unless those layers take sharded inputs, that trains wrongly: pass mesh["dp"].'
+            )
         if self._peers and any(each.splits_by_rank() for each in sources.seekables(config.data)):
             raise ValueError(
                 f"The model is tensor-parallel, but fl.loader would give each rank another batch. "
@@ -51,7 +59,7 @@ class LayoutCheck:
             )
         elif ranks.world()[0] == 0 and not self._is_declared:
             arguments.warn(
-                "The model is tensor-parallel, so its ranks' samples count several times. "
+                "The model is tensor-parallel, so its ranks' samples may count several times. "
                 f"{_REMEDY}"
             )
 

@@ -200,9 +200,8 @@ class ActivePlans:
         self._bind(active, self._channels(fold.when), runner.fold, fold.stage, fold.name)
         if fold.per is not None:
             # It counts as commanding, so that all ranks see one time and fire it together.
-            where, label = self._channels(fold.per), (fold.stage, fold.name)
-            self._bind(active, where, runner.end_period, *label, "upkeep", commands=True)
-            self._bind(active, self._channels(Events.COMPLETED), runner.finalise, *label, "upkeep")
+            where, end = self._channels(fold.per), runner.end_period
+            self._bind(active, where, end, fold.stage, fold.name, "upkeep", commands=True)
 
     def _activate_scope(
         self, active: _ActivePlan, scope: Scope[object], event: Trigger[Moment]

@@ -57,6 +57,7 @@ class Run:
             stack.callback(self._services.clear)
             stack.callback(self.plans.close)
             stack.callback(attachments.serve(self.plans, self.config))
+            stack.push(partial(self._note_unfinished, attachments))
             stack.enter_context(self._scopes)
             for service in reversed(self._services):
                 stack.push(partial(_close, service))
@@ -66,7 +67,6 @@ class Run:
                 return self._finish(self._advance())
             except BaseException as error:
                 self._ranks.abort(error)
-                attachments.unfinished = self._unfinished(error)
                 self._dispatcher.fail(error)
                 raise
 
@@ -166,8 +166,12 @@ class Run:
         self._scopes.call_on_end(*end)
         return result
 
-    def _unfinished(self, error: BaseException) -> Result:
-        """What was measured before an error. It has no position, as a step may be half done."""
+    def _note_unfinished(
+        self, attachments: Attachments, kind: object, error: BaseException | None, trace: object
+    ) -> None:
+        """Keep what was measured before an error, but no position, as a step may be half done."""
+        if error is None:
+            return
         state, is_outermost = self.state, self.config.parent is None
         if isinstance(error, KeyboardInterrupt) and state.history and is_outermost:
             note(error, "the history so far is in loop.unfinished.")
@@ -175,7 +179,8 @@ class Run:
         snapshot = Snapshot(clock=self.clock.now(), finals=state.finals(), history=history)
         view: dict[object, object] = dict(state.finals().items())
         reason = f"it was ended by {type(error).__name__}"
-        return Result(Status.SUSPENDED, reason, snapshot, view, self._reader.readings(view))
+        readings = self._reader.readings(view)
+        attachments.unfinished = Result(Status.SUSPENDED, reason, snapshot, view, readings)
 
     def snapshot(self) -> Snapshot:
         """All that the run knows. It is complete only at a boundary."""

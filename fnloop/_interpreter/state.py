@@ -1,7 +1,7 @@
 """All that a run's handlers have folded, opened and published."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import count, islice, takewhile
 from typing import Any, Final, NamedTuple
 
 from fnloop._language.readings import Flatten, NonNumber, Number
@@ -81,6 +81,9 @@ class RunState:
         numbers = []
         for flat_name, leaf in self._flatten(name, value):
             self.put(flat_name, leaf)
+            if isinstance(leaf, NonNumber) and type(leaf.value) in (list, tuple):
+                items = (f"{flat_name}/{index}" for index in count())
+                self.drop([*takewhile(self.live.__contains__, items)])  # It may have been longer.
             if not isinstance(leaf, NonNumber):
                 self.history.setdefault(flat_name, []).append(HistoryEntry(leaf, iteration, epoch))
                 numbers.append((flat_name, leaf))

@@ -86,7 +86,8 @@ class RolledBack(NamedTuple):
     def __str__(self) -> str:
         return (
             f"At iteration {self.iteration}, {self.reason}. The run went back to iteration "
-            f"{self.returned_to}, and skips batch {', '.join(map(str, self.skipped))}"
+            f"{self.returned_to}, and skips batch{'es' * (len(self.skipped) > 1)} "
+            f"{', '.join(map(str, self.skipped))}"
         )
 
 

@@ -94,7 +94,7 @@ class RehearsedRun(MetricCheck):
             most = epochs + more_epochs
             limits = attrs.evolve(limits, epochs=min(limits.epochs or most, most))
             enough = Events.ITERATION_COMPLETED(per_epoch(after(length - 1)))
-            added.append(on(enough, lambda moment: EndEpoch(), label=_OWN))
+            added.append(on(enough, _end_the_epoch, label=_OWN))
         if self._number is not None:
             when = Events.ITERATION_STARTED | Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED
             added += [
@@ -194,6 +194,11 @@ class RehearsedRun(MetricCheck):
         # A loop with distributed=False is still one of several processes.
         rank = ranks.world()[0] or int(os.environ.get("RANK", 0))
         records.append(self._folder, rank, kind, **fields)
+
+
+def _end_the_epoch(moment: Moment) -> EndEpoch | None:
+    """An epoch that is over anyway is left to end by itself, as its loader may clean up then."""
+    return None if moment.epoch_iteration == moment.epoch_length else EndEpoch()
 
 
 def _is_an_evaluation(part: AnyPlan) -> bool:

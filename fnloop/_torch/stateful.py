@@ -46,6 +46,7 @@ def require_stateful(value: T, what: str) -> T:
     if not is_stateful(value):
         is_a_state = isinstance(value, dict | type)
         remedy = "Pass the object itself, as in model, not model.state_dict(). " * is_a_state
+        remedy += "Give each of several objects its own key. " * isinstance(value, list | tuple)
         raise TypeError(
             f"{what} must have state_dict() and load_state_dict(), got {arguments.shown(value)}. "
             f"{remedy}Keep a tensor in a module, as a parameter or buffer, and plain values in a "

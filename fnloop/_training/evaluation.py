@@ -93,7 +93,7 @@ def evaluate(
         with evaluating(models, data, wrapped, latest.watch):
             result = loop.run(data, parent=moment)
         # The numbers in a result are among the metrics already.
-        values = {**result.metrics, **{k: NonNumber(v) for k, v in result.results.items()}}
+        values = {**{k: NonNumber(v) for k, v in result.results.items()}, **result.metrics}
         return Publish({f"{name}/{key}": value for key, value in values.items()})
 
     def declared() -> list[str]:

@@ -95,6 +95,8 @@ def _not_a_pair(batch: object) -> TypeError:
         else "For others, write the forward function yourself and wrap it in "
         "fl.on_device(forward, device)."
     )
+    if batch is None:
+        remedy = "To leave those out, add fl.skip_batches(where=lambda batch: batch is None)."
     return TypeError(
         f"supervised() takes batches of (x, y), got {arguments.shown(batch)}. {remedy}"
     )

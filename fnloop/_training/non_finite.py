@@ -94,7 +94,9 @@ class _Checks:
     def _check(self, tensor: Tensor, what: str, hint: str = "") -> None:
         if not _is_finite(tensor):
             hint = (
-                hint or "Look there for a division by zero, an overflow, or a log or root of zero."
+                hint
+                or "Check the batch. Otherwise look there for a division by zero, an overflow, or a "
+                "log or root of zero."
             )
             raise FloatingPointError(f"{what} is not finite in iteration {self._iteration}. {hint}")
 

@@ -88,6 +88,7 @@ class _Display:
         self._first = first.clock
         self._nested = first.parent is not None
         self._is_shown, self._last_words = first.rank == 0, ""
+        self._has_finished = False
         self._seen_length: int | None = None
         self._drawn_at = -math.inf
         self._draw_by = math.inf
@@ -107,6 +108,7 @@ class _Display:
         self._draw(moment, self._total(moment))
 
     def note_the_end(self, status: Status, reason: str) -> None:
+        self._has_finished = status is Status.FINISHED
         if self._is_shown and not self._nested and status is not Status.FINISHED:
             words = "Ended" if status is Status.EXHAUSTED else status.value.capitalize()
             self._last_words = f"{words} at iteration {self._iteration}: {reason}."
@@ -173,6 +175,8 @@ class _Bar(_Display):
 
     def close(self) -> None:
         if self._bar is not None:
+            if self._has_finished and self._bar.total:  # Skipped batches make it end sooner.
+                self._bar.total = self._iteration
             _fit(self._bar, self._iteration, *self._fields)
             self._bar.update(self._iteration - self._bar.n)
             self._bar.close()
@@ -188,7 +192,8 @@ def _fit(bar: tqdm[NoReturn], iteration: int, title: str, values: list[str]) -> 
     if not bar.total:
         start, times = "{n_fmt}it", ["{elapsed}, {rate_fmt}", "{elapsed}"]
     fewer = [(title, times[-1], values[:count]) for count in range(len(values) - 1, 0, -1)]
-    bare = [("", times[-1], values[:count]) for count in (1, 0)]
+    ending = " ".join(title.split()[-2:])  # As a rule, this is the epoch.
+    bare = [(name, times[-1], values[:count]) for name, count in ((ending, 1), ("", 1), ("", 0))]
     state = {**bar.format_dict, "n": iteration}
     columns = None if hasattr(bar, "container") else state["ncols"]  # A notebook has no width.
     for name, time, shown in [*((title, each, values) for each in times), *fewer, *bare]:

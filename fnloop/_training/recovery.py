@@ -21,6 +21,7 @@ _FEWEST: Final = 16
 """With fewer losses to compare with, nothing counts as a spike."""
 _DEVIATIONS: Final = 6
 _SHARE_OF_THE_FIRST: Final = 0.5
+_AT_AN_EPOCHS_END: Final = 10
 
 
 # fmt: off
@@ -79,7 +80,10 @@ def recover(
         if len(losses) < min(window, _FEWEST):
             losses = (*losses, value)
             return losses, min(map(abs, losses)), None
-        if _is_a_spike(value, losses, first, factor):
+        # An epoch's last batch may be a single sample, whose loss varies far more than a mean.
+        is_last = moment.epoch_iteration == moment.epoch_length
+        floor = first * (_AT_AN_EPOCHS_END if is_last else _SHARE_OF_THE_FIRST)
+        if _is_a_spike(value, losses, floor, factor):
             return losses, first, f"the loss spiked to {value:.4g}, from at most {max(losses):.4g}"
         return (*losses, value)[-window:], first, None
 
@@ -90,11 +94,15 @@ def recover(
         if (trouble := moment.state(watch)[2]) is None:
             return None
         here = takewhile(lambda each: each.iteration >= moment.iteration, moment.rollbacks[::-1])
-        if (tries := len([*here])) >= limit:
+        skipped = [each.skipped for each in here]
+        if (tries := len(skipped)) >= limit:
+            numbers = [number for each in skipped for number in each]
             raise FloatingPointError(
                 f"At iteration {moment.iteration} {trouble}, and {tries} rollback(s) have not got "
-                "past it. Lower the learning rate or clip the gradients; for a stretch of bad "
-                "data, add fl.skip_batches(range(...)) or raise limit=."
+                f"past it by skipping the batches {min(numbers)} to {max(numbers)}. For a stretch "
+                f"of bad data, add fl.skip_batches(range({max(numbers) + 1}, ...)). If the step "
+                "draws its own batches, draw them in the data instead. Otherwise lower the "
+                "learning rate, or clip the gradients."
             )
         return Rollback(trouble, skip=2**tries)
 
@@ -102,7 +110,7 @@ def recover(
     return plan(watch, on(when, act, label="recover", stage=Stage.UPDATE, rolls_back=True))
 
 
-def _is_a_spike(value: float, losses: tuple[float, ...], first: float, factor: float) -> bool:
+def _is_a_spike(value: float, losses: tuple[float, ...], floor: float, factor: float) -> bool:
     highest = max(losses)
     # The range serves for losses that can be negative, and is the smaller for all others.
     if value <= highest + (factor - 1) * max(abs(highest), highest - min(losses)):
@@ -110,4 +118,4 @@ def _is_a_spike(value: float, losses: tuple[float, ...], first: float, factor: f
     mean = math.fsum(losses) / len(losses)
     deviation = math.hypot(*(each - mean for each in losses)) / math.sqrt(len(losses))
     # Near a loss of zero, one hard sample gives many times the usual loss.
-    return value > mean + _DEVIATIONS * deviation and abs(value) > _SHARE_OF_THE_FIRST * first
+    return value > mean + _DEVIATIONS * deviation and abs(value) > floor

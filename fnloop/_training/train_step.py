@@ -86,7 +86,7 @@ class TrainStep(Updater, Generic[B, O]):
         if not any(sizes() if sizes else own):
             return output
         if put_back is None:
-            self.update.make(None, agree=False)
+            self.update.make(None, agree=sizes is not None)
             return output
         loss = torch.as_tensor(loss_of(output) if any(own) else 0.0)
         if not self.update.make(loss, agree=sizes is not None):
@@ -248,7 +248,10 @@ def train_step(
     model = outer[0] if outer else model
     sharded = bool(ddp.sharded([model]))
     parallel = sharded or bool(ddp.replicated([model]))
-    update = Update(optimizers, schedulers, clip_norm, scaler)
+    shared = {id(p) for wrapper in ddp.replicated([model]) for p in wrapper.parameters()}
+    trained = (p for each in optimizers for p in parameters_of(each) if p.requires_grad)
+    own = parallel and any(id(p) not in shared and not ranks.is_sharded(p) for p in trained)
+    update = Update(optimizers, schedulers, clip_norm, scaler, own)
     with_buffers = [each for each in model.modules() if compat.buffers_of(each)]
     kept = with_buffers if skip_non_finite else None
     return TrainStep(forward, model, update, size, parallel, sharded, kept, not shard_gradients)

@@ -25,6 +25,8 @@ class Update:
     schedulers: tuple[Scheduler, ...]
     clip_norm: float | None
     scaler: GradScaler | None
+    has_own_parameters: bool = False
+    """Whether each rank trains some by itself beside shared ones, so that their norms differ."""
     watchers: int = 0
     """The number of plans that read `norm` and `was_skipped`, which are not free to know."""
     norm: Tensor | None = None
@@ -41,7 +43,7 @@ class Update:
     def make(self, loss: Tensor | None, *, agree: bool) -> bool:
         """Update the weights. Given the loss, first check it and the norm, and say if they pass.
 
-        With `agree`, the check fails on all ranks if it does on one.
+        `agree` says that ranks train together. The check then fails on all if it does on one.
         """
         scaler = self.scaler if self.scaler and self.scaler.is_enabled() else None
         # A scaler refuses an optimizer without gradients.
@@ -53,8 +55,11 @@ class Update:
         checks = loss is not None or len(scaled) > 1
         if checks or self.watchers or self.clip_norm is not None:
             groups = _by_kind(p for each in self.optimizers for p in parameters_of(each))
-            self.norm = norm = _total_norm(groups)
-            if checks and not _are_finite(norm, loss, agree=agree):
+            norm = _total_norm(groups)
+            if self.has_own_parameters and agree:  # The shared weights must be scaled alike.
+                norm = norm.new_tensor(collectives.exchange([float(norm)])).max()
+            self.norm = norm
+            if checks and not _are_finite(norm, loss, agree=agree and loss is not None):
                 if scaler and scaled:
                     scaler.update()
                 self.zero_grad()

@@ -9,7 +9,13 @@ import torch
 from checkpoint.pausing import pause
 from kit import EPOCH, refused, run, warned
 from models import echo
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    WeightedRandomSampler,
+)
 
 import fnloop as fl
 from fnloop import probes, sinks
@@ -146,3 +152,16 @@ def test_an_inner_loop_that_logs_without_its_parent():
     assert [step for step, _ in memory.curve("nll")] == [2, 4]
     with warned("pass parent=moment"):
         run(2, fl.on(EPOCH, lambda m: inner.run([1]) and None), epochs=2)
+
+
+def test_an_epoch_that_is_set_on_the_sampler_counts():
+    sampler = DistributedSampler(range(12), 1, 0)
+    batches = BatchSampler(sampler, 4, drop_last=False)
+    for data in (
+        fl.loader(range(12), 4, sampler=sampler),
+        fl.loader(range(12), batch_sampler=batches),
+    ):
+        for epoch in (5, 2):
+            (data.sampler if data.batch_size else data.batch_sampler.sampler).set_epoch(epoch)
+            expected = [*sampler]
+            assert torch.cat([*data]).tolist() == expected

@@ -128,16 +128,18 @@ def undeclared(kind):
         fl.Loop(step).run(alike)
         fl.Loop(step, data_parallel=mesh.get_group()).run(differing)
         fl.Loop(step, data_parallel=mesh).run(measured)
+        fl.Loop(step, data_parallel=mesh_of(SHAPES[kind])).run(alike)
     return [str(each.message) for each in caught if each.category is fl.LoopWarning]
 
 
 @needs_fsdp
 @pytest.mark.parametrize("kind", ["tp", "fsdp over tp"])
 def test_tensor_parallel_ranks_never_get_different_batches_in_silence(four, kind):
-    samples, batches, length = four(undeclared, kind)[0]
+    samples, batches, length, wrong_mesh = four(undeclared, kind)[0]
     assert "count several times" in samples
     assert "same share of the data have different batches" in batches
     assert "len() was taken before the run" in length
+    assert "among ranks that share a tensor-parallel layer" in wrong_mesh
 
 
 def gradients_within_a_group(shard_gradients):
@@ -201,7 +203,7 @@ def with_own_state(folder, kind, *plans, start=None):
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     state = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
     forward = fl.on_device(forward_of(model), device())
-    fl.Loop(fl.train_step(forward, model, optimizer, scheduler=scheduler)).run(
+    fl.Loop(fl.train_step(forward, model, optimizer, scheduler=scheduler, clip_norm=0.1)).run(
         fl.loader(TensorDataset(X, Y), 4, shuffle=True),
         fl.checkpoint(folder, state, resume=True),
         *plans,
@@ -223,6 +225,7 @@ def test_each_ranks_own_state_resumes(cluster, tmp_path, kind):
         assert_identical(resumed, whole)
     first, second = ([*whole.values()][-1] for _, whole in results[:2])
     assert torch.equal(first, second) == (kind == "zero")
+    assert torch.equal(*(next(iter(whole.values())) for _, whole in results[:2]))
     assert len(torch.load(fl.latest_checkpoint(tmp_path / "cut"))["optimizer"]["state"]) >= 2
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import signal
 
 import pytest
 import torch
@@ -71,8 +72,8 @@ def test_a_mean_for_each_period_ignores_epochs_and_resumes():
     average, memory = fl.mean("loss", echo, per=STEP(every(4))), sinks.Memory()
     plans = average, fl.log(STEP(every(2)), memory, probes.metrics())
     result = run(3, *plans, start=run(3, *plans, pause(5), epochs=3), epochs=3)
-    assert [point[:2] for point in result.history["loss"]] == [(1.75, 4), (2, 8), (3, 9)]
-    assert memory.curve("loss") == [(2, 1.5), (4, 1.75), (6, 2.5), (8, 2), (9, 3)]
+    assert [point[:2] for point in result.history["loss"]] == [(1.75, 4), (2, 8)]
+    assert memory.curve("loss") == [(2, 1.5), (4, 1.75), (6, 2.5), (8, 2)]
 
 
 def joined_means():
@@ -104,3 +105,14 @@ def test_a_named_metric_that_cannot_be_shown():
             scripted("confusion", torch.eye(2)),
             fl.log(EPOCH, sinks.Memory(), probes.metrics("confusion")),
         )
+
+
+def test_a_list_that_gets_shorter_leaves_nothing_behind():
+    assert dict(run(1, scripted("a", [4, 7, 9], [8]), epochs=2).metrics) == {"a/0": 8}
+
+
+def test_the_history_outlives_ctrl_c_with_a_checkpoint_plan_too(tmp_path):
+    loop = fl.Loop(echo).using(fl.mean("loss", echo), fl.checkpoint(tmp_path, {}, resume=True))
+    with pytest.raises(KeyboardInterrupt):
+        loop.run([1], fl.on(STEP(at(3)), lambda m: signal.raise_signal(signal.SIGINT)), epochs=9)
+    assert len(loop.unfinished.records()) >= 2

@@ -137,6 +137,11 @@ def test_healthy_losses_are_left_alone(tmp_path):
         assert fl.Loop(echo).run(values.tolist(), fl.recover(), saving).rollbacks == ()
 
 
+def test_an_epochs_last_batch_may_be_one_hard_sample(tmp_path):
+    assert losses(tmp_path / "a", [*[1.0] * 20, 5.0], fl.recover()).skipped == ()
+    assert losses(tmp_path / "b", [*[1.0] * 20, 5.0, 1.0], fl.recover()).skipped == (21,)
+
+
 def test_without_a_checkpoint_plan():
     steps = []
     with refused(ValueError, "The plan recover may roll the run back. Add fl.checkpoint"):

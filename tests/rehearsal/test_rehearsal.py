@@ -1,5 +1,6 @@
 """The rehearsal passes what resumes, and names where and why the rest does not."""
 
+import itertools
 import os
 import re
 import runpy
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 from checkpoint.job import DATA, Job
@@ -14,7 +16,10 @@ from rehearsal.scripts import LEAKS, written
 
 import fnloop as fl
 from fnloop import testing
+from fnloop._rehearsal import driver
+from fnloop._rehearsal.records import Size
 from fnloop._torch.randomness import RandomState
+from fnloop.testing._rehearsing import _attempt
 
 
 @pytest.fixture(autouse=True)
@@ -195,3 +200,25 @@ def test_ctrl_c_leaves_nothing_behind(tmp_path):
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid), 0)
     assert leftovers(tmp_path) == ["pid", "temporary", "train.py"]
+
+
+def test_a_pass_notes_what_a_real_restart_may_still_lose(tmp_path):
+    starts = itertools.count()
+
+    def train(folder):
+        out, best = tmp_path / str(next(starts)), 0
+
+        def keep(moment):
+            nonlocal best
+            best = max(best, moment.iteration)
+
+        saving = fl.checkpoint(out, {}, resume=True)
+        fl.Loop(abs).run(range(9), saving, fl.on(fl.Events.EPOCH_COMPLETED, keep), epochs=3)
+        (out / "final.txt").write_text("")
+
+    result = driver.rehearse("train", partial(_attempt, train), Size(), print)
+    report = " ".join(result.report.split())
+    assert result.status == 0
+    assert "Not restored: best was 5 at the cut, and is 0 after it." in report
+    assert "folder has another name at each start" in report
+    assert "The script itself wrote" in report

@@ -4,6 +4,7 @@ import argparse
 import pickle
 import zipfile
 
+import numpy as np
 import pytest
 import torch
 from distributed.cluster import weights, wrapped
@@ -39,6 +40,8 @@ def assert_loads(path, saved, **options):
         lambda state: {"net": prefixed("model._orig_mod.", state) | {"loss.weight": torch.ones(3)}},
         lambda state: {"state": {"network": state, "head": nn.Linear(2, 2).state_dict()}},
         lambda state: prefixed("backbone.", state),
+        lambda state: {"net": state, "accuracy": np.mean([0.5]), "epoch": np.int64(3)},
+        lambda state: {key: value for key, value in state.items() if "tracked" not in key},
     ],
 )
 @pytest.mark.parametrize("archive", [True, False])
@@ -153,6 +156,16 @@ def test_a_hugging_face_folder_with_tied_weights(tmp_path, how):
     saved.save_pretrained(tmp_path, max_shard_size="1KB" if how == "in shards" else "1GB")
     fl.load_checkpoint(tmp_path, model := gpt2(1))
     assert_identical(model.state_dict(), gpt2(0).state_dict())
+
+
+def test_a_hugging_face_model_that_is_saved_under_other_names(tmp_path):
+    from transformers import ViTConfig, ViTModel
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 16}
+    config = ViTConfig(num_hidden_layers=1, num_attention_heads=1, **sizes)
+    (saved := ViTModel(config)).save_pretrained(tmp_path)
+    fl.load_checkpoint(tmp_path, model := ViTModel(config))
+    assert_identical(model.state_dict(), saved.state_dict())
 
 
 @pytest.mark.filterwarnings("ignore")

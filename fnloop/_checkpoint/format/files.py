@@ -9,10 +9,12 @@ import struct
 import sys
 import zipfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Final, TypeVar
 
 import attrs
+import numpy as np
 import torch
 
 from fnloop._checkpoint.format import shards
@@ -68,7 +70,7 @@ def read(path: Path, *, verify_shards: bool = True) -> File:
     try:
         # Windows could not delete a mapped file.
         mapped = sys.platform != "win32" and zipfile.is_zipfile(path)
-        loaded = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        loaded = _load(path, mapped=mapped)
     except (pickle.UnpicklingError, *_OF_BAD_BYTES) as error:
         raise _unloadable(path, error) from error
     if not isinstance(loaded, dict):
@@ -88,13 +90,38 @@ def read(path: Path, *, verify_shards: bool = True) -> File:
     return File(path, loaded, ours)
 
 
+def _load(path: Path, *, mapped: bool) -> object:
+    load = partial(torch.load, path, map_location="cpu", weights_only=True, mmap=mapped)
+    try:
+        return load()
+    except pickle.UnpicklingError as error:
+        if "multiarray.scalar" not in str(error):
+            raise
+    # A score that NumPy has computed is common, and is read without NumPy's own unpickling.
+    scalars = [(_number, f"numpy.{module}.multiarray.scalar") for module in ("core", "_core")]
+    with torch.serialization.safe_globals([*scalars, (_NumberType, "numpy.dtype")]):
+        return load()
+
+
+class _NumberType:
+    def __init__(self, code: str, *flags: object) -> None:
+        self.code = code
+
+    def __setstate__(self, state: tuple[object, ...]) -> None:
+        self.code = f"{state[1]}{self.code}"  # This is the order of its bytes.
+
+
+def _number(kind: _NumberType, data: bytes) -> object:
+    return np.frombuffer(data, kind.code).item()
+
+
 def unmapped(value: T) -> T:
     """A copy whose tensors no longer depend on the file."""
     return copy.deepcopy(value)
 
 
 def _unloadable(path: Path, error: Exception) -> ValueError:
-    if refused := re.search(r"GLOBAL (\S+)", str(error)):
+    if refused := re.search(r"(?:GLOBAL |but got <class ')([\w.]+)", str(error)):
         return ValueError(
             f"{path} holds Python objects that are not safe to load, such as {refused[1]}. If you "
             "trust it, allow those with torch.serialization.safe_globals([...]); or load it with "
