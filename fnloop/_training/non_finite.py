@@ -93,9 +93,8 @@ class _Checks:
 
     def _check(self, tensor: Tensor, what: str, hint: str = "") -> None:
         if not _is_finite(tensor):
-            hint = (
-                hint
-                or "Check the batch. Otherwise look there for a division by zero, an overflow, or a "
+            hint = hint or (
+                "Check the batch. Otherwise look there for a division by zero, an overflow, or a "
                 "log or root of zero."
             )
             raise FloatingPointError(f"{what} is not finite in iteration {self._iteration}. {hint}")
