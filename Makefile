@@ -9,6 +9,10 @@ GPU_TESTS = $(shell grep -rlE 'mark\.gpu|def test_.*\((cluster|four)' tests --in
 # Modules are compiled on their first import. Without the cache, every process would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
+# The tests' processes share the cores, and torch's idle threads would spin on them.
+test: export OMP_NUM_THREADS = 1
+test-%: export OMP_NUM_THREADS = 1
+
 .PHONY: demo test test-gpu test-long soak bench docs lint types format
 
 demo: .venv/has-demo

@@ -113,7 +113,7 @@ def main() -> None:
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
     result = train(args, device)
     if dist.get_rank() == 0:
-        print(f"{result.metrics['val/accuracy']:.1%} right, after {result.samples} samples.")
+        print(f"{result.metrics['val/accuracy']:.1%} right, after {result.iteration} iterations.")
     dist.destroy_process_group()
 
 

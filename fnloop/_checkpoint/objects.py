@@ -136,7 +136,7 @@ def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDi
     counts = [key for key in keys if key.endswith("num_batches_tracked")]
     known = {*found, *(frozen_digests(saved) or ()), *counts * (not compat.module_versions(saved))}
     misfits |= {key: "is not in the file" for key in keys if key not in known}
-    for key in keys.keys() & found.keys():
+    for key in [each for each in keys if each in found]:
         ours, theirs = live[keys[key]], found[key]
         comparable = isinstance(ours, Tensor) and not nn.parameter.is_lazy(ours)
         if comparable and isinstance(theirs, Tensor) and ours.shape != theirs.shape:

@@ -4,6 +4,7 @@ import os
 import secrets
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
@@ -26,7 +27,8 @@ def blind_ranks(folder: Folder, prefix: str, *, patient: bool = False) -> list[i
         deadline = time.monotonic() + _SECONDS_TO_APPEAR * patient
         while not (seen := (folder.path / name).exists()) and time.monotonic() < deadline:
             time.sleep(0.1)  # A network file system may lag.
-            folder.names()
+            with suppress(OSError):
+                folder.names()  # Listing it refreshes that system's cache.
         return [rank for rank, sees in enumerate(collectives.gather(seen)) if not sees]
     finally:
         if is_main:

@@ -7,7 +7,16 @@ from importlib.metadata import version
 
 import torch
 
-PARTS = ["dispatch", "loading", "standard_job", "storage", "saving", "agreement", "scale"]
+PARTS = [
+    "dispatch",
+    "loading",
+    "standard_job",
+    "storage",
+    "saving",
+    "agreement",
+    "scale",
+    "comparison",
+]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(PARTS):

@@ -1,8 +1,11 @@
 """Tensor parallelism, HSDP and their mix; and state that each rank has for itself."""
 
+import argparse
 import functools
+import runpy
 import warnings
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,6 +13,7 @@ import torch.distributed as dist
 from checkpoint.job import X, Y
 from checkpoint.pausing import pause
 from distributed.cluster import rank, weights, wrapped
+from distributed.test_torchrun import torchrun
 from kit import EPOCH, STEP, refused, run, warned
 from models import assert_identical, echo, forward_of, linear
 from torch import nn
@@ -21,7 +25,7 @@ import fnloop as fl
 from fnloop import probes, sinks
 
 SHAPES = {"tp": (1, 4), "hsdp": (2, 2), "fsdp over tp": (2, 2), "fsdp": (4, 1)}
-pytestmark = pytest.mark.timeout(120)
+pytestmark = pytest.mark.timeout(240)
 needs_fsdp = pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs a GPU there")
 
 
@@ -271,3 +275,20 @@ def on_rank_zero_alone(when):
 @pytest.mark.parametrize("when", [STEP, EPOCH])
 def test_a_loop_that_one_rank_runs_alone(two, when):
     assert two(on_rank_zero_alone, when) == [6, 6]
+
+
+MESH_EXAMPLE = Path(__file__).parents[2] / "docs" / "examples" / "mesh_transformer.py"
+
+
+def mesh_example(out):
+    args = argparse.Namespace(out=out, iterations=9, save_every=2, kill_at=None)
+    return runpy.run_path(str(MESH_EXAMPLE))["train"](args, device()).iteration
+
+
+@needs_fsdp
+def test_the_mesh_example_is_killed_and_resumes_bit_for_bit(four, tmp_path):
+    cut, whole = tmp_path / "cut", tmp_path / "whole"
+    torchrun(MESH_EXAMPLE, "--out", cut, "--save-every=2", "--kill-at=7", status=1, ranks=4)
+    assert fl.inspect_checkpoints(cut)["progress"]["iteration"] in (4, 6)
+    assert four(mesh_example, cut) == four(mesh_example, whole) == [9] * 4
+    assert fl.diff_checkpoints(cut, whole) == {}

@@ -1,7 +1,9 @@
 """The errors and warnings of several ranks that no other test meets. Each must name its remedy."""
 
 import os
+from contextlib import nullcontext
 from re import escape
+from unittest import mock
 
 import pytest
 import torch
@@ -93,14 +95,19 @@ def test_shards_at_a_url(two):
     two(shards_at_a_url)
 
 
-def shards_in(*folders):
-    with refused(OSError, "Check that every rank can write there"):
-        saving_shards(folders[rank()])
+def shards_in(folder):
+    from torch.distributed.checkpoint import FileSystemWriter
+
+    failing = mock.patch.object(FileSystemWriter, "write_data", side_effect=OSError("full"))
+    with (
+        refused(OSError, "Check that every rank can write there"),
+        failing if rank() else nullcontext(),
+    ):
+        saving_shards(folder)
 
 
 def test_shards_that_one_rank_cannot_write(two, tmp_path):
-    (tmp_path / "file").touch()
-    two(shards_in, tmp_path / "saved", tmp_path / "file" / "saved")
+    two(shards_in, tmp_path)
 
 
 def rank_1_dies():

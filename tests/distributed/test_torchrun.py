@@ -1,18 +1,12 @@
-import argparse
 import os
 import pickle
-import runpy
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-import torch
-import torch.distributed as dist
 from distributed.test_resuming import train
 from models import assert_identical, curves
-
-import fnloop as fl
 
 TESTS = Path(__file__).parents[1]
 RAISING = """
@@ -65,21 +59,3 @@ def test_a_killed_rank_is_restarted_and_the_run_resumes_bit_for_bit(two, tmp_pat
 def test_a_rank_that_raises_ends_the_job_with_its_error(tmp_path):
     (script := tmp_path / "script.py").write_text(RAISING)
     assert "LookupError: the cause" in torchrun(script, status=1)
-
-
-MESH_EXAMPLE = TESTS.parent / "docs" / "examples" / "mesh_transformer.py"
-
-
-def mesh_example(out):
-    args = argparse.Namespace(out=out, iterations=9, save_every=2, kill_at=None)
-    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
-    return runpy.run_path(str(MESH_EXAMPLE))["train"](args, device).samples
-
-
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="FSDP2 needs a GPU there")
-def test_the_mesh_example_is_killed_and_resumes_bit_for_bit(four, tmp_path):
-    cut, whole = tmp_path / "cut", tmp_path / "whole"
-    torchrun(MESH_EXAMPLE, "--out", cut, "--save-every=2", "--kill-at=7", status=1, ranks=4)
-    assert fl.inspect_checkpoints(cut)["progress"]["iteration"] in (4, 6)
-    assert four(mesh_example, cut) == four(mesh_example, whole) == [9 * 2 * 32] * 4
-    assert fl.diff_checkpoints(cut, whole) == {}

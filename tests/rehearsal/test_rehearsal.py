@@ -91,7 +91,7 @@ def test_scripts_that_resume_pass_and_leave_no_file(tmp_path, setup):
 def test_it_notices_when_generators_are_not_saved(tmp_path, monkeypatch, which):
     script = written(tmp_path, "rng = np.random.default_rng(0)\nscale = lambda b: rng.random()")
     checked(script)
-    monkeypatch.setattr(RandomState, which, lambda *arguments: [])
+    monkeypatch.setattr(RandomState, which, lambda *called, **named: [])
     expected = "first in random/torch" if which == "restore" else "rng had changed"
     assert expected in report_on(script)
 
