@@ -172,8 +172,8 @@ class Run:
         """Keep what was measured before an error, but no position, as a step may be half done."""
         if error is None:
             return
-        state, is_outermost = self.state, self.config.parent is None
-        if isinstance(error, KeyboardInterrupt) and state.history and is_outermost:
+        state, is_outermost, saves = self.state, self.config.parent is None, self.plans.specs
+        if isinstance(error, KeyboardInterrupt) and state.history and is_outermost and not saves:
             note(error, "the history so far is in loop.unfinished.")
         history = {name: Prefix(entries) for name, entries in state.history.items()}
         snapshot = Snapshot(clock=self.clock.now(), finals=state.finals(), history=history)

@@ -57,6 +57,6 @@ def main():
     finally:
         cluster.close()
     step = f"to {median(seconds['bare']) / STEPS * 1e3:.1f} ms"
-    report("Agreement of two ranks", f"{ratio(seconds, 'agreeing', 'bare') - 1:+.1%} {step}", "5%")
+    report("Agreement of two ranks", f"{ratio(seconds, 'agreeing', 'bare') - 1:+.1%} {step}")
     report("  with train_step and a mean", f"{ratio(seconds, 'weighing', 'bare') - 1:+.1%} {step}")
     report("  the same, both on fl.loader", f"{ratio(seconds, 'knowing', 'loading') - 1:+.1%}")

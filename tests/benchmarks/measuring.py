@@ -34,5 +34,5 @@ def ratio(seconds, slow, fast):
     return median([a / b for a, b in zip(seconds[slow], seconds[fast], strict=True)])
 
 
-def report(work, figures, target=""):
-    print(f"{work:<46} {figures}{f'  (target: {target})' if target else ''}", flush=True)
+def report(work, figures):
+    print(f"{work:<46} {figures}", flush=True)

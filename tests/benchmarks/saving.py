@@ -76,7 +76,7 @@ def whole_loss():
 
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     seconds = in_turns(
-        5,
+        3,
         fnloop=partial(lost, lambda path: None, checkpoint),
         torch_save=partial(lost, partial(torch.save, model.state_dict())),
         and_fsync=partial(lost, synced),

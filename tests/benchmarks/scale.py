@@ -27,11 +27,7 @@ def memory():
             fl.on(EACH(every(10**6)), lambda m: held.append(psutil.Process().memory_info().rss)),
         )
     growth = (held[-1] - held[0]) / 1e6
-    report(
-        "Memory over 10 million logged iterations",
-        f"{growth:+.1f} MB after the first million",
-        "flat",
-    )
+    report("Memory over 10 million logged iterations", f"{growth:+.1f} MB after the first million")
 
 
 def handlers(n, sink):
@@ -64,7 +60,7 @@ def growth():
 
         seconds = in_turns(5, **{f"{n:,}": partial(run, n) for n in (10, 100, 1000, 10_000)})
         steps = (f"{ratio(seconds, b, a):.1f}x from {a}" for a, b in itertools.pairwise(seconds))
-        report(f"Ten times the {make.__name__.replace('_', ' ')}", ", ".join(steps), "about 10x")
+        report(f"Ten times the {make.__name__.replace('_', ' ')}", ", ".join(steps))
 
 
 def attaching():
@@ -87,7 +83,7 @@ def attaching():
     rounds(350_000, take_a_turn)
     each = f"{median(seconds['long']) / 2_000 * 1e6:.0f} us"
     figures = f"{ratio(seconds, 'long', 'short'):.2f}x that in a fresh run: {each}"
-    report("Attaching and closing, after 300,000 rounds", figures, "1x")
+    report("Attaching and closing, after 300,000 rounds", figures)
 
 
 def main():

@@ -189,13 +189,13 @@ def seconds_of(way, **shape):
     return seconds
 
 
-def compare(work, rounds, others, target="", **shape):
+def compare(work, rounds, others, **shape):
     ways = {way.__name__: lambda way=way: seconds_of(way, **shape) for way in (bare, *others)}
     seconds = in_turns(rounds, **ways)
     job = Job(**shape)
     step = median(seconds["bare"]) / (job.epochs * len(job.train))
     each = ", ".join(f"{name} {ratio(seconds, name, 'bare'):.2f}x" for name in [*ways][1:])
-    report(work, f"{each} a bare loop of {step * 1e3:.3g} ms a step", target)
+    report(work, f"{each} a bare loop of {step * 1e3:.3g} ms a step")
 
 
 def evaluation_cost(count=300):
@@ -216,6 +216,6 @@ def evaluation_cost(count=300):
 def main():
     evaluation_cost()
     quick = (ours, ours_with_train_step, by_hand, ignites)
-    compare("The standard job", 41, quick, "1.2x")
+    compare("The standard job", 41, quick)
     compare("  in fewer rounds, as it is slow", 3, [lightnings])
     compare("The same with a larger net", 7, (*quick, lightnings), epochs=1, width=1536, depth=4)

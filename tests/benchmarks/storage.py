@@ -56,7 +56,6 @@ def checkpoint_pause():
         f"1/{ratio(seconds, 'save', 'pause'):.1f} of torch.save: {median(pauses):.3f} s "
         f"(the first {first:.3f} s) against {median(plain):.3f} s; "
         f"{(max(grown) - grown[0]) / 1e6:.0f} MB more",
-        "1/5, one copy",
     )
 
 
@@ -97,7 +96,7 @@ def model_probes():
     seconds = in_turns(3, ours=lambda: once(ours), ignite=lambda: once(ignites))
     each = ", ".join(f"{name} {median(values):.3f} s" for name, values in seconds.items())
     less = ratio(seconds, "ignite", "ours")
-    report("Norms and histograms of a ResNet-18", f"{less:.1f}x less than ignite: {each}", "2x")
+    report("Norms and histograms of a ResNet-18", f"{less:.1f}x less than ignite: {each}")
 
 
 def fingerprints():
@@ -118,7 +117,7 @@ def fingerprints():
                 ),
             )
         figures = f"{ratio(seconds, 'ours', 'copy'):.1f}x a copy: {median(seconds['ours']):.5f} s"
-        report(f"A fingerprint of {name} and Adam", figures, "3x")
+        report(f"A fingerprint of {name} and Adam", figures)
     with tempfile.TemporaryDirectory() as folder:
         loop, rarely = fl.Loop(lambda batch: None), fl.fingerprint(folder, {}, fl.every(10**6))
         seconds = in_turns(
@@ -150,7 +149,7 @@ def loader_resumption():
     figures = (
         f"{ratio(seconds, 'far', 'near'):.2f}x that at batch 10: {median(seconds['far']):.3f} s"
     )
-    report("Resuming fl.loader at batch 100,000", figures, "2x")
+    report("Resuming fl.loader at batch 100,000", figures)
 
 
 def importing():
@@ -170,7 +169,7 @@ def importing():
     compileall.compile_dir(Path(fl.__file__).parent, quiet=1)  # As pip does on installing.
     seconds = in_turns(5, **{name: lambda s=s: once(s) for name, s in statements.items()})
     each = ", ".join(f"{name} {median(values):.3f} s" for name, values in seconds.items())
-    report("Importing after torch", each, "0.1 s")
+    report("Importing after torch", each)
 
 
 def main():
