@@ -19,7 +19,7 @@ demo: .venv/has-demo
 	$(BIN)/python -m fnloop.demo --out runs/demo
 
 test: lint types docs
-	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile -m "not slow"
 
 # It installs nothing, so it uses the Python that has your torch: make test-gpu PYTHON=python3.12
 test-gpu:
@@ -28,6 +28,7 @@ test-gpu:
 
 test-long: .venv/has-dev
 	$(BIN)/pytest tests/laws --hypothesis-profile=long --timeout=0
+	$(BIN)/pytest -m slow
 
 soak: .venv/has-dev
 	PYTHONPATH=tests $(BIN)/python -m checkpoint.soak

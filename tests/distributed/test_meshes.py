@@ -286,6 +286,7 @@ def mesh_example(out):
 
 
 @needs_fsdp
+@pytest.mark.slow
 def test_the_mesh_example_is_killed_and_resumes_bit_for_bit(four, tmp_path):
     cut, whole = tmp_path / "cut", tmp_path / "whole"
     torchrun(MESH_EXAMPLE, "--out", cut, "--save-every=2", "--kill-at=7", status=1, ranks=4)

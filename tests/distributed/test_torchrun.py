@@ -48,7 +48,7 @@ def test_the_demo(tmp_path):
     assert curves(tmp_path)["val/accuracy"][-1] == (4 * 23, pytest.approx(0.985, abs=0.015))
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp"])
 def test_a_killed_rank_is_restarted_and_the_run_resumes_bit_for_bit(two, tmp_path, kind):
     output = torchrun("--max-restarts=1", "-m", "distributed.test_resuming", tmp_path, kind)
     assert "exitcode: -9" in output or "exitcode: 1" in output

@@ -47,6 +47,7 @@ def test_gpt2_resumes_after_its_time_limit_and_its_perplexity_falls(run):
     assert_identical({key.replace(".default", ""): best[key] for key in best}, exported)
 
 
+@pytest.mark.slow
 def test_gpt2_passes_the_rehearsal(run, tmp_path):
     (tmp_path / "text").write_text("\n\n".join(f"This is passage {n}." for n in range(30)))
     small = "--text text --held-out 2 --batch-size 1 --accumulate 2 --device cpu"

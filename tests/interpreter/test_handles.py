@@ -30,6 +30,7 @@ def test_a_handler_is_gone_after_its_with_block(loop, capsys):
     assert capsys.readouterr().out == "1\n2\n"
 
 
+@pytest.mark.slow
 def test_a_hundred_thousand_rounds_of_gradient_hooks_leave_memory_and_work_flat():
     weight = torch.ones((), requires_grad=True)
     one = torch.ones(())

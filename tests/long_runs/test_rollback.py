@@ -89,7 +89,8 @@ def test_a_kill_at_any_call_to_the_store(tmp_path, monkeypatch, call):
     rising = fl.on(STEP, lambda m: fl.Publish({"score": -m.iteration}))
     options = {"limits": {"iterations": 8}, "when": STEP(every(3)), "best": "score"}
     _, expected = train(tmp_path / "whole", "loader", {5}, rising, **options)
-    for count in range(1, 99):
+    # Before the very first save there is no run to resume, and a sink leaves earlier points alone.
+    for count in range(2 if call == "save" else 1, 99):
         calls, real = [], getattr(Folder, call)
 
         def dying(*arguments, calls=calls, real=real, count=count):

@@ -173,6 +173,7 @@ def test_the_command_passes_its_arguments_on_and_lists_what_never_fired(tmp_path
     assert leftovers(tmp_path) == ["temporary", "train.py"]
 
 
+@pytest.mark.slow
 def test_a_leak_on_one_of_two_ranks(tmp_path):
     setup = """
 torch.distributed.init_process_group("gloo")
