@@ -1,6 +1,6 @@
 """The state that differs between ranks: buffers, own parameters, and other kinds of object."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -22,11 +22,11 @@ _Objects = Mapping[str, Stateful]
 
 def own_part(file: File, *, regrouped: bool = False) -> Mapping[str, Any]:
     """What this rank saved. In another layout it is the first with the same data, or rank 0."""
-    saved = file.ours["ranks"]
+    saved: Sequence[Mapping[str, Any]] = file.ours["ranks"]
     if not regrouped:
-        return saved[ranks.world()[0]]  # type: ignore[no-any-return]  # a file is untyped
+        return saved[ranks.world()[0]]
     own, shares = ranks.data_share()[0], [share for share, _ in shares_in(file)]
-    return saved[shares.index(own) if own in shares else 0]  # type: ignore[no-any-return]  # as above
+    return saved[shares.index(own) if own in shares else 0]
 
 
 def shares_in(file: File) -> list[tuple[int, int]]:

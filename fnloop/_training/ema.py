@@ -113,8 +113,6 @@ def _updating(
 
 
 def _require_twins(model: nn.Module, average: nn.Module) -> None:
-    for each in (model, average):
-        arguments.instance(each, nn.Module, "Each model of ema()", "a torch.nn.Module", _EXAMPLE)
     if isinstance(model, swa_utils.AveragedModel):
         raise TypeError("The model that trains comes first: fl.ema(model, average).")
     inner = average.module if isinstance(average, swa_utils.AveragedModel) else average

@@ -10,6 +10,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from fnloop._distributed import collectives
+from fnloop._torch import ranks
 from fnloop._torch.stateful import Stateful, parameters_of
 
 
@@ -106,8 +107,7 @@ def _values(group: list[Tensor]) -> list[Tensor]:
 
 
 def _total_norm(groups: list[list[Tensor]]) -> Tensor:
-    partial = [nn.utils.get_total_norm(_values(group)) for group in groups]
-    norms = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in partial]
+    norms = [ranks.whole(nn.utils.get_total_norm(_values(group))) for group in groups]
     return norms[0] if len(norms) == 1 else nn.utils.get_total_norm(norms)
 
 

@@ -1,10 +1,11 @@
 """`adapt`: firing a stand-in engine's events from a loop's, and turning its flags into commands."""
 
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any, Final
 
 from fnloop import _arguments as arguments
+from fnloop._data import sources
 from fnloop._language.commands import EndEpoch, Publish, Stop, Suspend
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, BeforeStep, Failure, Moment
@@ -90,9 +91,8 @@ class _Adapter:
 
     def _mirror(self, moment: Moment) -> None:
         state, limits, length = self._engine.state, moment.limits, moment.epoch_length
-        if length is None and isinstance(moment.data, Sized):
-            with suppress(TypeError):  # A loader over a stream is Sized in name only.
-                length = len(moment.data)
+        if length is None:
+            length = sources.length_of(moment.data)
         if moment.event is Events.EPOCH_STARTED:
             self._epoch_began = moment.seconds
         elif moment.event is Events.EPOCH_COMPLETED:
