@@ -8,6 +8,7 @@ that another processor may round otherwise.
 """
 
 import copy
+import io
 import json
 import pickle
 import random
@@ -124,11 +125,20 @@ class NotingWriter:
         self.client["outcome"] = outcome
 
 
+class ByPublicName(pickle.Unpickler):
+    """A pickled sink need not load in a later release, so the job finds its classes itself."""
+
+    def find_class(self, module, name):
+        public = module.startswith("fnloop.") and hasattr(probes, name)
+        return getattr(probes, name) if public else super().find_class(module, name)
+
+
 class Job:
     def __init__(self, folder):
         self.folder, self.journal, self.steps, self.told = folder, [], 0, {}
-        kept = folder / "memory.pickle"
-        self.memory = pickle.loads(kept.read_bytes()) if kept.exists() else sinks.Memory()
+        self.memory = sinks.Memory()
+        if (kept := folder / "memory.pickle").exists():
+            self.memory = ByPublicName(io.BytesIO(kept.read_bytes())).load()
         self.sinks = [
             sinks.JsonLines(folder / "log.jsonl"),
             sinks.TensorBoard(folder / "board"),
@@ -393,7 +403,9 @@ ON_TWO_RANKS = {
 
 
 def run(name, folder, suspend=False, fail=False):
-    job, options, when = (ALONE | ON_TWO_RANKS)[name]
+    from release import later_jobs
+
+    job, options, when = (ALONE | ON_TWO_RANKS | later_jobs.ALONE | later_jobs.ON_TWO_RANKS)[name]
     plans = [fl.on(when, lambda moment: fl.Suspend())] if suspend else []
     if fail:
         plans.append(fl.on(Events.ITERATION_STARTED(at(12)), lambda moment: 1 / 0))

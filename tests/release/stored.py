@@ -10,6 +10,8 @@ import torch
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RELEASES = sorted(path.name.removesuffix(".tar.xz") for path in FIXTURES.glob("*.tar.xz"))
+LATER_RELEASES = [each for each in RELEASES if each != "ff1b9d0"]
+"""Those that wrote `later_jobs` too."""
 
 
 def unpack(release, name, folder):

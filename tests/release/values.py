@@ -1,8 +1,5 @@
 """Public values that a user may have stored. Releases have written these: add, but never change."""
 
-import random
-from contextlib import nullcontext
-
 import attrs
 import numpy as np
 import torch
@@ -11,10 +8,6 @@ import fnloop as fl
 from fnloop import Events, at, every, probes, sinks
 
 CLOCK = fl.Clock(7, 2, 3, 4, 1.5, 42)
-
-
-def is_odd(tick):
-    return tick.count % 2 == 1
 
 
 @attrs.frozen
@@ -137,74 +130,6 @@ def in_the_core():
     held = filters() | own_triggers() | core_records()
     del held["subclass"]
     return held
-
-
-def comparable():
-    """What pickles by value."""
-    plan = fl.on(Events.ITERATION_COMPLETED(every(2)), print)
-    return in_a_fold() | {
-        "where": fl.where(is_odd),
-        "Preview": fl.preview(plan, epochs=1, epoch_length=4),
-        "Context": sinks.Context({"run_id": "a"}, True, {"loss": 7}, print),
-        "output": probes.output(float),
-    }
-
-
-class Drawing:
-    def __len__(self):
-        return 7
-
-    def __getitem__(self, index):
-        own = torch.rand((), dtype=torch.float64).item()
-        return index, own, random.random(), np.random.rand()  # noqa: NPY002 - the global one
-
-
-def count(total, moment):
-    return total + moment.iteration
-
-
-def report(moment):
-    return fl.Publish({"reported": moment.iteration})
-
-
-def usable():
-    """What pickles, but is equal only to itself. `use` shows what each does."""
-    memory, profile = sinks.Memory(), fl.profile()
-    logging = fl.log(Events.ITERATION_COMPLETED, memory, probes.output(float))
-    timed = fl.Loop(float, timer=int).run([1, 2], logging, profile)
-    weight = torch.zeros(1, requires_grad=True)
-    return {
-        "loader": fl.loader(Drawing(), 3, shuffle=True, seed=5, collate_fn=list),
-        "grouped": fl.grouped(range(5), 2),
-        "epochwise": fl.epochwise(range),
-        "Group": fl.Group([1, 2]),
-        "Memory": memory,
-        "Profile": timed.resource(profile),
-        "optimizer": probes.optimizer(torch.optim.SGD([weight], lr=0.5)),
-        "plan": fl.plan(
-            fl.main_only(fl.on(Events.ITERATION_COMPLETED(at(2)), report, publishes="reported")),
-            fl.fold("total", Events.ITERATION_COMPLETED, 0, count, publish=float),
-            fl.scope(nullcontext),
-            fl.during(at(1), nullcontext),
-            fl.count_samples(),
-        ),
-    }
-
-
-def use(name, value):
-    """What one of `usable` does, in JSON's terms."""
-    if name == "Profile":
-        return sorted(value.seconds)
-    if name == "plan":
-        result = fl.Loop(float).run([1, 2, 3], value)
-        return [result.samples, dict(result.metrics)]
-    if name in ("Memory", "optimizer"):
-        sink, probe = (value, probes.output(float)) if name == "Memory" else (sinks.Memory(), value)
-        fl.Loop(float).run([3], fl.log(Events.ITERATION_COMPLETED, sink, probe))
-        return [sink.outcomes, [[step, *record] for step, record in sink.records]]
-    seen = []
-    fl.Loop(seen.append).run(value, epochs=2)
-    return [repr([*batch] if isinstance(batch, fl.Group) else batch) for batch in seen]
 
 
 def keep_values(folder, held, epochs):

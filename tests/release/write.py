@@ -14,7 +14,6 @@ an `expected.json`, with what the release itself made of the other files.
 import contextlib
 import io
 import json
-import pickle
 import sys
 import tarfile
 import tempfile
@@ -22,7 +21,7 @@ import warnings
 from pathlib import Path
 
 from distributed.cluster import Cluster
-from release import jobs, values
+from release import jobs, later_jobs, values
 from release.stored import FIXTURES
 
 import fnloop as fl
@@ -47,11 +46,8 @@ def begin(folder, name, on_each_rank):
     return wholes
 
 
-def pickles(folder):
-    for name, value in (values.comparable() | values.usable()).items():
-        (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
+def names(folder):
     return {
-        "uses": {name: values.use(name, value) for name, value in values.usable().items()},
         "places": {name: getattr(sink, "place", ()) for name, sink in values.all_sinks().items()},
         "printed": {name: repr(each) for name, each in values.filters_and_triggers().items()},
     }
@@ -61,20 +57,33 @@ def fold(folder, held):
     return [*values.keep_values(folder, held, epochs=1)]
 
 
+def result(folder, on_each_rank):
+    on_each_rank(later_jobs.continued, folder, True)
+    return on_each_rank(later_jobs.continued, folder)
+
+
+def fingerprints(folder, on_each_rank):
+    return len(on_each_rank(later_jobs.fingerprinted, folder))
+
+
 def fill(root):
     def write(name, make, *arguments):
         (root / name).mkdir()
         expected = make(root / name, *arguments)
         (root / name / "expected.json").write_text(json.dumps(expected))
 
-    write("pickles", pickles)
+    write("names", names)
     write("fold", fold, values.in_a_fold())
     write("core", fold, values.in_the_core())
-    for name in jobs.ALONE:
+    for name in jobs.ALONE | later_jobs.ALONE:
         write(name, begin, name, alone)
+    write("result", result, alone)
+    write("fingerprints", fingerprints, alone)
     with contextlib.closing(Cluster(2, seconds=300)) as two:
-        for name in jobs.ON_TWO_RANKS:
+        for name in jobs.ON_TWO_RANKS | later_jobs.ON_TWO_RANKS:
             write(name, begin, name, two)
+        write("ddp-result", result, two)
+        write("ddp-fingerprints", fingerprints, two)
 
 
 def main(release):
