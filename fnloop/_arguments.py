@@ -28,6 +28,7 @@ def warn(message: str) -> None:
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
+    message = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message)
     warnings.warn(message, LoopWarning, stacklevel=level)
 
 

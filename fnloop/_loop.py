@@ -195,11 +195,10 @@ class Loop(Tabular, Generic[B, O]):
             parent=parent,
             default_size=default_size,
             flatten=leaves,
+            continue_stopped=continue_stopped,
         )
         with nullcontext() if self._distributed else ranks.Alone(), ranks.InRun(self._replicas):
-            return run_with_rollbacks(
-                config, start, self._attachments, continue_stopped=continue_stopped
-            )
+            return run_with_rollbacks(config, start, self._attachments)
 
     if not TYPE_CHECKING:  # To a type checker it would allow any attribute.
 

@@ -26,6 +26,7 @@ from fnloop._torch.ranks import DataParallel
 from fnloop._training.evaluation import evaluate
 from fnloop._training.progress import progress
 from fnloop._training.train_step import TrainStep
+from fnloop.sinks._numbered_tensorboard import TensorBoard
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -72,7 +73,7 @@ def trainer(
         size: Counts a training batch, as in `Loop`.
         eval_size: Counts an evaluation's batch. The default is that of `train_step(size=)`.
         bar: The names of the training metrics to show on the bar, or a plan of further ones.
-        to: One sink or several. The default is TensorBoard in `tb/`.
+        to: One sink or several. The default is TensorBoard, in `tb/run-1`, `tb/run-2` and so on.
         data_parallel: As for `Loop`.
 
     Returns:
@@ -95,7 +96,7 @@ def trainer(
     _check_steps(train_step, eval_step, model, optimizers.values())
     scores = _scores_by_loader(loaders, eval_metrics)
     models = modules_of(model)
-    to = sinks.TensorBoard("tb") if to is None else [*to] if isinstance(to, Iterator) else to
+    to = TensorBoard("tb") if to is None else [*to] if isinstance(to, Iterator) else to
     shown = bar.publishes if isinstance(bar, Plan) else arguments.texts(bar, "bar", 'bar=["loss"]')
     eval_size = eval_size or getattr(train_step, "size_of", None)
 

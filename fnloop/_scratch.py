@@ -31,18 +31,9 @@ class Scratch:
         if isinstance(place, Path) and place.resolve().is_relative_to(self.stores):
             return place
         if isinstance(place, Path) and str(place) not in self.places:
-            self._create_until_the_end(place)
+            with suppress(OSError):  # The script may count on the run to create the folder.
+                place.mkdir(parents=True, exist_ok=True)
         return self.places.setdefault(str(place), self.stores / f"store-{len(self.places)}")
-
-    def _create_until_the_end(self, folder: Path) -> None:
-        """The script may write there itself, and count on the run to have created the folder."""
-        missing = [each for each in (folder, *folder.parents) if not each.exists()]
-        with (self.folder / "created").open("ab") as listing:
-            listing.write(b"".join(os.fsencode(each) + b"\0" for each in missing))
-        with (self.folder / "places").open("ab") as listing:
-            listing.write(os.fsencode(folder) + b"\0")
-        with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
 
 
 _in_this_process = ContextVar[Scratch | None]("fnloop.scratch", default=None)
@@ -71,21 +62,3 @@ def for_writing(folder: Path) -> Path:
     """The folder in full, or its stand-in during a rehearsal."""
     folder, scratch = folder.expanduser().absolute(), current()
     return scratch.stand_in(folder) if scratch else folder
-
-
-def written_by_the_script(attempt: Path) -> list[str]:
-    """The files that have changed, during this attempt, in the folders that were redirected."""
-    with suppress(OSError):
-        began = (attempt / "instructions.json").stat().st_mtime_ns
-        folders = filter(None, (attempt / "places").read_bytes().split(b"\0"))
-        paths = [path for each in folders for path in Path(os.fsdecode(each)).iterdir()]
-        return [str(each) for each in paths if each.is_file() and each.stat().st_mtime_ns >= began]
-    return []
-
-
-def remove_created_folders(attempt: Path) -> None:
-    """Those in which the script has written something stay."""
-    with suppress(FileNotFoundError):
-        for folder in sorted((attempt / "created").read_bytes().split(b"\0"), reverse=True):
-            with suppress(OSError):
-                os.rmdir(folder)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import select
 import signal
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import Any, Final
+
+_MILLISECONDS_FOR_A_READER_TO_DIE: Final = 100
 
 _installed: SignalHandlers | None = None
 
@@ -27,7 +30,7 @@ def pending() -> SignalHandlers | None:
 
 
 class SignalHandlers:
-    """Notes the first signal, and puts the earlier handlers back so that a second acts at once."""
+    """Notes the first signal. Only a second Ctrl-C acts at once, as a job gets SIGTERM twice."""
 
     def __init__(self) -> None:
         self.received = 0
@@ -65,19 +68,39 @@ class SignalHandlers:
                 self.uninstall()
                 signal.raise_signal(number)
             return
+        if number == signal.SIGINT:
+            earlier = self._earlier[number]
+            signal.signal(number, earlier if callable(earlier) else signal.default_int_handler)
+        if self.received:
+            return
         self.received = number
+        self.ignore_dead_workers()
+        _drop_dead_output()
         notice = (
             f"\nfnloop: received {signal.Signals(number).name}. The run saves after this iteration "
-            "and exits; a second signal stops it at once.\n"
+            "and exits; a second Ctrl-C stops it at once.\n"
         )
         with suppress(OSError):
             os.write(2, notice.encode())  # The code that was interrupted may be inside sys.stderr.
-        for each, handler in self._earlier.items():
-            default = signal.default_int_handler if each == signal.SIGINT else signal.SIG_DFL
-            signal.signal(each, handler if callable(handler) else default)
-        self.ignore_dead_workers()
         if self._notify:
             self._notify()
+
+
+def hang_up() -> list[int]:
+    """SIGHUP, if it would end the process. Under `nohup` or with a handler, it would not."""
+    number = getattr(signal, "SIGHUP", None)
+    return [number] if number and signal.getsignal(number) == signal.SIG_DFL else []
+
+
+def _drop_dead_output() -> None:
+    """With the terminal closed or `tee` killed, the next `print` would raise before the save."""
+    if hasattr(select, "poll"):
+        streams = select.poll()
+        for descriptor in (1, 2):
+            streams.register(descriptor, 0)  # It reports only errors and hang-ups.
+        for descriptor, _ in streams.poll(_MILLISECONDS_FOR_A_READER_TO_DIE):
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), descriptor)
 
 
 def _on_main_thread() -> bool:

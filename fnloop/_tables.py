@@ -4,17 +4,15 @@ import html
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fnloop._terminal import printable
+
 
 class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
     def as_text(self) -> str:
-        # A line break or escape code in a user's name would tear the table.
-        lines = [
-            [cell if cell.isprintable() else repr(cell) for cell in row]
-            for row in (self.header, *self.rows)
-        ]
+        lines = [[*map(printable, row)] for row in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         lines.insert(1, ["-" * width for width in widths])
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

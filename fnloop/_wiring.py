@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import attrs
 import torch
 
 from fnloop import _arguments as arguments
+from fnloop._checkpoint.experiments import why_over
 from fnloop._checkpoint.generators import GeneratorService
 from fnloop._checkpoint.manager import CheckpointManager
+from fnloop._checkpoint.plans import has_a_fallback
 from fnloop._checkpoint.rollback import Pending
 from fnloop._checkpoint.signals import SignalService
 from fnloop._checkpoint.specs import CheckpointSpec
@@ -25,8 +27,6 @@ from fnloop._interpreter.handles import Attachments
 from fnloop._interpreter.protocols import Coordinator
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
-from fnloop._interpreter.snapshot import Phase
-from fnloop._language.clock import Limits, Status, limit_reached
 from fnloop._language.plan import AnyPlan, Fold, active, joined_unchecked
 from fnloop._monitoring.signal_events import SignalEvents
 from fnloop._monitoring.watchdog import Watchdog
@@ -36,9 +36,7 @@ from fnloop._torch.find_state import reached
 from fnloop._torch.stateful import Updater
 
 
-def run_with_rollbacks(
-    config: RunConfig, start: Start, attachments: Attachments, *, continue_stopped: bool
-) -> Result:
+def run_with_rollbacks(config: RunConfig, start: Start, attachments: Attachments) -> Result:
     """One call of `run` has one `Run`, and another after each rollback."""
 
     def all_parts() -> AnyPlan:
@@ -49,7 +47,7 @@ def run_with_rollbacks(
     coordinator = RankCoordinator() if ranks.world()[1] > 1 else Coordinator()
     origin: Start | Pending = start
     with SignalService(coordinator) as signals, SignalEvents() as events:
-        wiring = _Wiring(attachments, coordinator, signals, events, rehearsal, continue_stopped)
+        wiring = _Wiring(attachments, coordinator, signals, events, rehearsal)
         while True:
             outcome = wiring.run(config, active([whole])[0].parts, origin)
             if isinstance(outcome, Result):
@@ -69,7 +67,6 @@ class _Wiring(NamedTuple):
     signals: SignalService
     events: SignalEvents
     rehearsal: RehearsedRun | None
-    continue_stopped: bool
 
     def run(
         self, config: RunConfig, parts: Sequence[AnyPlan], start: Start | Pending
@@ -82,15 +79,16 @@ class _Wiring(NamedTuple):
             try:
                 if earlier := checkpoints.find_start(config, parts, start):
                     snapshot = earlier.result._snapshot
-                    stopping = None if self.continue_stopped else snapshot.stopping
+                    stopping = None if config.continue_stopped else snapshot.stopping
                     config = attrs.evolve(config, start=attrs.evolve(snapshot, stopping=stopping))
                 actual = self.rehearsal.shortened(config) if self.rehearsal else config
                 if not isinstance(start, Pending):
-                    if earlier and _is_over(earlier, actual.limits, self.continue_stopped):
-                        return earlier.result
+                    if earlier and _is_over(earlier, actual):
+                        is_given = isinstance(start, Result) and earlier.saved_limits is None
+                        return cast("Result", start) if is_given else earlier.result
                     require_enough(config)
                     metrics.before_the_run(parts)
-                    triggers.before_the_run(parts, config)
+                    triggers.before_the_run([p for p in parts if not has_a_fallback(p)], config)
                 services = [
                     GeneratorService(),
                     self.rehearsal or metrics.MetricCheck(),
@@ -126,25 +124,13 @@ def _steps_left_out(step: object, parts: Sequence[AnyPlan]) -> Callable[[], int]
     return (lambda: sum(each.steps_left_out() or 0 for each in found)) if found else None
 
 
-def _is_over(earlier: Found, limits: Limits, continue_stopped: bool) -> bool:
+def _is_over(earlier: Found, config: RunConfig) -> bool:
     """Whether nothing is left to do after an earlier run. If so, say why."""
-    start, saved_limits = earlier.result, earlier.saved_limits
-    anew = "drop start=" if saved_limits is None else "name another folder for the checkpoints"
-    if start.status is Status.STOPPED and not continue_stopped:
-        why = (
-            f"was stopped for good ({start.reason}). To go on all the same, pass "
-            f"continue_stopped=True. To begin anew, {anew}"
-        )
-    elif start.status is Status.EXHAUSTED and limits == saved_limits:
-        why = f"is over ({start.reason}). To begin anew, {anew}"
-    elif start.status is not Status.SUSPENDED and (
-        reached := limit_reached(
-            limits, start.clock, in_epoch=start._snapshot.phase is Phase.IN_EPOCH
-        )
-    ):
-        why = f"has already {reached}. Pass a higher limit, as it includes that run; or {anew}"
-    else:
-        return False
-    if ranks.world()[0] == 0:
+    start, limits = earlier.result, (earlier.saved_limits, config.limits)
+    place = (start.clock, start._snapshot.phase)
+    why = why_over(
+        start.status, start.reason, place, limits, continue_stopped=config.continue_stopped
+    )
+    if why and ranks.world()[0] == 0:
         arguments.warn(f"No step was taken: the run to resume {why}.")
-    return True
+    return bool(why)

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 from models import batches, curves, forward_of, linear
@@ -41,7 +42,7 @@ def test_it_prints_evaluates_and_logs_to_tb(capsys):
         eval_metrics={"val": fl.plan(LOSS, ACCURACY), "validation": ACCURACY},
     )
     result = trainer.run(batches(4, 4, 4), epochs=2)
-    logged = curves("tb")
+    logged = curves("tb/run-1")
     steps = {tag: [step for step, _ in points] for tag, points in logged.items()}
     each = ["train/loss", "train/smooth", "train/w/lr/group_0", "train/b/lr/group_0"]
     evaluated = ["val/loss", "val/accuracy", "validation/accuracy"]
@@ -132,3 +133,15 @@ def test_a_step_that_cannot_be_the_training_one_is_refused():
         fl.trainer(forward, forward, {}, model=model, optimizer=optimizer)
     with pytest.raises(ValueError, match=r"another optimizer.*step's own"):
         build(optimizer=optimizer)
+
+
+def test_each_new_run_has_its_own_folder_and_a_resumed_one_keeps_it():
+    def train(folder, epochs):
+        trainer = build({}, metrics=LOSS)
+        state = {"model": trainer.step._model, "optimizer": trainer.step.update.optimizers[0]}
+        trainer.run(batches(4, 4), fl.checkpoint(folder, state, resume=True), epochs=epochs)
+
+    for folder, epochs in (("a", 1), ("b", 1), ("a", 2)):
+        train(folder, epochs)
+    assert [len(curves(f"tb/run-{n}")["train/loss"]) for n in (1, 2)] == [4, 2]
+    assert len([*Path("tb").iterdir()]) == 2

@@ -3,7 +3,7 @@
 import argparse
 import enum
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from fnloop import _arguments as arguments
+from fnloop import _secrets as secrets
 from fnloop._torch.nested import children
 
 
@@ -21,7 +22,7 @@ def plain(config: object) -> dict[str, object]:
             "config must be a dict, a dataclass, an attrs object, a Namespace or an OmegaConf "
             f"node, got {arguments.shown(config)}. For example: config=parser.parse_args()"
         )
-    return result
+    return secrets.hidden(result)
 
 
 def _plain(value: Any) -> object:
@@ -46,9 +47,17 @@ def _plain(value: Any) -> object:
     return arguments.label_of(value).partition(" at ")[0] if " at 0x" in str(value) else str(value)
 
 
-def differences(before: Mapping[str, object], now: Mapping[str, object]) -> list[str]:
+def differences(
+    before: Mapping[str, object],
+    now: Mapping[str, object],
+    excused: Sequence[tuple[object, object]],
+) -> list[str]:
+    """`excused` has the pairs of an old and a new value that are no difference."""
     one, other = dict(flattened(before)), dict(flattened(now))
-    texts = {k: [repr(e[k]) if k in e else "absent" for e in (one, other)] for k in one | other}
+    # A secret may be given in one start and left out in the next.
+    keys = [key for key in one | other if secrets.HIDDEN not in (one.get(key), other.get(key))]
+    keys = [k for k in keys if k not in one or k not in other or (one[k], other[k]) not in excused]
+    texts = {k: [repr(e[k]) if k in e else "absent" for e in (one, other)] for k in keys}
     return [f"{key} was {was} and is now {new}" for key, (was, new) in texts.items() if was != new]
 
 

@@ -22,10 +22,8 @@ class Moves:
     def __init__(self, saved: Mapping[str, Sequence[str]], objects: Mapping[str, object]) -> None:
         self.known: dict[str, torch.device] = {}
         """For each device that held a model, the one that holds it now."""
-        self._now: list[torch.device] = []
         for key, names in of(objects).items():
             now = [torch.device(name) for name in names if name != "meta"]
-            self._now += now
             for index, before in enumerate(saved.get(key, ()) if now else ()):
                 self.known.setdefault(before, now[min(index, len(now) - 1)])
 
@@ -34,8 +32,6 @@ class Moves:
         if saved in self.known:
             return self.known[saved]
         kind, _, index = saved.partition(":")
-        if not index and self._now:  # Early files name only the type, and no model's device.
-            return next((each for each in self._now if each.type == kind), self._now[0])
         module = getattr(torch, kind, None)
         count = module.device_count() if module and module.is_available() else 0
         return torch.device(saved if int(index or 0) < count else "cpu")

@@ -12,15 +12,19 @@ from fnloop._checkpoint import foreign, inspecting
 from fnloop._checkpoint.stores.remote import Place
 
 
-def export_checkpoint(path: Place, out: str | os.PathLike[str], key: str | None = None) -> None:
+def export_checkpoint(
+    path: Place, out: str | os.PathLike[str], key: str | None = None, *, force: bool = False
+) -> None:
     """Write one object's weights as a safetensors file, from a sharded checkpoint too.
 
     Args:
         path: A checkpoint file. A folder stands for its newest.
         out: The file to write. Its name ends in `.safetensors`.
         key: The object's key. The default is the file's only one, or else `"model"`.
+        force: Whether to replace `out` if it exists.
 
     Raises:
+        FileExistsError: `out` exists already.
         ValueError: The file has no weights under that key.
 
     Example:
@@ -31,6 +35,10 @@ def export_checkpoint(path: Place, out: str | os.PathLike[str], key: str | None 
     target, library = Path(out).expanduser(), foreign.safetensors()
     if target.suffix != ".safetensors":
         raise ValueError(f"{out} would be a safetensors file. End its name with .safetensors.")
+    if target.exists() and not force:
+        raise FileExistsError(
+            f"{out} exists already. Name another file, or replace it with force=True (--force)."
+        )
     file = inspecting.newest_file(path)
     keys = [*file.contents]
     key = key or (keys[0] if len(keys) == 1 else "model")
@@ -50,7 +58,10 @@ def export_checkpoint(path: Place, out: str | os.PathLike[str], key: str | None 
     target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.partial")
     try:
+        partial.touch()
+        by_the_umask = partial.stat().st_mode  # safetensors makes its file private.
         library.save_file(tensors, partial, metadata={"format": "pt"})
+        partial.chmod(by_the_umask)
         partial.replace(target)
     finally:
         partial.unlink(missing_ok=True)

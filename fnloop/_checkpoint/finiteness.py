@@ -1,7 +1,8 @@
-"""Whether a copy of a model's state is worth keeping."""
+"""Telling weights that training has made NaN or infinite from constants that are so on purpose."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,30 +10,58 @@ from torch import Tensor, nn
 from fnloop._torch import ranks, state_dicts
 
 
-def parameter_names(objects: Mapping[str, object]) -> dict[str, set[str]]:
-    """For each listed model, the keys of its state that are parameters."""
-    return {
-        key: {
-            f"{path}.{name}".lstrip(".")
-            for path, module in state_dicts.bare_modules(model)
-            for name, _ in module.named_parameters(recurse=False)
+class NotFiniteError(FloatingPointError):
+    """Weights that are not worth saving."""
+
+
+class _Start(NamedTuple):
+    is_parameter: bool
+    bad_values: int
+
+
+class Weights:
+    """How many values of each parameter and buffer were not finite when the run began."""
+
+    def __init__(self, objects: Mapping[str, object]) -> None:
+        self._objects = objects
+        self._at_the_start = {
+            name: count
+            for name, tensor, is_parameter in self._tensors()
+            # A trained tensor without a single finite value is no mask.
+            if (count := _bad_values(tensor, is_parameter))
+            and not (tensor.requires_grad and count == ranks.local_part(tensor).numel())
         }
-        for key, model in objects.items()
-        if isinstance(model, nn.Module)
-    }
+
+    def limits(self) -> dict[str, _Start]:
+        """What `first_fault` needs, for the tensors that the models have now."""
+        return {
+            name: _Start(is_parameter, self._at_the_start.get(name, 0))
+            for name, _, is_parameter in self._tensors()
+        }
+
+    def _tensors(self) -> list[tuple[str, Tensor, bool]]:
+        found = []
+        for key, model in self._objects.items():
+            if isinstance(model, nn.Module):
+                parameters = state_dicts.saved_parameters(model)
+                for name, tensor in (state_dicts.buffers_of(model) | parameters).items():
+                    found.append((f"{key}/{name}", tensor, name in parameters))
+        return found
 
 
-def first_not_finite(
-    states: Mapping[str, object], parameters: Mapping[str, set[str]]
-) -> str | None:
-    """A parameter that is not finite, or a buffer with a NaN. A mask may well hold infinities."""
-    for key, names in parameters.items():
-        state = states[key]
-        items: Iterable[tuple[str, object]] = state.items() if isinstance(state, Mapping) else ()
-        for name, value in items:
-            if isinstance(value, Tensor) and value.is_floating_point():
-                with suppress(RuntimeError):  # It may be empty, sparse, or of eight bits.
-                    extremes = torch.stack(ranks.local_part(value).aminmax())
-                    if extremes.isnan().any() or (name in names and extremes.isinf().any()):
-                        return f"{key}/{name}"
+def first_fault(copies: Mapping[str, object], limits: Mapping[str, _Start]) -> str | None:
+    """The first tensor with more bad values than at the start. Names are as `model/fc.weight`."""
+    for name, (is_parameter, allowed) in limits.items():
+        copy = copies.get(name)
+        if isinstance(copy, Tensor) and _bad_values(copy, is_parameter) > allowed:
+            return name
     return None
+
+
+def _bad_values(tensor: Tensor, is_parameter: bool) -> int:
+    """A buffer may well be infinite, as a best score or an observer's minimum is."""
+    with suppress(RuntimeError):  # It may be empty, sparse, or of eight bits.
+        own = ranks.local_part(tensor).detach()
+        if own.is_floating_point() and not torch.stack(own.aminmax()).isfinite().all():
+            return int((~own.isfinite() if is_parameter else own.isnan()).sum())
+    return 0

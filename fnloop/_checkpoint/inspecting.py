@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from fnloop._checkpoint import configs, retention
 from fnloop._checkpoint.format import files, shards
 from fnloop._checkpoint.format.files import File
-from fnloop._checkpoint.stores.remote import Place, local_file, store_at
+from fnloop._checkpoint.stores.remote import Place, local_file, store_to_read
 from fnloop._torch.digests import digests_of_tensors
 
 
@@ -95,7 +96,10 @@ def diff_checkpoints(a: Place, b: Place) -> dict[str, str]:
 
 
 def newest_file(path: Place) -> File:
-    return _read(next(_files_at(path))[1])
+    """The file itself, or a folder's newest whose weights are finite."""
+    found = (_read(local) for _, local in _files_at(path))
+    newest = next(found)
+    return next((each for each in chain([newest], found) if not each.ours["not_finite"]), newest)
 
 
 def _files_at(path: Place) -> Iterator[tuple[str, Path]]:
@@ -107,7 +111,7 @@ def _files_at(path: Place) -> Iterator[tuple[str, Path]]:
         return
     if text and not is_url and not Path(text).expanduser().exists():
         raise FileNotFoundError(f"{text} does not exist. Name a checkpoint file, or its folder.")
-    store = store_at(path)
+    store = store_to_read(path)
     entries = sorted(
         retention.entries(store), key=lambda e: (e.prefix != retention.LATEST, e.prefix)
     )
@@ -139,8 +143,8 @@ def _description(file: File) -> dict[str, object]:
             for key, state in file.contents.items()
         },
         "metrics": {name: _extremes(rows.tolist()) for name, rows in run["history"].items()},
-        "config": ours.get("config"),
-        "versions": {"format": ours["format"], **ours.get("versions", {})},
+        "config": ours["config"],
+        "versions": {"format": ours["format"], **ours["versions"]},
     }
 
 
@@ -174,7 +178,7 @@ def _parts(file: File) -> Iterator[tuple[str, object]]:
     ranks = file.ours["ranks"]
     run = ranks[0]["run"]
     yield from ((key, run["clock"][key]) for key in ("iteration", "epoch"))
-    yield from configs.flattened(file.ours.get("config") or {}, "config/")
+    yield from configs.flattened(file.ours["config"] or {}, "config/")
     for key, state in file.contents.items():
         yield from _leaves(key, state)
     for rank, own in enumerate(ranks):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -10,9 +11,11 @@ from typing import Final
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import forks, preflight, restore, rollback, save, since
+from fnloop._checkpoint import experiments, preflight, restore, rollback, save, since
+from fnloop._checkpoint.finiteness import NotFiniteError
 from fnloop._checkpoint.specs import BeforeSave, CheckpointSpec, Rollback, Save, specs_in
 from fnloop._checkpoint.start import Found, Start, find_start
+from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects
 from fnloop._checkpoint.unlisted import UnlistedObjects
 from fnloop._checkpoint.writer import AsyncWriter
@@ -24,12 +27,15 @@ from fnloop._interpreter.protocols import Service
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Ending, Snapshot
-from fnloop._language.clock import Status
+from fnloop._language.clock import Status, Tick
+from fnloop._language.filters import never
 from fnloop._language.plan import AnyPlan
+from fnloop._language.schedules import every
 from fnloop._torch import ranks
 
 _ROLLBACK: Final = 1
 """The lowest bit of a request. Each higher one is a target's."""
+_SECONDS_BETWEEN_LOOKS: Final = 1
 
 
 class CheckpointManager(Service):
@@ -45,7 +51,8 @@ class CheckpointManager(Service):
         self._awaits_a_step = False
         self._data_at_the_start: dict[str, object] | None = None
         self._expects_rollbacks = False
-        self._warned_of: str | None = None
+        self._not_finite_at: int | None = None
+        """The iteration of a save that was left out, for a rollback to deal with."""
         self.is_saving = False
         self.rollback: rollback.Pending | None = None
         """Once it is set, the run ends without a save."""
@@ -80,7 +87,7 @@ class CheckpointManager(Service):
         return found
 
     def open(self, run: Run) -> None:
-        self._run = run
+        self._run, self._looked_at = run, run.clock.iteration
         for target in self._targets:
             self._prepare(target)
         if self._latest():
@@ -94,12 +101,12 @@ class CheckpointManager(Service):
         if not (self._targets or self._run.plans.specs or self._run.requests):
             return 0
         self._writer.check()
-        self._warn_of_weights()
         self._follow_attachments()
         self._look_at_the_first_step()
         if self._unlisted:
             self._unlisted.check_optimizers()
         self._take_commands()
+        self._add_due_saves()
         due = sum(target.is_due() << index for index, target in enumerate(self._targets, 1))
         return due | any(isinstance(each, Rollback) for each in self._run.requests)
 
@@ -138,9 +145,6 @@ class CheckpointManager(Service):
             self._writer.wait()
             # No rank leaves before the write is done, or the launcher would end the writer.
             collectives.gather(None)
-        self._warn_of_weights()
-        for target in self._targets if result.status is not Status.SUSPENDED else ():
-            forks.warn_of_a_best_file_elsewhere(result, target, self._run.config.start.clock)
 
     def close(self, error: BaseException | None) -> None:
         """Finish the write under way while the scopes are open, as a store may need them."""
@@ -176,16 +180,25 @@ class CheckpointManager(Service):
         finally:
             self.is_saving = False
 
-    def _warn_of_weights(self) -> None:
-        """Warn once for each stretch of files whose weights are not finite."""
-        found = next(filter(None, (target.not_finite for target in self._targets)), None)
-        if found and not self._warned_of:
-            self._warned_of = found
-            arguments.warn(
-                f"In the latest checkpoint, {found} is not finite. The newest with finite weights "
-                "is kept, and a restart resumes from it. To get past this, add fl.recover()."
-            )
-        self._warned_of = found
+    def _add_due_saves(self) -> None:
+        """Ask for the saves that no trigger asks for: milestones, and those after a long gap."""
+        now = self._run.clock.now()
+        is_new, self._looked_at = now.iteration > self._looked_at, now.iteration
+        for target in self._latest():
+            is_a_milestone = is_new and target.spec.also_keep(Tick(now.iteration))
+            if is_a_milestone or now.seconds - target.saved_at >= target.spec.longest_gap:
+                target.pending_score = 0.0
+
+    def _warn_of_vanished_files(self) -> None:
+        """Only a folder is listed at each save, as a listing elsewhere may be slow."""
+        for target in self._targets:
+            store = target.spec.store
+            if target.retention and isinstance(store, Folder):
+                for name in target.retention.drop_vanished()[:1]:
+                    arguments.warn(
+                        f"{name} has vanished from {store}. The run goes on and writes new files. "
+                        "To keep a file elsewhere, copy it and do not move it."
+                    )
 
     def _latest(self) -> list[CheckpointTarget]:
         return [target for target in self._targets if not target.spec.ranking]
@@ -209,6 +222,10 @@ class CheckpointManager(Service):
     def _prepare(self, target: CheckpointTarget) -> None:
         run, spec = self._run, target.spec
         target.begin()
+        target.saved_at = run.clock.now().seconds
+        timed = every(seconds=_SECONDS_BETWEEN_LOOKS) if spec.longest_gap < math.inf else never
+        for only in {spec.also_keep, timed} - {never}:
+            run.bus.interrupt_when(only, on_all_ranks=only is spec.also_keep)
         preflight.require_ready(spec.store)
         preflight.require_savable(spec, run.snapshot(), run.config.data)
         if not spec.ranking:
@@ -249,7 +266,7 @@ class CheckpointManager(Service):
 
     def _save(self, chosen: list[CheckpointTarget], snapshot: Snapshot, end: Ending | None) -> None:
         self._writer.wait()
-        self._warn_of_weights()
+        self._warn_of_vanished_files()
         chosen = self._with_companions(chosen)
         if self._unlisted and any(not target.spec.ranking for target in chosen):
             self._unlisted.check(thorough=end is not None)
@@ -278,8 +295,9 @@ class CheckpointManager(Service):
                 "limits": attrs.asdict(self._run.config.limits),
                 "data": data,
                 "data_at_first": target.data or self._data_at_the_start or data,
-                "config": next(
-                    filter(None, (t.spec.config for t in (target, *self._targets))), None
+                "config": next(filter(None, (t.config for t in (target, *self._targets))), None),
+                "experiment": experiments.joined(
+                    target.marks, experiments.marks_of(target.spec.objects)
                 ),
                 "settings": target.settings,
                 "schedules": target.schedules,
@@ -294,23 +312,36 @@ class CheckpointManager(Service):
             }
             writes.append(save.staged_write(target, self._writer, snapshot, header))
         for target in chosen:
-            target.pending_score = None
+            target.pending_score, target.saved_at = None, snapshot.clock.seconds
         # No file goes before all are written, so the plans always have an iteration in common.
         may_go_back = self._expects_rollbacks and (end is None or end.status is Status.SUSPENDED)
-        writes.append(partial(self._after_the_writes, [*self._targets], may_go_back=may_go_back))
-        self._writer.submit(writes, self._run.bus.interrupt)
+        write_all = partial(self._write, writes, snapshot.clock.iteration, may_go_back=may_go_back)
+        self._writer.submit(write_all, self._run.bus.interrupt)
 
-    def _after_the_writes(self, targets: list[CheckpointTarget], *, may_go_back: bool) -> None:
-        """This runs in the background."""
+    def _write(self, writes: list[Callable[[], object]], at: int, *, may_go_back: bool) -> None:
+        """This runs in the background. A rollback has until a later save to mend bad weights."""
+        faults = []
+        for write in writes:  # All of them run, as other ranks take part in writing shards.
+            try:
+                write()
+            except NotFiniteError as error:
+                faults.append(error)
+        if not faults:
+            self._not_finite_at = None
+            self._after_the_writes(may_go_back=may_go_back)
+        elif not may_go_back or self._not_finite_at not in (None, at):
+            raise faults[0]
+        else:
+            self._not_finite_at = at
+
+    def _after_the_writes(self, *, may_go_back: bool) -> None:
         checkpoints: list[int] = []
-        for target in sorted(targets, key=lambda each: bool(each.spec.ranking)):
+        for target in sorted(self._targets, key=lambda each: bool(each.spec.ranking)):
             if target.retention and target.spec.ranking:
                 target.retention.remove_surplus(checkpoints if may_go_back else ())
             elif target.retention and target.retention.has_saved:
                 target.retention.remove_surplus()
             checkpoints += [] if target.spec.ranking else [e.iteration for e in target.entries]
-        if not self._warned_of and any(target.not_finite for target in targets):
-            self._run.bus.interrupt()
 
     def _with_companions(self, chosen: list[CheckpointTarget]) -> list[CheckpointTarget]:
         """Add the plans that have other objects, as a run resumes with all from one boundary."""

@@ -40,7 +40,7 @@ def load(
     """
     sharded: dict[str, Tensor] = {}
     objects = {key: _as_saved(held, file.contents[key]) for key, held in objects.items()}
-    saved = file.ours["ranks"][0].get("devices", {}) if file.ours else {}
+    saved = file.ours["ranks"][0]["devices"] if file.ours else {}
     moves = devices.Moves(saved, objects)
     if own_moves is not None:
         moves.known |= own_moves.known

@@ -31,14 +31,13 @@ def own_part(file: File, *, regrouped: bool = False) -> Mapping[str, Any]:
 
 def shares_in(file: File) -> list[tuple[int, int]]:
     """For each rank that saved, which of how many shares of the data it had."""
-    saved = file.ours["ranks"]
-    return [(*each.get("share", (rank, len(saved))),) for rank, each in enumerate(saved)]
+    return [(*each["share"],) for each in file.ours["ranks"]]
 
 
 def states(objects: _Objects) -> dict[str, object]:
     """This rank's entries of a file. All ranks call this together."""
     if ranks.world()[1] == 1:
-        return {"buffers": {}, "objects": {}}
+        return {"share": (0, 1), "buffers": {}, "objects": {}, "parameters": {}, "optimizers": {}}
     models = {key: held for key, held in objects.items() if isinstance(held, nn.Module)}
     buffers = {k: state_dicts.buffers_of(m) for k, m in models.items() if ranks.world()[0]}
     own = {"share": ranks.data_share(), "buffers": buffers, "objects": _other_objects(objects)}
@@ -110,7 +109,7 @@ def with_own_parameters(file: File) -> File:
     if len(file.ours["ranks"]) != ranks.world()[1]:
         return file
     contents = dict(file.contents)
-    for key, parameters in own_part(file).get("parameters", {}).items():
+    for key, parameters in own_part(file)["parameters"].items():
         contents[key] = type(saved := contents[key])(saved | parameters)
         compat.set_module_versions(contents[key], compat.module_versions(saved) or {})
     return attrs.evolve(file, contents=contents)
@@ -131,7 +130,7 @@ def load_the_rest(file: File, objects: _Objects, moves: devices.Moves) -> None:
             live = state_dicts.buffers_of(model)
             for name, value in buffers.items():
                 live[name].detach().copy_(value)
-    for key, (plain, note) in own.get("optimizers", {}).items():
+    for key, (plain, note) in own["optimizers"].items():
         if isinstance(optimizer := objects.get(key), Optimizer):
             parameters = parameters_of(optimizer)
             states: Any = codec.decode(plain, note, device=moves.target)

@@ -1,8 +1,11 @@
 """The plans that keep the latest checkpoints, and the best."""
 
+import math
 import signal
 from collections.abc import Callable, Iterable, Mapping
-from typing import get_args
+from typing import Final, get_args
+
+import attrs
 
 from fnloop import _arguments as arguments
 from fnloop import _scratch as scratch
@@ -14,9 +17,11 @@ from fnloop._language.clock import Clock
 from fnloop._language.events import Events, Trigger, published, require_trigger
 from fnloop._language.filters import Filter, Reads, never, require_filter
 from fnloop._language.moments import Moment
-from fnloop._language.plan import Plan, Stage, plan
+from fnloop._language.plan import AnyPlan, Handler, Plan, Stage, plan
 from fnloop._language.primitives import on
 from fnloop._signals import require_catchable
+
+_SECONDS_BETWEEN_SAVES: Final = 600.0
 
 
 def checkpoint(
@@ -24,7 +29,7 @@ def checkpoint(
     state: Mapping[str, object],
     *,
     resume: bool,
-    when: Trigger[Moment] = Events.EPOCH_COMPLETED,
+    when: Trigger[Moment] | None = None,
     keep: int | None = 2,
     also_keep: Filter = never,
     signals: Iterable[int] = (),
@@ -41,18 +46,19 @@ def checkpoint(
         state: The model, optimizer, scheduler and so on, each under its key in the file. A random
             generator may be among them, though those that the run can reach are saved anyway.
         resume: Whether to resume from the newest file. `False` refuses an occupied folder.
-        when: When to save. The file is taken at the next boundary.
-        keep: How many files to keep, or `None` for all. The newest whose weights are finite is kept
-            in any case.
-        also_keep: Files whose iteration this filter holds for, as `every(1000)` may, are kept for
-            good. It takes no checkpoint itself.
-        signals: Those that save and exit, besides SIGTERM and Ctrl-C.
-        changes: What to do if the optimizer's settings, the keys or the data's length differ from
-            the saved run's. Both "ignore" and "apply" go on: with the saved settings, or the new.
+        when: When to save. The file is taken at the next boundary. The default is at each epoch's
+            end, and whenever ten minutes have passed since the last save.
+        keep: How many files to keep, or `None` for all.
+        also_keep: At the iterations that this filter holds for, as `every(1000)` may, the run saves
+            too, and keeps those files for good.
+        signals: Those that save and exit, besides SIGTERM, SIGHUP and Ctrl-C.
+        changes: What to do if the script differs from the saved run's: in the config, the
+            optimizer's settings, the keys or the data's length; or, once the run is over, in the
+            seed or a model. Both "ignore" and "apply" go on: with the saved settings, or the new.
             A scheduler's changed settings get a warning in place of a refusal.
         unsaved: Objects that the run changes, and that are left out on purpose.
         config: The script's settings, to keep in the file: a dict, dataclass, attrs object,
-            `Namespace` or OmegaConf node. A resumed run warns of the keys that differ.
+            `Namespace` or OmegaConf node. Passwords, tokens and keys are hidden.
 
     Returns:
         A plan.
@@ -60,6 +66,7 @@ def checkpoint(
     Raises:
         FileExistsError: In the run, if the folder has another run's files.
         ValueError: In the run, if the script differs from the saved run's, or state is not listed.
+        FloatingPointError: In the run, at a save that finds that weights are no longer finite.
 
     Example:
         >>> saving = fl.checkpoint("runs/a", {"model": nn.Linear(2, 1)}, resume=True)
@@ -70,6 +77,8 @@ def checkpoint(
     """
     example = 'fl.checkpoint("runs/a", {"model": model, "optimizer": optimizer}, resume=True)'
     arguments.instance(resume, bool, "resume", "True or False", example)
+    longest_gap = _SECONDS_BETWEEN_SAVES if when is None else math.inf
+    when = Events.EPOCH_COMPLETED if when is None else when
     require_trigger(when, "when")
     if Events.FAILED in when.events:
         raise ValueError(
@@ -90,13 +99,28 @@ def checkpoint(
         objects.named(state, example),
         None if keep is None else arguments.whole(keep, "keep", "keep=2"),
         also_keep=also_keep,
+        longest_gap=longest_gap,
         resume=resume or bool((attempt := scratch.current()) and attempt.resumes),
         signals=(signal.SIGTERM, signal.SIGINT, *_signals(signals)),
         changes=changes,
         unsaved=tuple(unsaved),
         config=None if config is None else configs.plain(config),
     )
-    return plan(spec, on(when, lambda moment: Save(spec), label="checkpoint", stage=Stage.REPORT))
+    return plan(spec, on(when, _Saving(spec), label="checkpoint", stage=Stage.REPORT))
+
+
+@attrs.frozen(eq=False)
+class _Saving:
+    spec: CheckpointSpec
+
+    def __call__(self, moment: Moment) -> Save:
+        return Save(self.spec)
+
+
+def has_a_fallback(part: AnyPlan) -> bool:
+    """Whether it is a checkpoint's handler that need never fire, as the time causes saves too."""
+    fn = part.fn if isinstance(part, Handler) else None
+    return isinstance(fn, _Saving) and fn.spec.longest_gap < math.inf
 
 
 def keep_best(

@@ -19,7 +19,7 @@ from fnloop._torch.stateful import Stateful, is_stateful
 
 
 def latest_checkpoint(to: Place) -> Path:
-    """The newest intact file of a `checkpoint` plan. From a remote store, it is a local copy.
+    """The newest intact file with finite weights. From a remote store, it is a local copy.
 
     Returns:
         Its local path.

@@ -9,8 +9,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fnloop import _arguments as arguments
 from fnloop._checkpoint import (
-    configs,
     devices,
+    experiments,
     gradients,
     objects,
     per_rank,
@@ -18,7 +18,7 @@ from fnloop._checkpoint import (
     settings,
     since,
 )
-from fnloop._checkpoint.format import codec, snapshots
+from fnloop._checkpoint.format import codec, migrations, snapshots
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.targets import CheckpointTarget
 from fnloop._data import sources
@@ -27,7 +27,7 @@ from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.snapshot import Snapshot
-from fnloop._language.clock import Status
+from fnloop._language.clock import Limits, Status
 from fnloop._language.plan import AnyPlan, Fold
 from fnloop._language.readings import Reader
 from fnloop._torch import metric_attributes, ranks
@@ -69,6 +69,16 @@ def resume(
     differences = [each for load in loads for each in load.differences()]
     if not loads or loads[0].changes == "refuse":
         differences += in_data
+    status, limits = Status(file.ours["status"] or "suspended"), Limits(**file.ours["limits"])
+    is_over = experiments.why_over(
+        status,
+        file.ours["reason"],
+        (snapshot.clock, snapshot.phase),
+        (limits, config.limits),
+        continue_stopped=config.continue_stopped,
+    )
+    for load in () if in_this_run else loads:
+        differences += load.other_experiment(config.limits, is_over=bool(is_over))
     if differences:
         raise ValueError(
             f"This run differs from the one saved in {file.path}: {'; '.join(differences)}. "
@@ -76,14 +86,13 @@ def resume(
             'or changes="ignore" for the saved ones. To begin anew, name another folder.'
         )
 
-    for load in () if in_this_run else loads:
-        load.warn_of_another_config()
     held = [*{id(each): each for load in loads for each in load.held.values()}.values()]
     since.make_changes_again(parts, snapshot.scopes, held)
+    snapshot = migrations.fitted(snapshot, config.data, parts)
     new_schedules = _new_schedules(loads, held)
     for load in loads:
         load.load_objects(moves)
-        load.target.data = None if in_data else file.ours.get("data_at_first")
+        load.target.data = None if in_data else file.ours["data_at_first"]
     for load in loads:
         load.apply_settings(held)
     for schedule, changed in new_schedules:
@@ -97,7 +106,6 @@ def resume(
     elif in_this_run and isinstance(position := snapshot.position, DataPosition):
         snapshot = attrs.evolve(snapshot, position=position._replace(from_a_file=False))
 
-    status = Status(file.ours["status"] or "suspended")
     states = {fold: snapshot.folds[fold.name] for fold in folds if fold.name in snapshot.folds}
     view: dict[object, object] = dict([*snapshot.finals.items(), *states.items()])
     return Result(
@@ -117,7 +125,7 @@ class _Load:
             self.changes = "ignore" if self.changes == "refuse" else self.changes
             _drop_later_groups(file, self.held)
         self._own = per_rank.own_part(file, regrouped=regrouped)
-        self.moves = devices.Moves(self._own.get("devices", {}), self.held)
+        self.moves = devices.Moves(self._own["devices"], self.held)
         _require_same_classes(file, self.held)
         self._in_settings = {
             key: settings.changes(each, file.ours["settings"][key], _saved_settings(file, key))
@@ -131,17 +139,20 @@ class _Load:
         changed = [f"in {k!r}, {each}" for k, found in self._in_settings.items() for each in found]
         return [*missing, *changed] if self.changes == "refuse" else []
 
-    def warn_of_another_config(self) -> None:
-        before, now = self.file.ours.get("config"), self.target.spec.config
-        found = [] if before is None or now is None else configs.differences(before, now)
-        if found and ranks.world()[0] == 0:
-            arguments.warn(f"The config differs from the saved run's: {'; '.join(found)}.")
+    def other_experiment(self, limits: Limits, *, is_over: bool) -> list[str]:
+        """Rank 0's script counts, as a config or a seed may have the rank in it."""
+        ours, target = self.file.ours, self.target
+        found = experiments.other_config(ours, target.spec.config, limits)
+        found = [f"in the config, {each}" for each in found]
+        if is_over:  # The old result would pass for that of a new experiment.
+            found += experiments.other_marks(ours["experiment"], target.marks)
+        return collectives.gather(found)[0] if self.changes == "refuse" else []
 
     def load_objects(self, moves: devices.Moves) -> None:
         own, held = self._own, self.held
         file = self.file if self._regrouped else per_rank.with_own_objects(self.file)
         objects.load(file, {key: each for key, each in held.items() if key in file.contents}, moves)
-        for key, saved in own.get("modules", {}).items():
+        for key, saved in own["modules"].items():
             if key in self.target.modules:
                 self.target.modules[key].load(saved)
         if self._regrouped:
@@ -150,7 +161,7 @@ class _Load:
         for key, saved in own["gradients"].items():
             if isinstance(owner := held.get(key), Optimizer):
                 gradients.restore(owner, saved)
-        for key, (plain, note) in own.get("metrics", {}).items():
+        for key, (plain, note) in own["metrics"].items():
             if key in held:
                 metric_attributes.restore(held[key], codec.decode(plain, note, device=moves.target))
 
@@ -162,10 +173,14 @@ class _Load:
                 if isinstance(optimizer := self.held[key], Optimizer):
                     settings.apply(found, optimizer, schedulers_within(everything))
             return
+        if ours["experiment"]["seeds"]:
+            target.marks = ours["experiment"]
+        if self.changes == "ignore" and ours["config"] is not None:
+            target.config = ours["config"]
         target.settings |= {k: v for k, v in ours["settings"].items() if k in target.settings}
         for key, each in self.held.items():
             if isinstance(each, LRScheduler):
-                target.schedules[key] = ours.get("schedules", {}).get(key) or schedules.of(each)
+                target.schedules[key] = ours["schedules"].get(key) or schedules.of(each)
 
 
 def _new_schedules(
@@ -178,7 +193,7 @@ def _new_schedules(
         for key, each in load.held.items():
             if not (isinstance(each, LRScheduler) and key in file.contents):
                 continue
-            at_first = file.ours.get("schedules", {}).get(key)
+            at_first = file.ours["schedules"].get(key, {})
             changed = schedules.changes(each, at_first, file.contents[key])
             if changed and load.changes == "apply":
                 to_apply.setdefault(each.optimizer, []).extend(changed)
@@ -226,7 +241,7 @@ def _changes_in_data(ours: Mapping[str, Any], config: RunConfig, regrouped: bool
     now = collectives.gather(description(config))[0]
     expected_to_differ = ("length", "batch_size") if regrouped else ()
     # A dataset whose length varies by epoch begins a new process as it began the first.
-    saved, at_first = ours["data"], ours.get("data_at_first", ours["data"])
+    saved, at_first = ours["data"], ours["data_at_first"]
     return [
         f"the data's {key} was {saved[key]} and is now {now[key]}"
         for key in now

@@ -57,10 +57,14 @@ def entries(store: Store) -> list[Entry]:
 
 
 def first_intact(
-    store: Store, candidates: list[Entry], damaged: list[Entry] | None = None
+    store: Store, candidates: list[Entry], unusable: list[Entry] | None = None
 ) -> tuple[Entry, files.File]:
-    """The first of the candidates that loads. If none does, that is an error."""
-    problems = []
+    """The first candidate that loads and has finite weights, or else the first that loads.
+
+    Those before it that are damaged or not finite are added to `unusable`.
+    """
+    problems: dict[Entry, tuple[str, bool]] = {}
+    chosen: tuple[Entry, files.File] | None = None
     for entry in candidates:
         try:
             file = files.read(store.fetch(entry.name))
@@ -69,17 +73,25 @@ def first_intact(
                     f"{file.path} was not written by fnloop. Move it out of the folder."
                 )
         except ValueError as error:
-            if damaged is not None and isinstance(error, files.DamagedError):
-                damaged.append(entry)
-            problems.append(str(error))
+            problems[entry] = (str(error), isinstance(error, files.DamagedError))
             continue
-        if problems:
-            arguments.warn(f"{' '.join(problems)} Going on from {entry.name} instead.")
-        return entry, file
-    raise ValueError(
-        f"None of the checkpoints in {store} can be loaded. {' '.join(problems)} Restore one from "
-        "a backup, or move them away to begin anew."
-    )
+        if not (weight := file.ours["not_finite"]):
+            chosen = entry, file
+            break
+        problems[entry] = (f"In {entry.name}, {weight} is not finite.", True)
+        chosen = chosen or (entry, file)
+    if chosen is None:
+        raise ValueError(
+            f"None of the checkpoints in {store} can be loaded. "
+            f"{' '.join(text for text, _ in problems.values())} Restore one from a backup, or "
+            "move them away to begin anew."
+        )
+    if passed := {entry: each for entry, each in problems.items() if entry < chosen[0]}:
+        texts = " ".join(text for text, _ in passed.values())
+        arguments.warn(f"{texts} Going on from {chosen[0].name} instead.")
+    if unusable is not None:
+        unusable += [entry for entry, (_, is_ours) in passed.items() if is_ours]
+    return chosen
 
 
 class Retention:
@@ -90,9 +102,6 @@ class Retention:
         self.prefix = prefix
         self._keep, self._also_keep = keep, also_keep
         self.entries = [entry for entry in entries(store) if entry.prefix == prefix]
-        self.finite: dict[str, bool] = {}
-        """Whether a file's weights are finite, as far as that is known."""
-        self.has_met_damage = False
         self._set_aside: list[Entry] = []
         self._newest: Entry | None = None
         self._undeleted: set[str] = set()
@@ -100,30 +109,9 @@ class Retention:
             shards.remove(store.path, prefix, but=[entry.name for entry in self.entries])
 
     def newest_intact(self) -> tuple[str, files.File]:
-        """A file whose weights are not finite is passed over, if an earlier one's are."""
         entry, file = first_intact(self.store, self.entries, self._set_aside)
         self.entries = self.entries[self.entries.index(entry) :]
-        self.finite[entry.name] = not file.ours.get("not_finite")
-        if not self.finite[entry.name] and (good := self._newest_finite()):
-            arguments.warn(
-                f"In {entry.name}, {file.ours['not_finite']} is not finite. Going on from "
-                f"{good.name} instead."
-            )
-            self.set_aside(good.iteration)
-            return self.newest_intact()
         return entry.name, file
-
-    def _newest_finite(self) -> Entry | None:
-        for entry in self.entries:
-            if entry.name not in self.finite:
-                try:
-                    ours = files.read(self.store.fetch(entry.name)).ours
-                    self.finite[entry.name] = not ours.get("not_finite")
-                except ValueError:
-                    self.finite[entry.name] = False
-            if self.finite[entry.name]:
-                return entry
-        return None
 
     def at(self, iteration: int) -> tuple[str, files.File] | None:
         name = name_for(self.prefix, iteration, 0.0)
@@ -146,7 +134,6 @@ class Retention:
                 return files.identity_in(file.ours) or "not fnloop"
             except files.DamagedError as error:
                 self._set_aside.append(self.entries.pop(0))
-                self.has_met_damage = True
                 arguments.warn(f"{error} Otherwise the next file takes its place.")
         return None
 
@@ -164,6 +151,21 @@ class Retention:
         self._set_aside = [entry for entry in self._set_aside if entry != new]
         self._newest, self.entries = new, sorted({*self.entries, new})
 
+    def withdraw(self, name: str, earlier: list[Entry]) -> None:
+        """The file was not written after all. `earlier` has the entries from before `add`."""
+        self.entries, self._newest = earlier, None
+        if isinstance(self.store, Folder) and entry_of(name) not in earlier:
+            shards.remove(self.store.path, name)
+
+    def drop_vanished(self) -> list[str]:
+        """Forget the files that something else has deleted, and return their names."""
+        if isinstance(self.store, Folder):
+            self.store.require_own()
+        there = {*self.store.names()}
+        gone = [entry.name for entry in self.entries if entry.name not in there]
+        self.entries = [entry for entry in self.entries if entry.name in there]
+        return gone
+
     @property
     def has_saved(self) -> bool:
         return self._newest is not None
@@ -179,7 +181,6 @@ class Retention:
             wanted |= {
                 e for e in self.entries if e.iteration and self._also_keep(Tick(e.iteration))
             }
-            wanted |= {*filter(None, [self._newest_finite()])}
         surplus = [entry for entry in self.entries if entry not in wanted]
         self.entries = [entry for entry in self.entries if entry in wanted]
         # A damaged file may yet be repaired by hand, so it stays until a later one exists.

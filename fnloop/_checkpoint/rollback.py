@@ -14,7 +14,7 @@ import attrs
 
 from fnloop import _arguments as arguments
 from fnloop._checkpoint import restore, since, start
-from fnloop._checkpoint.format.files import File
+from fnloop._checkpoint.format.files import File, identity_in
 from fnloop._checkpoint.specs import Rollback
 from fnloop._checkpoint.targets import CheckpointTarget
 from fnloop._checkpoint.unlisted import functions_of
@@ -39,6 +39,7 @@ class Pending(NamedTuple):
     earlier: tuple[RolledBack, ...]
     lasting_changes: frozenset[str]
     uptime: float
+    identity: str
 
 
 def is_expected(config: RunConfig, parts: Sequence[AnyPlan], *, saves: bool) -> bool:
@@ -57,6 +58,7 @@ def is_expected(config: RunConfig, parts: Sequence[AnyPlan], *, saves: bool) -> 
 
 def agreed(run: Run, own: Sequence[Rollback], latest: Sequence[CheckpointTarget]) -> Pending:
     """Join the ranks' commands. If there is no way back, raise while `FAILED` can still fire."""
+    gone = [name for t in latest if t.retention for name in t.retention.drop_vanished()]
     saved = [entry.iteration for target in latest for entry in target.entries]
     rows = collectives.gather(([(each.skip, each.reason) for each in own], saved))
     skip, reason = max((each for commands, _ in rows for each in commands), key=lambda c: c[0])
@@ -67,6 +69,8 @@ def agreed(run: Run, own: Sequence[Rollback], latest: Sequence[CheckpointTarget]
     if not (skip := min(skip, clock.iteration)):
         raise ValueError(f"{where}: it has had no batch to skip. Return fl.Stop(...) instead.")
     if oldest is None or oldest > clock.iteration - skip:
+        if gone:
+            raise FileNotFoundError(f"{where}: {_vanished(latest)}")
         raise ValueError(
             f"{where}: it has no checkpoint from before its last {skip} batch(es). Raise keep= in "
             "fl.checkpoint. A handler of your own also needs fl.on(..., rolls_back=True)."
@@ -76,7 +80,8 @@ def agreed(run: Run, own: Sequence[Rollback], latest: Sequence[CheckpointTarget]
     record = RolledBack(reason, clock.iteration, clock.iteration - skip, tuple(sorted(numbers)))
     made = since.changes_made(run.state.live)
     uptime = clock.now().seconds + clock.epoch.run.uptime_offset
-    return Pending(record, run.config.start.rollbacks, made, uptime)
+    identity = collectives.gather(run.config.start.identity)[0]
+    return Pending(record, run.config.start.rollbacks, made, uptime, identity)
 
 
 def go_back(
@@ -89,7 +94,9 @@ def go_back(
     for retention in [target.retention for target in latest if target.retention]:
         retention.set_aside(pending.record.returned_to)
     files = start.newest_files(latest, latest, None)
-    file = next(iter(files.values()))
+    file = next(iter(files.values()), None)
+    if file is None or identity_in(file.ours) != pending.identity:
+        raise FileNotFoundError(f"The run cannot roll back: {_vanished(latest)}")
     record = pending.record._replace(returned_to=file.ours["iteration"])
     result = restore.resume(file, files, config, parts, in_this_run=True)
     # Best files go last. Until then, a run that is restarted would write them again anyway.
@@ -106,12 +113,19 @@ def go_back(
     return start.Found(attrs.evolve(result, snapshot=snapshot))
 
 
+def _vanished(latest: Sequence[CheckpointTarget]) -> str:
+    return (
+        f"its checkpoints have vanished from {latest[0].spec.store}. Put them back and start it "
+        "again, and delete no files while it runs."
+    )
+
+
 def _caveats(
     targets: Sequence[CheckpointTarget], file: File, config: RunConfig, kept: frozenset[str]
 ) -> list[str]:
     caveats = []
     there = {entry.name for target in targets for entry in target.entries}
-    if gone := [name for name in file.ours.get("best", ()) if name not in there]:
+    if gone := [name for name in file.ours["best"] if name not in there]:
         caveats.append(
             f"{gone[0]} had been replaced by a file that is now dropped. To keep such files, give "
             "the handler fl.on(..., rolls_back=True)."

@@ -3,7 +3,7 @@
 import functools
 import platform
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import PackageNotFoundError, version
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fnloop._checkpoint import devices, finiteness, objects, per_rank
 from fnloop._checkpoint.format import codec, files, shards, snapshots
-from fnloop._checkpoint.retention import name_for
+from fnloop._checkpoint.retention import Entry, name_for
 from fnloop._checkpoint.specs import CheckpointSpec
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.targets import CheckpointTarget
@@ -49,11 +49,13 @@ def staged_write(
     }
     by_rank = collectives.gather(own)
     sharded: dict[str, Tensor] = {}
+    weights: dict[str, str] = {}
 
     def keep(held: object, tensor: Tensor, path: codec.Path) -> object:
         if ranks.is_sharded(tensor):
             entry = objects.stand_in(tensor, path)
             sharded[str(entry["shard"])] = tensor
+            weights[str(entry["shard"])] = "/".join(map(str, path))
             return entry
         return None if retention is None else writer.stage((id(held), path[1:]), tensor)
 
@@ -63,35 +65,57 @@ def staged_write(
             state_dicts.whole_state_of(held), (key,), partial(keep, held)
         )
     name = "" if retention is None else name_for(retention.prefix, iteration, score)
-    weights = {} if spec.ranking else finiteness.parameter_names(spec.objects)
-    finish_shards = _begin_shards(spec, name, sharded) if sharded else lambda: None
+    limits = target.weights.limits()
+
+    def fault_in_shards(copies: Mapping[str, Tensor]) -> str | None:
+        return finiteness.first_fault({weights[key]: each for key, each in copies.items()}, limits)
+
+    finish_shards = _begin_shards(spec, name, sharded, fault_in_shards) if sharded else lambda: None
     if retention is None:
         return finish_shards
 
     per_rank.drop_repeated_buffers(by_rank, contents)
     classes = {key: type(held).__name__ for key, held in spec.objects.items()}
     ours = {**codec.encode(header, ("header",))[0], "classes": classes, "versions": _versions()}
-    ours |= {"iteration": iteration, "notes": notes, "ranks": by_rank}
+    ours |= {"iteration": iteration, "notes": notes, "ranks": by_rank, "not_finite": None}
     metadata: dict[str, object] = {"iteration": iteration, "epoch": snapshot.clock.epoch}
     if spec.ranking:
         metadata |= {"metric": spec.ranking.metric, "score": score}
+    earlier = retention.entries
     retention.add(name)
 
     def write() -> None:
         try:
             # The file comes last: a sharded checkpoint counts only once it exists.
             ours["shards"] = manifest = finish_shards()
-            found = finiteness.first_not_finite(contents, weights)
-            ours["not_finite"] = target.not_finite = found or (manifest and manifest["not_finite"])
-            retention.finite[name] = not target.not_finite
+            copies = {
+                f"{key}/{inner}": each
+                for key, state in contents.items()
+                for inner, each in (state.items() if isinstance(state, dict) else ())
+            }
+            fault = finiteness.first_fault(copies, limits) or (manifest and manifest["not_finite"])
+            if fault:
+                retention.withdraw(name, earlier)
+                raise finiteness.NotFiniteError(_not_finite(fault, iteration, earlier))
             retention.store.save(name, lambda file: files.write(file, contents, ours), metadata)
             if manifest and isinstance(retention.store, Folder):
                 shards.remove(retention.store.path, name, but=[manifest["folder"]])
+        except finiteness.NotFiniteError:
+            raise
         except Exception as error:
             error.add_note(f"fnloop: raised while writing {name} to {retention.store}")
             raise
 
     return write
+
+
+def _not_finite(weight: str, iteration: int, earlier: Sequence[Entry]) -> str:
+    kept = f"The newest checkpoint is still {earlier[0].name}. " if earlier else ""
+    return (
+        f"At iteration {iteration}, {weight} is not finite, so nothing was saved. {kept}Lower the "
+        "learning rate or clip the gradients; to get past a bad batch, add fl.recover(). A value "
+        "that is infinite on purpose must be so before the run."
+    )
 
 
 @functools.cache
@@ -103,11 +127,9 @@ def _versions() -> dict[str, str]:
 
 
 def _begin_shards(
-    spec: CheckpointSpec, name: str, tensors: dict[str, Tensor]
+    spec: CheckpointSpec, name: str, tensors: dict[str, Tensor], check: shards.Check
 ) -> Callable[[], shards.Manifest | None]:
     assert isinstance(spec.store, Folder)  # This was checked before the first step.
     # The name is unique, so that saving an iteration again cannot spoil the earlier save.
     folder = collectives.gather(f"{name}{shards.SUFFIX}{secrets.token_hex(4)}")[0]
-    models = finiteness.parameter_names(spec.objects)
-    weights = {f"{key}.{name}" for key, names in models.items() for name in names}
-    return shards.begin_saving(tensors, spec.store.path / folder, weights)
+    return shards.begin_saving(tensors, spec.store.path / folder, check)

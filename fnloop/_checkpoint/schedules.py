@@ -30,7 +30,11 @@ class Change(NamedTuple):
 
 def of(scheduler: LRScheduler) -> dict[str, object]:
     """Its settings and those of the schedulers that it chains, by name."""
-    return dict(_settings_in(scheduler.state_dict(), ""))
+    return settings_of(scheduler.state_dict())
+
+
+def settings_of(state: Mapping[str, Any]) -> dict[str, object]:
+    return dict(_settings_in(state, ""))
 
 
 def _settings_in(state: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, object]]:
@@ -63,12 +67,9 @@ def _text_of(value: object) -> str | None:
 
 
 def changes(
-    scheduler: LRScheduler, at_first: Mapping[str, object] | None, saved: Mapping[str, Any]
+    scheduler: LRScheduler, at_first: Mapping[str, object], saved: Mapping[str, Any]
 ) -> list[Change]:
-    """`at_first` is `None` for a file of format 1, in which only torch's own can be judged."""
-    now, at_the_save = of(scheduler), dict(_settings_in(saved, ""))
-    if at_first is None:
-        at_first = at_the_save if type(scheduler).__module__.startswith("torch.") else {}
+    now, at_the_save = of(scheduler), settings_of(saved)
     found = [
         Change(key, f"{key} was {at_first[key]} and is now {value}")
         for key, value in now.items()

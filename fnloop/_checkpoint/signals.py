@@ -8,12 +8,13 @@ from typing import Literal
 from fnloop._checkpoint.specs import CheckpointSpec
 from fnloop._data import sources
 from fnloop._data.cursor import DataCursor
+from fnloop._distributed import collectives
 from fnloop._interpreter.protocols import Coordinator, Service
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Ending
 from fnloop._language.clock import Status
-from fnloop._signals import SignalHandlers, pending
+from fnloop._signals import SignalHandlers, hang_up, pending
 
 
 class SignalService(Service):
@@ -50,13 +51,14 @@ class SignalService(Service):
 
     def recover(self, error: Exception) -> Literal["retry", "boundary"] | None:
         """A signal to the whole process group kills a loader's workers, perhaps in mid-fetch."""
-        signalled = pending()
-        if not (signalled and sources.has_workers(self._cursor.data)):
+        signalled, elsewhere = pending(), isinstance(error, collectives.BatchLostError)
+        if not (elsewhere or (signalled and sources.has_workers(self._cursor.data))):
             return None
         self._cursor.forget_iterator()
-        if signalled is self._handlers and not self._ranks.in_lockstep:
+        is_own = elsewhere or signalled is self._handlers
+        if (is_own and self._ranks.give_up_the_batch(elsewhere=elsewhere)) or not signalled:
             return "boundary"
-        # An evaluation must finish, and other ranks wait for this batch.
+        # An evaluation must finish, or the other ranks have gone on with their batches.
         self._cursor.seek(in_epoch=True)
         signalled.ignore_dead_workers()
         return "retry"
@@ -86,7 +88,7 @@ class SignalService(Service):
         if self._handlers.received:
             return
         if wanted := [number for spec in self._specs() for number in spec.signals]:
-            self._handlers.install(wanted, self._run.bus.interrupt)
+            self._handlers.install([*wanted, *hang_up()], self._run.bus.interrupt)
         else:
             self._handlers.uninstall()
 

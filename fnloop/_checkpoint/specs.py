@@ -1,5 +1,6 @@
 """The parts of a plan, and the commands, that checkpointing adds to the language."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple, Never, TypeAlias
 
@@ -32,6 +33,8 @@ class CheckpointSpec(ServiceSpec):
     ranking: Ranking | None = None
     """It is set for a plan that keeps the best files, rather than the latest."""
     also_keep: Filter = never
+    longest_gap: float = math.inf
+    """The seconds after which it saves, whatever its trigger does."""
     resume: bool = False
     signals: tuple[int, ...] = ()
     changes: Changes = "refuse"

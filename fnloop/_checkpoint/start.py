@@ -8,7 +8,7 @@ import attrs
 
 from fnloop import _arguments as arguments
 from fnloop._checkpoint import forks, restore, visibility
-from fnloop._checkpoint.format import files
+from fnloop._checkpoint.format import files, migrations
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects
 from fnloop._distributed import collectives
@@ -54,7 +54,10 @@ def find_start(
         if target not in later:
             target.refuse_another_runs_files(identity, begun)
     if file is None:
-        return Found(start) if isinstance(start, Result) else None
+        if not isinstance(start, Result):
+            return None
+        start = attrs.evolve(start, snapshot=migrations.fitted(start._snapshot, config.data, parts))
+        return Found(forks.with_best_files(start, targets, None))
 
     if not targets and file.contents and file.ours:
         arguments.warn(
@@ -66,6 +69,7 @@ def find_start(
     take_over(targets, sources, file)
     if not later and not isinstance(start, Result | None) and forks.is_a_fork(start, file, latest):
         result = forks.forked(result)
+    result = forks.with_best_files(result, targets, None if isinstance(start, Result) else start)
     return Found(result, Limits(**file.ours["limits"]))
 
 
@@ -97,7 +101,7 @@ def newest_files(
             found = _of_one_boundary(holders, iteration, newest, files.identity_in(file.ours))
             if have_all_objects(found, targets):
                 return found
-    if file.ours.get("first_of_several"):  # The run was killed between its very first writes.
+    if file.ours["first_of_several"]:  # The run was killed between its very first writes.
         for target in newest:
             target.set_aside_files_after(
                 -1 if begun is None else begun, files.identity_in(file.ours)

@@ -11,7 +11,15 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from fnloop._checkpoint import gradients, retention, schedules, settings, visibility
+from fnloop._checkpoint import (
+    experiments,
+    finiteness,
+    gradients,
+    retention,
+    schedules,
+    settings,
+    visibility,
+)
 from fnloop._checkpoint.format import files, snapshots
 from fnloop._checkpoint.modules import ModuleState, models_in
 from fnloop._checkpoint.specs import CheckpointSpec
@@ -41,8 +49,12 @@ class CheckpointTarget:
         self.history = snapshots.HistoryRows()
         self.pending_score: float | None = None
         """The score of a save that is waiting for the boundary."""
-        self.not_finite: str | None = None
-        """A weight that was not finite in the latest file. The background write sets it."""
+        self.saved_at = 0.0
+        """The run's seconds at the latest save."""
+        self.marks = experiments.marks_of(spec.objects)
+        """What the original run began with."""
+        self.config = spec.config
+        self.weights = finiteness.Weights({})
         self.retention: retention.Retention | None = None
         """Only rank 0 writes files, so this is `None` on other ranks."""
         with ExitStack() as stack:
@@ -76,6 +88,8 @@ class CheckpointTarget:
         self._at_the_start = {k: settings.of(o.param_groups) for k, o in self._optimizers.items()}
         for module in self.modules.values():
             module.begin()
+        if not self.spec.ranking:
+            self.weights = finiteness.Weights(self.spec.objects)
 
     def end_of_training(self) -> None:
         for module in self.modules.values():
@@ -85,7 +99,7 @@ class CheckpointTarget:
         """Take what resumed targets know of the original run, for the objects that both list."""
         own = {id(each): key for key, each in self.spec.objects.items()}
         for other in others:
-            self.data = other.data
+            self.data, self.marks["seeds"] = other.data, other.marks["seeds"]
             followed = {id(each.model): each for each in other.modules.values()}
             self.modules = {k: followed.get(id(m.model), m) for k, m in self.modules.items()}
             for theirs, each in other.spec.objects.items():

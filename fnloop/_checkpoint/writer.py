@@ -31,18 +31,14 @@ class AsyncWriter:
             self._copies[memory] = (buffer.copy_(tensor, non_blocking=tensor.is_cuda), tensor)
         return self._copies[memory][0]
 
-    def submit(self, writes: list[Callable[[], object]], on_failure: Callable[[], None]) -> None:
-        """Start the writes of all that was staged. They run in order, until one fails."""
+    def submit(self, write: Callable[[], None], on_failure: Callable[[], None]) -> None:
+        """Start writing all that was staged."""
         for device in {source.device for _, source in self._copies.values() if source.is_cuda}:
             torch.cuda.synchronize(device)
         self._copies.clear()
 
-        def write_all() -> None:
-            for write in writes:
-                write()
-
         self._thread = self._thread or ThreadPoolExecutor(1, "fnloop-checkpoint")
-        future = self._thread.submit(write_all)
+        future = self._thread.submit(write)
         self._writes.append(future)
         future.add_done_callback(lambda done: on_failure() if done.exception() else None)
 

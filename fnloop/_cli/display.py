@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fnloop._tables import Table
+from fnloop._terminal import printable
 
 
 def text(found: Mapping[str, Any]) -> str:
@@ -43,11 +44,6 @@ def text(found: Mapping[str, Any]) -> str:
     ]
     head = "\n".join(f"{name:9} {printable(value)}" for name, value in facts.items())
     return "\n\n".join([head, *(table.as_text() for table in tables if table.rows)])
-
-
-def printable(line: str) -> str:
-    """A file's text must not reach the terminal as escape codes."""
-    return line if line.isprintable() else repr(line)
 
 
 def for_json(value: object) -> object:

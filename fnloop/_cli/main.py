@@ -14,6 +14,7 @@ import attrs
 import fnloop as fl
 from fnloop._cli import display
 from fnloop._rehearsal.records import Size
+from fnloop._terminal import printable
 
 _SIZES: Final = {
     "iterations": "the most iterations in an epoch",
@@ -32,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("fnloop: interrupted.", file=sys.stderr)
         return 130
     except (OSError, ValueError, RuntimeError, ImportError) as error:
-        print(f"fnloop: {' '.join(str(error).split())}", file=sys.stderr)
+        print(f"fnloop: {printable(' '.join(str(error).split()))}", file=sys.stderr)
         return 2
     return status
 
@@ -78,6 +79,7 @@ def _parser() -> argparse.ArgumentParser:
     about = "Write one object's weights as a safetensors file."
     export = commands.add_parser("export", help=about, description=about)
     export.add_argument("--key", help="the object's key; default: the only one, or model")
+    export.add_argument("--force", action="store_true", help="replace the file if it exists")
     export.add_argument("file", help="a checkpoint, or a folder for its newest")
     export.add_argument("out", metavar="OUT.safetensors")
     export.set_defaults(command=_export)
@@ -85,9 +87,9 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _export(options: argparse.Namespace) -> int:
-    fl.export_checkpoint(options.file, options.out, options.key)
+    fl.export_checkpoint(options.file, options.out, options.key, force=options.force)
     source = ", from the folder's newest checkpoint" * Path(options.file).is_dir()
-    print(f"Wrote {display.printable(options.out)}{source}.")
+    print(f"Wrote {printable(options.out)}{source}.")
     return 0
 
 
@@ -99,7 +101,7 @@ def _rehearse(options: argparse.Namespace) -> int:
             signal.signal(getattr(signal, name), signal.default_int_handler)
     settings = {name: getattr(options, name) for name in (*_SIZES, "module", "nproc")}
     result = rehearse(options.script, *options.args, **settings)
-    print(f"\n{result}")
+    print(f"\n{result}", end="")
     return result.status
 
 
@@ -108,7 +110,7 @@ def _inspect(options: argparse.Namespace) -> int:
     print(json.dumps(display.for_json(found), indent=2) if options.json else display.text(found))
     problems = [file["problem"] for file in found["files"] if file["problem"]]
     for problem in problems:
-        print(f"fnloop: {display.printable(problem)}", file=sys.stderr)
+        print(f"fnloop: {printable(problem)}", file=sys.stderr)
     return 1 if problems else 0
 
 
@@ -132,5 +134,5 @@ def _diff(options: argparse.Namespace) -> int:
         lines += [f"{name}: {how}" for name, how in found.items()]
     headline, *parts = lines
     more = [f"and {len(parts) - _PARTS_SHOWN} more"] if len(parts) > _PARTS_SHOWN else []
-    print(headline, *map(display.printable, parts[:_PARTS_SHOWN]), *more, sep="\n  ")
+    print(headline, *map(printable, parts[:_PARTS_SHOWN]), *more, sep="\n  ")
     return 1 if parts else 0

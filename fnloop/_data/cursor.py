@@ -158,10 +158,7 @@ class DataCursor:
     def set_epoch_again(self, only: set[int] | None = None) -> None:
         """Repeat `set_epoch` with the same random draws, on all pieces or those with these ids."""
         if (at_set_epoch := self._position.at_set_epoch) is not None:
-            generators, saved = generators_of(self.data), at_set_epoch.private
-            # set_epoch itself may create generators, which a list of format 1 cannot tell apart.
-            fits = isinstance(saved, dict) or len(generators.in_format_1_order()) == len(saved)
-            at_set_epoch.restore(generators if fits else None)
+            at_set_epoch.restore(generators_of(self.data))
         for piece in sources.pieces(self.data) if self._position.number else ():
             if only is None or id(piece) in only:
                 sources.tell_epoch(piece, self._position.number - 1)

@@ -1,16 +1,11 @@
 """Finding the random generators that the data, the step and the handlers hold."""
 
-import random
 from collections.abc import Iterable
-from functools import partial
 from itertools import count
-from types import FunctionType, ModuleType, NoneType
-
-from torch import Tensor
 
 from fnloop._data import sources
 from fnloop._torch import find_state, randomness
-from fnloop._torch.randomness import Generators, PrivateGenerator
+from fnloop._torch.randomness import Generators
 
 IN_DATA = " in the data"
 """The end of the key of a generator in a loader or dataset, which a pass may create anew."""
@@ -18,7 +13,7 @@ IN_DATA = " in the data"
 
 def generators_of(data: object, others: Iterable[tuple[str, object]] = ()) -> Generators:
     """Those of the data and of other named roots, under keys that an edit seldom changes."""
-    generators = Generators(partial(_in_format_1_order, data))
+    generators = Generators()
     in_data = [] if type(data) in sources.FIXED else [("", data)]
     seen = set()
     for roots, suffix in ((in_data, IN_DATA), ([*others], "")):
@@ -32,17 +27,3 @@ def generators_of(data: object, others: Iterable[tuple[str, object]] = ()) -> Ge
                     keys = (f"{name} #{n} {kind}" for n in count(1))
                     generators[next(key for key in keys if key not in generators)] = generator
     return generators
-
-
-def _in_format_1_order(data: object) -> list[PrivateGenerator]:
-    """Format 1 has the data's generators as a list, in the order of exactly this search."""
-    seen: dict[int, object] = {}
-    level = [*sources.pieces(data)]
-    ignored = (type, ModuleType, FunctionType, Tensor, str, int, float, NoneType)
-    for _ in range(3):
-        held = (each for holder in level for each in sources.attributes(holder))
-        fresh = {id(e): e for e in held if id(e) not in seen and not isinstance(e, ignored)}
-        seen |= fresh
-        level = [*fresh.values()]
-    found = [each for each in seen.values() if isinstance(each, PrivateGenerator)]
-    return [each for each in found if not isinstance(each, random.SystemRandom)]

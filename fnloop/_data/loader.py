@@ -23,9 +23,6 @@ T = TypeVar("T")
 B = TypeVar("B", default=Any)
 T_co = TypeVar("T_co", covariant=True)
 
-# Pickles of the first release have these names.
-_Batches, _Seeded, _as_it_is = Batches, SeededDataset, Collating()
-
 
 class Indexed(Protocol[T_co]):
     def __getitem__(self, index: int, /) -> T_co: ...

@@ -40,7 +40,6 @@ class Batches(sources.Ordering):
     The order's items are samples. With a batch sampler they are whole batches, and `size` is 1.
     """
 
-    # These defaults also serve pickles of the first release.
     source: Iterable[Any] | None = None
     """The user's sampler or batch sampler."""
     has_whole_batches = False

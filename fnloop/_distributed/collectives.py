@@ -33,9 +33,14 @@ _WIDTH: Final = 14
 """All rows are padded to this, as gloo ends the process if their sizes differ."""
 _GATHER: Final = -1
 _BROADCAST: Final = -2
+_LOST: Final = -3
 
 _groups: dict[str, tuple[object, dist.ProcessGroup]] = {}
 """For each purpose, torch's default group and the group that fnloop made under it."""
+
+
+class BatchLostError(RuntimeError):
+    """Another rank has lost its batch, as a signal has killed its loader's workers."""
 
 
 def group(purpose: Literal["agreeing", "writing"] = "agreeing") -> dist.ProcessGroup:
@@ -123,6 +128,8 @@ def _begin_exchange(row: Sequence[float], kind: int = 0) -> Callable[[], list[li
             with _with_other_ranks_errors():
                 waiting.pop().wait()
         found = rows.tolist()
+        if any(each[1] == _LOST for each in found):
+            raise BatchLostError("A signal has killed the loader's workers on another rank.")
         if any(each[:2] != label for each in found):
             raise RuntimeError(f"The ranks are at different points of the program. {_ONLY_SOME}")
         return [each[2 : 2 + len(row)] for each in found]
@@ -142,6 +149,12 @@ def exchange_sizes(size: int) -> Sizes:
         return by_rank if min(by_rank) < 0 else ranks.of_replicas(by_rank)
 
     return sizes
+
+
+def report_a_lost_batch() -> None:
+    """Whichever collective the other ranks are in, it raises `BatchLostError` there."""
+    with suppress(BatchLostError):
+        _begin_exchange([], _LOST)()
 
 
 def abort(error: BaseException) -> None:

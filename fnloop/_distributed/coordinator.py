@@ -49,11 +49,13 @@ class RankCoordinator(Coordinator):
         self._uncounted: collectives.Sizes | None = None
         """The sizes of the batches under way, until they are added to the clock."""
         self._for_the_step: collectives.Sizes | None = None
-        self._next_sync = 0
+        self._confirms_batches = False
+        """Whether no rank steps before all have their batch, as fetching one again is slow."""
 
     def open(self, run: Run) -> None:
+        self._next_sync = 0  # After a rollback, the last run's would lie far ahead.
         self._config, self._clock, self._bus = run.config, run.clock, run.bus
-        self._last_sync = (run.clock.iteration, 0.0)
+        self._last_sync, self._specs = (run.clock.iteration, 0.0), run.plans.specs
         self._layout = LayoutCheck(run.config)
         self.in_lockstep = torch.is_grad_enabled()
         self.independent = not self.in_lockstep
@@ -87,7 +89,11 @@ class RankCoordinator(Coordinator):
         data = self._config.data if isinstance(self._config.data, sources.Seekable) else None
         plain = self._config.size is None and self._config.epoch_length is None
         layout = data.layout() if data is not None and plain else None
-        rows = collectives.exchange([-1 if own is None else own, sure, *(layout or (0, 0, 0))])
+        seeks = isinstance(sources.stateful(self._config.data), sources.Seekable)
+        fragile = bool(self._specs) and not seeks and sources.has_workers(self._config.data)
+        row = [-1 if own is None else own, sure, *(layout or (0, 0, 0))]
+        rows = collectives.exchange([*row, fragile])
+        self._confirms_batches = any(each[-1] for each in rows)
         lengths = [row[0] for row in rows]
         self._length_holds = all(row[1] for row in rows)
         alike = layout and self._length_holds and all(row[2:] == rows[0][2:] for row in rows)
@@ -102,6 +108,8 @@ class RankCoordinator(Coordinator):
     def next_batch(self, batches: Iterator[object]) -> Iterator[object]:
         clock, bus = self._clock, self._bus
         batch = next(batches, _NOTHING)
+        if self._confirms_batches:
+            collectives.exchange([])
         if self._length_holds:
             if clock.epoch_batches == clock.epoch.length:
                 return
@@ -145,6 +153,13 @@ class RankCoordinator(Coordinator):
     def agree_on_batch(self, found: bool, skips: bool) -> tuple[bool, bool]:
         rows = collectives.exchange([found, skips]) if self.in_lockstep else [[found, skips]]
         return all(row[0] for row in rows), any(row[1] for row in rows)
+
+    def give_up_the_batch(self, *, elsewhere: bool) -> bool:
+        if self._confirms_batches:
+            if not elsewhere:
+                collectives.report_a_lost_batch()
+            self._next_sync = 0
+        return self._confirms_batches or not self.in_lockstep
 
     def _count_samples(self) -> None:
         if self._uncounted is not None:

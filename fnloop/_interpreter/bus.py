@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fnloop._interpreter.channel import Channel, EventCount
+from fnloop._interpreter.channel import BoundHandler, Channel, EventCount
 from fnloop._interpreter.clock import RunClock
 from fnloop._language.events import (
     ITERATION_EVENTS,
@@ -15,8 +15,9 @@ from fnloop._language.events import (
     Publication,
     Trigger,
 )
-from fnloop._language.filters import NEVER
+from fnloop._language.filters import NEVER, Filter
 from fnloop._language.moments import Emitted, Moment, Published
+from fnloop._language.plan import Stage
 from fnloop._language.ranking import is_better
 from fnloop._language.schedules import EverySeconds
 
@@ -117,6 +118,13 @@ class EventBus:
         """Ask for a boundary after this iteration. Any thread may call this."""
         self.interrupted = True
         self.completed.wake()
+
+    def interrupt_when(self, only: Filter, *, on_all_ranks: bool) -> None:
+        """Ask for a boundary after each iteration that the filter chooses."""
+        order, call = (Stage.REPORT, -1, 0), lambda moment: self.interrupt()
+        self.completed.add(
+            BoundHandler(call, only, order, "boundary", "upkeep", on_all_ranks, lambda: None)
+        )
 
     def emit(self, event: Trigger[Moment], payload: object) -> None:
         self._enqueue(event, Emitted, (payload,))

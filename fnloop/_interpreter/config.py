@@ -42,6 +42,7 @@ class RunConfig:
     default_size: Callable[[object], int]
     flatten: Flatten
     """This and `default_size` come from outside, as they know about tensors."""
+    continue_stopped: bool = False
     steps_left_out: Callable[[], int] | None = None
     """Counts the updates that the step has skipped, if it ever leaves one out of the metrics."""
     uptime: float = 0.0

@@ -100,11 +100,7 @@ class ActivePlans:
 
     def open(self) -> None:
         """Activate the plans that the run starts with."""
-        # The first release's checkpoints key a handler by its plain label.
-        keys = itertools.chain(
-            self._handler_keys(), self._handler_keys(lambda handler: handler.label)
-        )
-        for key, active, index in keys if self._saved_detached else ():
+        for key, active, index in self._handler_keys() if self._saved_detached else ():
             if key in self._saved_detached:
                 active.detached.add(index)
         self.apply_changes(Events.STARTED)
@@ -153,15 +149,13 @@ class ActivePlans:
             part for each in groups for part in each.members if not isinstance(part, ServiceSpec)
         }
 
-    def _handler_keys(
-        self, label_of: Callable[[Handler[Never, Never]], str] = Handler.lasting_label
-    ) -> Iterator[tuple[tuple[str, int], _ActivePlan, int]]:
+    def _handler_keys(self) -> Iterator[tuple[tuple[str, int], _ActivePlan, int]]:
         """Each handler's key in a snapshot: its label, and its number among those of that label."""
         seen: Counter[str] = Counter()
         for _, active in sorted(self._active.items()):
             for index, part in enumerate(active.plan.parts):
                 if isinstance(part, Handler):
-                    seen[label := label_of(part)] += 1
+                    seen[label := part.lasting_label()] += 1
                     yield (label, seen[label]), active, index
 
     def _activate(

@@ -103,6 +103,10 @@ class Coordinator:
         """Whether every rank has a further batch, and whether any would skip it."""
         return found, skips
 
+    def give_up_the_batch(self, *, elsewhere: bool) -> bool:
+        """A signal has cut a fetch short. Whether all ranks can go to a boundary without it."""
+        return True
+
     def skips_boundary(self, phase: Phase) -> bool:
         """Whether nothing can need deciding here, so that the ranks need not synchronise."""
         return False

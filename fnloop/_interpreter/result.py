@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import importlib
 import pickle
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -23,6 +24,7 @@ from fnloop._language.plan import Fold, Resource
 from fnloop._language.ranking import is_better
 from fnloop._language.readings import NonNumber, Numbers, fetch
 from fnloop._tables import Table
+from fnloop._terminal import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -113,13 +115,17 @@ class Result:
         )
 
     def best(self, name: str, *, mode: Mode) -> Point:
-        """The earliest of a metric's best final values. It is NaN only if all are."""
+        """The earliest of a metric's best final values. It is NaN only if all are.
+
+        In a fork that could not get its parent's best file, only the fork's own values count.
+        """
         mode = arguments.direction(mode)
         history = self.history
         if name not in history:
             raise KeyError(f"The metric {name!r} has no final value. These do: {[*history]}.")
-        best = history[name][0]
-        for point in history[name]:
+        own = [p for p in history[name] if p.iteration > self._snapshot.best_after.get(name, -1)]
+        best, *others = own or history[name]
+        for point in others:
             if is_better(point.value, best.value, mode):
                 best = point
         return best
@@ -189,11 +195,13 @@ class Result:
     def __repr__(self) -> str:
         return (
             f"<Result: {self.status.value} at iteration {self.iteration}, epoch {self.epoch} "
-            f"({self.reason}); metrics {self.metrics!r}>"
+            f"({printable(str(self.reason))}); metrics {self.metrics!r}>"
         )
 
 
 def _unpickled(data: bytes) -> Result:
-    status, reason, snapshot, metrics, results = pickle.loads(data)
+    """Pickles name this function, so it stays here. The format is known a few layers up."""
+    migrations = importlib.import_module("fnloop._checkpoint.format.migrations")
+    status, reason, snapshot, metrics, results = migrations.unpickled(data)
     readings = Readings(Numbers(metrics), MappingProxyType(results))
     return Result(status, reason, snapshot, {_UNPICKLED: None}, readings)

@@ -200,6 +200,7 @@ class Run:
             history={name: Prefix(entries) for name, entries in self.state.history.items()},
             skipped=tuple(self.clock.skipped),
             rollbacks=self.config.start.rollbacks,
+            best_after=self.config.start.best_after,
         )
 
     def _info(self) -> RunInfo:

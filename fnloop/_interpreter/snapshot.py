@@ -51,3 +51,5 @@ class Snapshot:
     skipped: tuple[int, ...] = ()
     """The numbers of the batches that were left out so far."""
     rollbacks: tuple[RolledBack, ...] = ()
+    best_after: Mapping[str, int] = attrs.Factory(dict)
+    """For a metric, the iteration up to which no value can be the best, as no file has it."""

@@ -37,7 +37,7 @@ class Stepper:
             self._step = partial(_noting_left_out, self._step, config.steps_left_out, clock)
         self._during_keys: list[object] = []
 
-    def iterate(self, *, may_retry: bool = True) -> Phase:
+    def iterate(self, *, retries: int = 3) -> Phase:
         """Take steps until the epoch ends, a limit is reached or something asks for a boundary."""
         clock, bus, fire = self._clock, self._bus, self._dispatcher.fire
         started, around, completed = bus.started, bus.around, bus.completed
@@ -77,13 +77,13 @@ class Stepper:
         except Exception as error:
             if not fetching:
                 raise
-            answers = (service.recover(error) for service in self._services if may_retry)
+            answers = (service.recover(error) for service in self._services if retries)
             if not (answer := next(filter(None, answers), None)):
                 note(error, f"raised while fetching or sizing the batch after {clock.where()}")
                 raise
         else:
             return self._after_the_last_batch()
-        return self.iterate(may_retry=False) if answer == "retry" else Phase.IN_EPOCH
+        return self.iterate(retries=retries - 1) if answer == "retry" else Phase.IN_EPOCH
 
     def just_ended(self) -> bool:
         """Whether the epoch's known length has been reached."""

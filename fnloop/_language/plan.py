@@ -14,7 +14,6 @@ from fnloop._language.events import Events, Trigger
 from fnloop._language.filters import Filter, Reads
 from fnloop._language.moments import Moment
 from fnloop._language.names import Claims
-from fnloop._moved import old_pickles
 from fnloop._tables import Table, Tabular
 
 B = TypeVar("B")
@@ -139,7 +138,6 @@ def _required(part: Plan[B, O]) -> Plan[B, O]:
     raise TypeError(f"Expected a plan, got {arguments.shown(given)}. {remedy}")
 
 
-@old_pickles(lambda fields: {"commands": True, "updates": (), "rolls_back": False} | fields)
 @attrs.frozen(eq=False, repr=False)
 class Handler(Plan[B_contra, O_contra]):
     when: Trigger[Moment]
@@ -169,7 +167,6 @@ class Handler(Plan[B_contra, O_contra]):
         return f"on({self.when!r}, {self.label})"
 
 
-@old_pickles(lambda fields: {"per": None} | fields)
 @attrs.frozen(eq=False, repr=False)
 class Fold(Plan[B_contra, O_contra], Generic[T_co, B_contra, O_contra]):
     """A plan with a state that the run owns. Build one with `fold`."""
@@ -204,7 +201,6 @@ class Resource(Plan[B_contra, object], Generic[T_co, B_contra]):
     label: str
 
 
-@old_pickles(lambda fields: {"on_end": None, "with_reason": False} | fields)
 @attrs.frozen(eq=False, repr=False)
 class Scope(Resource[T_co, object]):
     name: str | None
@@ -216,7 +212,6 @@ class Scope(Resource[T_co, object]):
         return f"scope({self.label})"
 
 
-@old_pickles(lambda fields: {"on_end": None, "with_reason": False} | fields)
 @attrs.frozen(eq=False, repr=False)
 class Observer(Scope[T_co]):
     def __repr__(self) -> str:
@@ -237,7 +232,6 @@ class CountSamples(Plan[object, object]):
         return "count_samples()"
 
 
-@old_pickles(lambda fields: {"members": fields.get("company")} | fields)
 @attrs.frozen(eq=False, repr=False)
 class Alone(Plan[object, object]):
     members: tuple[AnyPlan, ...]
@@ -246,7 +240,6 @@ class Alone(Plan[object, object]):
         return "alone()"
 
 
-@old_pickles(lambda fields: {"members": fields.get("company")} | fields)
 @attrs.frozen(eq=False, repr=False)
 class MainOnly(Plan[object, object]):
     members: tuple[AnyPlan, ...]

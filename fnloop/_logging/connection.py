@@ -21,7 +21,7 @@ from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Resource, Stage, plan
 from fnloop._language.primitives import on, scope
 from fnloop._logging.open_sink import OpenSink, Saved, blank
-from fnloop._logging.records import Notice, Record
+from fnloop._logging.records import Notice, Record, Scalar
 from fnloop._logging.sink import Outcome, Sink
 
 C = TypeVar("C")
@@ -86,6 +86,7 @@ class _OpenSinks(AbstractContextManager["_OpenSinks"]):
     ) -> None:
         outcome = self._outcome(error)
         for each in self._sinks.values():
+            each.release()
             each.thread.finish(outcome)
         for each in self._sinks.values():
             each.thread.join()
@@ -123,12 +124,10 @@ class SinkGroup:
     members: Sequence[OpenSink]
     nested: bool
     has_peers: bool
-    running_at: list[object] = attrs.Factory(list)
-    """On several ranks: the latest iteration that was logged, and then its running metrics."""
 
-    def reopen(self, tag: str, step: int, value: float) -> None:
+    def hold(self, step: int, points: Sequence[Scalar], stem: str) -> None:
         for each in self.members:
-            each.reopen(tag, step, value)
+            each.hold(step, points, stem)
 
     def write(
         self, step: int, found: Sequence[Record | Notice], stem: str, at: float | None

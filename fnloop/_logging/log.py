@@ -1,7 +1,6 @@
 """`log`: from probes to sinks."""
 
 import inspect
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
@@ -12,7 +11,7 @@ from fnloop._language.events import Events, Trigger, published
 from fnloop._language.moments import AfterStep, BeforeStep, Moment, Published
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import count_samples, on
-from fnloop._logging.connection import holding, require_sink
+from fnloop._logging.connection import SinkGroup, holding, require_sink
 from fnloop._logging.records import MetricsProbe, Notice, Probe, ProbeNeeds, Record, Scalar
 from fnloop._logging.sink import Sink
 from fnloop._torch.models import Model
@@ -100,10 +99,6 @@ def log(
         group = moment.resource(held)
         # Where the axis stands still, a running value would take the final one's step.
         still = axis == "epochs" or (group.nested and isinstance(axis, str))
-        if group.has_peers and metrics and not still:
-            # A running value is rank 0's own, and must not take the joined one's step.
-            still = isinstance(moment, BeforeStep) and _is_the_last(moment)
-            group.running_at[:] = [moment.iteration, *moment.running]
         records: list[Record | Notice] = []
         # Other ranks write nothing, but a probe may need them all for a collective.
         for probe in others if still or not group.members else probes:
@@ -117,15 +112,14 @@ def log(
             step = (
                 moment.iteration if axis == "iterations" and not group.nested else step_of(moment)
             )
+            if group.has_peers and metrics:
+                records = _without_running(records, moment, group, step, stem)
             group.write(step, records, stem, moment.seconds)
 
     def write_final(moment: Published) -> None:
         group = moment.resource(held)
         if group.members and any(probe.selects(moment.name) for probe in metrics):
-            step, running = step_of(moment), group.running_at
-            if running[:1] == [moment.iteration] and moment.name in running:
-                group.reopen(stem + moment.name, step, moment.value)
-            group.write(step, [Scalar(moment.name, moment.value)], stem, None)
+            group.write(step_of(moment), [Scalar(moment.name, moment.value)], stem, None)
 
     def measure_guarded(moment: Moment) -> None:
         with evaluating(models, (), ()):
@@ -146,14 +140,13 @@ def log(
     return plan(*parts)
 
 
-def _is_the_last(moment: Moment) -> bool:
-    """Whether final values are known to follow this iteration."""
-    limits = moment.limits
-    return (
-        moment.epoch_iteration == moment.epoch_length
-        or moment.iteration == limits.iterations
-        or (moment.samples or 0) >= (limits.samples or math.inf)
-    )
+def _without_running(
+    records: list[Record | Notice], moment: Moment, group: SinkGroup, step: int, stem: str
+) -> list[Record | Notice]:
+    """A running value is rank 0's own, and must not take the step of all ranks' final one."""
+    running = [r for r in records if isinstance(r, Scalar) and r.tag in moment.running]
+    group.hold(step, running, stem)
+    return [each for each in records if not any(each is point for point in running)]
 
 
 def _repeated_without_a_parent(sinks: list[Sink], stem: str) -> list[str]:

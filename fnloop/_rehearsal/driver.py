@@ -1,13 +1,14 @@
 """The course of a rehearsal: two unbroken attempts, then a chain of cut and resumed ones."""
 
+import math
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from fnloop import _scratch as scratch
 from fnloop._rehearsal import comparing
-from fnloop._rehearsal.records import Attempt, Instructions, Place, Size
+from fnloop._rehearsal.overlay import Overlay
+from fnloop._rehearsal.records import TRAINING_BEGAN, Attempt, Instructions, Place, Size
 from fnloop._rehearsal.verdict import Rehearsal, Reporter, describe
 
 
@@ -17,14 +18,18 @@ def rehearse(
     """`start(folder)` makes one attempt, by the instructions in that folder."""
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fnloop-")))
+        lineages = stack.enter_context(ExitStack())
         attempts: list[Attempt] = []
         report = Reporter(name, size, attempts)
 
         def attempt(lineage: str, title: str, instructions: Instructions) -> Attempt:
             show(title)
             folder = root / lineage / str(len(attempts))
+            is_new = not folder.parent.exists()
             instructions.write(folder)
-            stack.callback(scratch.remove_created_folders, folder)
+            if is_new:
+                lineages.close()
+                lineages.callback(_discard_results, root / lineage)
             attempts.append(start(folder))
             return attempts[-1]
 
@@ -53,6 +58,12 @@ def rehearse(
             if found:
                 return report.inexact(found, since) if since else report.not_repeatable(found)
         return report.exact(cuts)
+
+
+def _discard_results(lineage: Path) -> None:
+    """What the script wrote before it trained, such as a download, is what a real start writes."""
+    began = lineage / TRAINING_BEGAN
+    Overlay(lineage).discard_new_files(began.stat().st_ctime if began.exists() else math.inf)
 
 
 def _cuts(unbroken: Attempt) -> Iterator[Place]:

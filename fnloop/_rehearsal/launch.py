@@ -15,8 +15,8 @@ def seed(number: int) -> None:
 
     from fnloop._torch.randomness import seed_globals
 
-    torch.manual_seed(number)  # This one reaches the accelerators too.
     seed_globals(number)
+    torch.manual_seed(2**40 + number)  # It is as large as the seed of an unseeded process.
 
 
 def traceback_of(error: BaseException) -> str:

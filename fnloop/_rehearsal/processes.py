@@ -35,7 +35,7 @@ def rehearse(
 ) -> Rehearsal:
     """Find out whether a script resumes exactly, as `fnloop rehearse` does.
 
-    Progress goes to stderr. Files that the script writes by itself are not redirected.
+    Progress goes to stderr. The script cannot change the files that are there already.
 
     Args:
         script: Its path.
@@ -65,10 +65,7 @@ def rehearse(
     if not (module or os.path.isfile(name)):
         raise FileNotFoundError(f"{name} is not a file. Name the Python script that trains.")
     show = partial(print, file=sys.stderr, flush=True)
-    show(
-        f"Rehearsing {name}. Checkpoints and logs are redirected; what the script writes by "
-        "itself is not."
-    )
+    show(f"Rehearsing {name}. It runs on copies of the files that it changes.")
     start = partial(_attempt, [name, *map(os.fspath, args)], module, nproc)
     return driver.rehearse(name, start, size, show)
 

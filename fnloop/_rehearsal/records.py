@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop import _scratch as scratch
+
+TRAINING_BEGAN: Final = "began"
+"""A file in a lineage's folder, which its first run creates."""
 
 When: TypeAlias = Literal["before the step", "after the step", "epoch end", "run end"]
 Variables: TypeAlias = Mapping[str, tuple[str, int]]
@@ -73,7 +75,6 @@ class Attempt:
 
     def __init__(self, folder: Path, failure: str | None, warnings: list[str]) -> None:
         self.warnings = warnings
-        self.written = scratch.written_by_the_script(folder)
         self.points: dict[int, dict[Place, dict[str, int]]] = {}
         """For each rank, the digests at each place, in order."""
         self.runs: dict[int, dict[str, Any]] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Final
 
 import attrs
@@ -74,6 +74,8 @@ class RehearsedRun(MetricCheck):
         self._is_cut = False
         self._start: tuple[int, int] | None = None
         """The epochs and iterations before the run, which a rollback does not change."""
+        with suppress(FileExistsError):
+            (attempt.folder.parent / records.TRAINING_BEGAN).touch(exist_ok=False)
         if run == self._instructions.size.runs:
             self._note("ending", why="too many runs")
             raise Cut

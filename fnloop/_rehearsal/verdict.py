@@ -9,6 +9,7 @@ import attrs
 
 from fnloop._rehearsal.comparing import Mismatch
 from fnloop._rehearsal.records import Attempt, Place, Size, Variables
+from fnloop._terminal import printable
 
 _KEEP_IT: Final = (
     "Keep such state in fl.fold, or in an object with state_dict() and load_state_dict() that "
@@ -207,11 +208,15 @@ class Reporter:
         for label, text in [*rows.items(), *self._notes()]:
             start, rest = f"{label}:".ljust(14), " " * 14
             lines += textwrap.wrap(
-                text, 100, initial_indent=start, subsequent_indent=rest, break_long_words=False
+                printable(text),
+                100,
+                initial_indent=start,
+                subsequent_indent=rest,
+                break_long_words=False,
             )
         failure = self._attempts[-1].failure
         return Rehearsal(
-            status, iteration, "\n".join([*lines, *(["", failure] if failure else [])])
+            status, iteration, "\n".join([*lines, *(["", failure] if failure else []), ""])
         )
 
     def _notes(self) -> Iterator[tuple[str, str]]:
@@ -237,8 +242,6 @@ class Reporter:
                     "resumes only if it is given the same one."
                 ),
             )
-        if written := sorted({path for each in self._attempts for path in each.written}):
-            yield "Written", f"The script itself wrote {_listed(written)}, from a shortened run."
         unsaved = [str(run["run"] + 1) for run in runs if run["trains"] and not run["saves"]]
         if unsaved and any(run["saves"] for run in runs):
             yield "Note", f"A restart repeats run {', '.join(unsaved)}, for lack of a checkpoint."

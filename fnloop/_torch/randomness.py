@@ -1,7 +1,7 @@
 """Capturing and restoring every random generator that a run may draw from."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Final, Self, TypeAlias
 
@@ -23,9 +23,6 @@ class Generators(dict[str, PrivateGenerator]):
     complete = True
     """Whether the search that found them reached everything."""
 
-    def __init__(self, in_format_1_order: Callable[[], list[PrivateGenerator]] = list) -> None:
-        self.in_format_1_order = in_format_1_order
-
 
 @attrs.frozen(eq=False)
 class RandomState:
@@ -33,8 +30,8 @@ class RandomState:
     numpy: dict[str, Any]
     cpu: Tensor
     accelerators: dict[str, list[Tensor]]
-    private: dict[str, Any] | list[Any]
-    """The states of other generators than the global ones. Format 1 has them without keys."""
+    private: dict[str, Any]
+    """The states of other generators than the global ones."""
 
     @classmethod
     def capture(cls, generators: Generators | None = None, *, host: bool = False) -> Self:
@@ -64,10 +61,6 @@ class RandomState:
         return [] if generators is None else self._restore_private(generators)
 
     def _restore_private(self, generators: Generators) -> list[str]:
-        if isinstance(self.private, list):
-            for generator, state in zip(generators.in_format_1_order(), self.private, strict=False):
-                _set_state(generator, state)
-            return []
         missing = [key for key in self.private if key not in generators]
         spare = [key for key in generators if key not in self.private]
         renamed: dict[str, str] = {}

@@ -15,7 +15,7 @@ from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.names import is_under
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
-from fnloop._terminal import is_live
+from fnloop._terminal import is_live, printable
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -83,7 +83,7 @@ class _Display:
         self, stream: TextIO, label: str | None, metrics: tuple[str, ...], first: Moment
     ) -> None:
         self._stream = stream
-        self._label = label
+        self._label = label and printable(label)
         self._metrics = metrics
         self._first = first.clock
         self._nested = first.parent is not None
@@ -111,7 +111,7 @@ class _Display:
         self._has_finished = status is Status.FINISHED
         if self._is_shown and not self._nested and status is not Status.FINISHED:
             words = "Ended" if status is Status.EXHAUSTED else status.value.capitalize()
-            self._last_words = f"{words} at iteration {self._iteration}: {reason}."
+            self._last_words = f"{words} at iteration {self._iteration}: {printable(str(reason))}."
 
     def close(self) -> None:
         if self._last_words:
@@ -144,7 +144,7 @@ class _Display:
         metrics = moment.metrics
         names = [name for wanted in self._metrics for name in metrics if is_under(name, wanted)]
         shown = names if self._metrics else islice(metrics, _METRICS_BY_DEFAULT)
-        return [f"{name}={metrics[name]:.4g}" for name in shown]
+        return [f"{printable(name)}={metrics[name]:.4g}" for name in shown]
 
 
 class _Bar(_Display):

@@ -16,7 +16,6 @@ from fnloop import _arguments as arguments
 from fnloop._distributed import collectives, ddp
 from fnloop._distributed.collectives import Sizes
 from fnloop._language.groups import Group
-from fnloop._moved import old_pickles
 from fnloop._torch import compat, ranks
 from fnloop._torch.find_state import reached
 from fnloop._torch.models import Model, module_of
@@ -34,15 +33,6 @@ L = TypeVar("L", bound=WithLoss)
 _EXAMPLE = "fl.train_step(forward, model, optimizer, scheduler=scheduler, clip_norm=1.0)"
 
 
-def _from_the_first_release(fields: dict[str, Any]) -> dict[str, Any]:
-    if "update" not in fields:
-        schedulers = tuple(filter(None, [fields["_scheduler"]]))
-        settings = (fields["_clip_norm"], fields["_scaler"])
-        fields["update"] = Update((fields["_optimizer"],), schedulers, *settings)
-    return {"_with_buffers": None, "_keeps_whole_gradients": False, "_left_out": 0} | fields
-
-
-@old_pickles(_from_the_first_release)
 @attrs.define(eq=False, repr=False)
 class TrainStep(Updater, Generic[B, O]):
     """A step that takes a batch or a `Group`. Build one with `train_step`."""

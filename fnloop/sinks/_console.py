@@ -9,6 +9,7 @@ import attrs
 from fnloop import _arguments as arguments
 from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Table, Text
 from fnloop._logging.sink import Context, Entry, Outcome, Writer
+from fnloop._terminal import printable
 
 
 @attrs.frozen
@@ -38,7 +39,7 @@ class _Printer:
     def write(self, entries: Sequence[Entry], /) -> None:
         from tqdm import tqdm
 
-        rows = [(e.step, _printable(r.tag), _shown(r)) for e in entries for r in e.records]
+        rows = [(e.step, printable(r.tag), _shown(r)) for e in entries for r in e.records]
         self._width = max(self._width, *(len(tag) for _, tag, _ in rows))
         lines = "\n".join(f"{step:>8}  {tag:<{self._width}}  {value}" for step, tag, value in rows)
         encoding = getattr(self.client, "encoding", None) or "utf-8"
@@ -61,11 +62,6 @@ def _shown(record: Record) -> str:
         case Table(_, text):
             return "".join(f"\n{' ' * 10}{line}" for line in text.splitlines())
         case Text(_, text):
-            return _printable(text)
+            return printable(text)
         case Parameter(_, setting):
             return repr(setting)
-
-
-def _printable(text: str) -> str:
-    """A line break or an escape code would tear the columns."""
-    return text if text.isprintable() else repr(text)

@@ -13,6 +13,8 @@ from time import time_ns
 from fnloop._logging.records import Histogram, Image, Table, cell_text
 from fnloop.sinks._files import png
 
+_PREFIX = "events.out.tfevents."
+
 pack_float = struct.Struct("<f").pack
 _pack_start = struct.Struct("<BdB").pack
 _pack_checksum = struct.Struct("<I").pack
@@ -41,10 +43,16 @@ def _string(number: int, text: str) -> bytes:
     return _field(number, text.encode(errors="backslashreplace"))
 
 
-def file_name() -> str:
-    """Readers go by name. This one sorts by time, and before a `SummaryWriter`'s of its second."""
+def file_name(others: Iterable[str]) -> str:
+    """Readers go by name. This one sorts after the others, even if they are from a clock ahead."""
     seconds, fraction = divmod(time_ns(), 10**9)
-    return f"events.out.tfevents.{seconds:010}.-{fraction:09}.{os.getpid()}"
+    return f"{_PREFIX}{max(seconds, latest_second(others) + 1):010}.-{fraction:09}.{os.getpid()}"
+
+
+def latest_second(names: Iterable[str]) -> int:
+    """The latest time that the name of an event file has, or 0."""
+    found = (re.match(rf"{re.escape(_PREFIX)}(\d{{10}})\.", name) for name in names)
+    return max((int(each[1]) for each in found if each), default=0)
 
 
 def summary(time: float, step: int, values: bytes) -> bytes:

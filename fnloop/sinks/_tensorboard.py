@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Final, cast
 
@@ -20,6 +22,7 @@ from fnloop.sinks._own_points import OwnPoints
 from fnloop.sinks._trackers import Options, alone, assign, listing, path_parts
 
 if TYPE_CHECKING:
+    from tensorboard.compat.proto.event_pb2 import Event
     from torch.utils.tensorboard import SummaryWriter
 
 _EXAMPLE: Final = 'sinks.TensorBoard("runs/a")'
@@ -33,8 +36,8 @@ class TensorBoard:
     Args:
         directory: A folder, or a URL that TensorBoard can read, such as `"s3://bucket/a"`.
         writer: A `SummaryWriter` of yours to use instead. It is left open.
-        options: For `SummaryWriter`. With none, a local folder is written without it, and faster.
-            At a URL, `flush_secs` is the time between uploads, 30 seconds by default.
+        options: For `SummaryWriter`. At a URL, `flush_secs` is the time between uploads, 30
+            seconds by default.
     """
 
     directory: str
@@ -65,8 +68,7 @@ class _EventWriter:
         self._sink = sink
         self._context = context
         self._client = sink.writer
-        self._file: Appender | None = None
-        self._uploader: uploads.EventUploader | None = None
+        self._file: _EventFile | uploads.EventUploader | None = None
         self._starts: dict[str, bytes] = {}
         self._top: int = int(context.notes.get("top", -1))
         self._tail = [bytes.fromhex(event) for event in context.notes.get("tail", "").split()]
@@ -81,27 +83,24 @@ class _EventWriter:
                 "A SummaryWriter appends to its file, which at a URL can lose points or upload "
                 'the file for each. Give the sink the URL instead: sinks.TensorBoard("s3://b/a").'
             )
-        elif remote:
-            self._start_uploads()
-        elif "theirs" in context.notes or sink._options.values or "://" in sink.directory:
-            self._summary_writer()
-        else:
-            self._file = Appender(os.path.join(sink.directory, events.file_name()))
-            self._emit([events.version(time.time())])
+        elif not sink.writer or _is_ahead(sink.directory):
+            self._open_file(remote=remote)
         if context.resumed:
             self._rewind()
 
-    def _start_uploads(self) -> None:
-        options = self._sink._options.values
+    def _open_file(self, *, remote: bool) -> None:
+        directory, options = self._sink.directory, self._sink._options.values
         suffix = str(options.get("filename_suffix", ""))
-        seconds = cast("float", options.get("flush_secs", uploads.SECONDS_BETWEEN_UPLOADS))
-        self._sort_after_the_last_summary_writer()
-        self._uploader = uploads.EventUploader(self._sink.directory, suffix, seconds, self._context)
+        if remote:
+            seconds = cast("float", options.get("flush_secs", uploads.SECONDS_BETWEEN_UPLOADS))
+            self._file = uploads.EventUploader(directory, suffix, seconds, self._context)
+        else:
+            self._file = _EventFile(directory.removeprefix("file://"), suffix)
         try:
             if options:  # Its constructor checks them.
                 self._summary_writer()
         except Exception:
-            self._uploader.finish()
+            self._file.finish()
             raise
         if (step := options.get("purge_step")) is not None:
             self._emit([events.restart(time.time(), cast("int", step))])
@@ -118,23 +117,14 @@ class _EventWriter:
         self._watching.begin(self._context.notes)
 
     def _summary_writer(self) -> SummaryWriter:
-        """The `SummaryWriter`. Once it exists all events use it, as readers follow one file."""
+        """The `SummaryWriter`. It writes to the sink's file, as readers follow only one."""
         if self._client is None:
             from torch.utils.tensorboard import SummaryWriter
 
+            assert self._file is not None
             make = partial(self._sink._options.call, SummaryWriter)
-            if self._uploader:
-                self._client = compat.redirected(make, self._uploader)
-            else:
-                self._sort_after_the_last_summary_writer()
-                self._client = make(self._sink.directory)
-                self._context.notes["second"] = str(int(time.time()))
+            self._client = compat.redirected(make, self._file)
         return self._client
-
-    def _sort_after_the_last_summary_writer(self) -> None:
-        """Readers go by name, and two names from one second may sort either way."""
-        second = int(self._context.notes.get("second", 0))
-        time.sleep(min(max(second + 1 - time.time(), 0), 1))
 
     def _rewind(self) -> None:
         last = max(self._context.written.values(), default=-1)
@@ -192,19 +182,56 @@ class _EventWriter:
         return values
 
     def _emit(self, encoded: list[bytes]) -> None:
-        if self._uploader:
-            self._uploader.write(encoded)
-        elif self._client is None and self._file is not None:
-            self._file.append(events.framed(encoded))
+        if self._file:
+            self._file.write(encoded)
         else:
             compat.add_events(self._summary_writer(), encoded)
 
     def close(self, outcome: Outcome, /) -> None:
         if self._watching is not None:
             self._watching.end()
-        if self._file is not None:
-            self._file.close()
-        if self._uploader:
-            self._uploader.finish()
-        elif self._client is not None and self._sink.writer is None:
+        if self._file:
+            self._file.finish()
+        if self._client and not self._sink.writer and isinstance(self._file, _EventFile):
             self._client.close()
+
+
+def _is_ahead(folder: str) -> bool:
+    """Whether a file there is from a later clock, and so would be read after a new writer's."""
+    return os.path.isdir(folder) and events.latest_second(os.listdir(folder)) > time.time()
+
+
+class _EventFile:
+    """A local event file. The `SummaryWriter` that `connect` gives may use it from any thread."""
+
+    def __init__(self, folder: str, suffix: str) -> None:
+        name = events.file_name(os.listdir(folder) if os.path.isdir(folder) else ())
+        self._folder, self._path = folder, os.path.join(folder, name + suffix)
+        self._file: Appender | None = Appender(self._path)
+        self._writing = threading.Lock()
+        self.write([events.version(time.time())])
+
+    def write(self, encoded: Sequence[bytes]) -> None:
+        with self._writing:
+            if self._file:
+                self._file.append(events.framed(encoded))
+                return
+            with closing(Appender(self._path)) as file:  # The client is used after the run.
+                file.append(events.framed(encoded))
+
+    def finish(self) -> None:
+        with self._writing:
+            if self._file:
+                self._file.close()
+            self._file = None
+
+    def add_event(self, event: Event) -> None:
+        self.write([event.SerializeToString()])
+
+    def get_logdir(self) -> str:
+        return self._folder
+
+    def flush(self) -> None:
+        """Nothing is buffered."""
+
+    close = flush

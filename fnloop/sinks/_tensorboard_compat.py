@@ -81,6 +81,10 @@ def make_folder(url: str) -> None:
     _gfile().makedirs(url)
 
 
+def names_in(url: str) -> list[str]:
+    return [*_gfile().listdir(url)] if _gfile().exists(url) else []
+
+
 def read_file(url: str) -> bytes:
     """The file's content, which is empty if there is no such file."""
     if not _gfile().exists(url):

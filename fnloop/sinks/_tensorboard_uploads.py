@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Final, TypeVar
 
 import attrs
 
@@ -19,6 +19,8 @@ from fnloop.sinks._trackers import without_secrets
 
 if TYPE_CHECKING:
     from tensorboard.compat.proto.event_pb2 import Event
+
+T = TypeVar("T")
 
 SECONDS_BETWEEN_UPLOADS: Final = 30.0
 SHORTEST_INTERVAL: Final = 1.0
@@ -50,15 +52,16 @@ class EventUploader:
     def __init__(self, directory: str, suffix: str, seconds: float, context: Context) -> None:
         self._directory = directory
         self._shown = without_secrets(directory)
-        self._stem, self._suffix, self._count = events.file_name(), suffix, 0
+        self._suffix, self._count = suffix, 0
         self._context = context
         self._files: deque[_File] = deque()
         self._changing = threading.Lock()
         self._uploading = threading.Lock()
         self._finished = threading.Event()
         self._warned = False
-        self._begin_file()
         _at_the_start(lambda: compat.make_folder(directory), directory)
+        self._stem = events.file_name(_at_the_start(lambda: compat.names_in(directory), directory))
+        self._begin_file()
         _at_the_start(self._upload, directory)
         threading.Thread(
             target=self._serve, args=(seconds,), name="fnloop TensorBoard uploads", daemon=True
@@ -163,9 +166,9 @@ def complete_files(directory: str, notes: dict[str, str]) -> None:
         _at_the_start(partial(complete, url, int(sent), bytes.fromhex(rest)), directory)
 
 
-def _at_the_start(call: Callable[[], None], directory: str) -> None:
+def _at_the_start(call: Callable[[], T], directory: str) -> T:
     try:
-        _retried(call, PAUSES_AT_THE_START)
+        return _retried(call, PAUSES_AT_THE_START)
     except Exception as error:
         error.add_note(
             f"fnloop: TensorBoard cannot write to {without_secrets(directory)}. Check the address "
@@ -174,7 +177,7 @@ def _at_the_start(call: Callable[[], None], directory: str) -> None:
         raise
 
 
-def _retried(call: Callable[[], None], pauses: Sequence[float]) -> None:
+def _retried(call: Callable[[], T], pauses: Sequence[float]) -> T:
     for pause in pauses:
         with suppress(Exception):  # Each driver has errors of its own.
             return call()

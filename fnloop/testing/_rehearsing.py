@@ -8,6 +8,7 @@ from pathlib import Path
 from fnloop import _arguments as arguments
 from fnloop import _scratch as scratch
 from fnloop._rehearsal import driver, launch
+from fnloop._rehearsal.protection import protected
 from fnloop._rehearsal.records import Attempt, Cut, Instructions, Size
 
 
@@ -41,6 +42,7 @@ def _attempt(train: Callable[[Path], object], folder: Path) -> Attempt:
     failure = None
     with (
         kept_random_state(),
+        protected(folder.parent),
         scratch.rehearsing(folder) as attempt,
         warnings.catch_warnings(record=True) as caught,
     ):

@@ -1,12 +1,15 @@
 """A noisy training job that can be interrupted in many ways. Tests import it."""
 
 import argparse
+import fcntl
 import itertools
 import math
 import multiprocessing
 import os
+import pty
 import random
 import signal
+import termios
 import time
 from contextlib import ExitStack, contextmanager
 
@@ -208,3 +211,22 @@ def run(options):
         job.evaluator.attach(fl.on(Events.ITERATION_COMPLETED(fl.at(options.at)), interrupt))
     result = job.loop.run(job.data, *plans, epochs=options.epochs)
     torch.save(job.outcome(result)[:4], folder / "outcome.pt")
+
+
+def printing_until_signalled(folder, signals, hang_up):
+    """It runs in a terminal of its own, and each step prints."""
+    os.setsid()
+    signal.signal(signal.SIGHUP, hang_up)
+    terminal, inside = pty.openpty()
+    fcntl.ioctl(inside, termios.TIOCSCTTY)
+    os.dup2(inside, 1), os.dup2(inside, 2)
+
+    def step(number):
+        if number == 3 and signals is None:
+            os.close(terminal)
+        for each in signals if number == 3 and signals else ():
+            signal.raise_signal(each)
+        if hang_up is signal.SIG_DFL:
+            os.write(1, b"a step\n")
+
+    fl.Loop(step).run(range(1, 10), fl.checkpoint(folder, {}, resume=True))

@@ -68,8 +68,8 @@ def test_a_new_run_does_not_touch_anothers_best(tmp_path):
 
 def test_a_run_can_start_from_a_best_file(tmp_path):
     run(tmp_path / "a", [0.1, 0.9, 0.2])
-    with pytest.warns(fl.LoopWarning, match="The best val/score is 0.9, at iteration 2"):
-        result = run(tmp_path / "b", [0, 0, 0.5], start=fl.best_checkpoint(tmp_path / "a"))
+    result = run(tmp_path / "b", [0, 0, 0.5], start=fl.best_checkpoint(tmp_path / "a"))
+    assert fl.best_checkpoint(tmp_path / "b").name == fl.best_checkpoint(tmp_path / "a").name
     assert [point.value for point in result.history["val/score"]] == [0.1, 0.9, 0.5]
 
 
@@ -90,9 +90,9 @@ def test_a_metrics_name_stays_a_name(tmp_path):
 
 @pytest.mark.parametrize("word", [b"OrderedDict", b"__fnloop__", b"PK\x05\x06"])
 def test_a_damaged_best_file_warns_and_gives_up_its_place(tmp_path, word):
-    run(tmp_path, [9], keep=1)
+    run(tmp_path, [9, 0], keep=1)
     path = fl.best_checkpoint(tmp_path)
     path.write_bytes(path.read_bytes().replace(word, word[::-1]))
     with pytest.warns(fl.LoopWarning, match="is damaged.*takes its place"):
-        run(tmp_path, [9, 2, 1], keep=1)
-    assert kept(tmp_path) == [2]
+        run(tmp_path, [9, 0, 2, 1], keep=1)
+    assert kept(tmp_path) == [3]

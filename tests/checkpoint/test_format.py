@@ -37,7 +37,7 @@ def test_plain_torch_reads_it_without_wrappers_prefixes(tmp_path):
     path = saved(tmp_path, {**job.state, "model": wrapped})
     contents = torch.load(path, weights_only=True)
     assert [*contents] == ["model", "optimizer", "scheduler", "__fnloop__"]
-    assert contents["__fnloop__"]["format"] == 2
+    assert contents["__fnloop__"]["format"] == 3
     fresh = Job()
     for key, each in fresh.state.items():
         each.load_state_dict(contents[key])

@@ -1,6 +1,5 @@
 """Errors and warnings of checkpoints that no other test meets. Each names a remedy."""
 
-import errno
 import subprocess
 import sys
 import uuid
@@ -15,7 +14,6 @@ from models import linear
 from torch import nn
 
 import fnloop as fl
-from fnloop._checkpoint.stores import folder as stores
 
 
 def sgd(model):
@@ -98,20 +96,11 @@ def test_a_folder_that_is_a_file(tmp_path):
         run(1, saving(tmp_path / "file"))
 
 
-def test_a_folder_that_cannot_be_locked(tmp_path, monkeypatch):
-    def fail(descriptor):
-        raise OSError(errno.ENOLCK, "No locks available")
-
-    monkeypatch.setattr(stores, "_lock_or_fail", fail)
-    with warned("Take care to start only one"):
-        run(1, saving(tmp_path))
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="It locks with fcntl.")
 def test_a_folder_that_another_process_holds(tmp_path):
     program = (
         "import fcntl, sys; file = open(sys.argv[1], 'w'); "
-        "fcntl.lockf(file, fcntl.LOCK_EX); print(flush=True); sys.stdin.read()"
+        "fcntl.flock(file, fcntl.LOCK_EX); print(flush=True); sys.stdin.read()"
     )
     command = [sys.executable, "-c", program, tmp_path / ".iteration-lock"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:

@@ -87,3 +87,26 @@ def test_a_signal_in_mid_fetch_keeps_the_loaders_place(tmp_path):
     launch(tmp_path, "--data", "slow loader", *options, status=143)
     assert "Finding the place" not in launch(tmp_path, "--data", "slow loader")
     assert_identical(outcome(tmp_path), unbroken("slow loader"))
+
+
+@pytest.mark.parametrize(
+    ("signals", "hang_up", "status", "saved"),
+    [
+        pytest.param(None, signal.SIG_DFL, 129, [3], id="the terminal is closed"),
+        pytest.param(None, signal.SIG_IGN, 0, [9], id="under nohup"),
+        ([signal.SIGTERM, signal.SIGTERM, signal.SIGHUP], signal.SIG_DFL, 143, [3]),
+        ([signal.SIGTERM, signal.SIGINT], signal.SIG_DFL, 143, [3]),
+        ([signal.SIGINT, signal.SIGTERM], signal.SIG_DFL, 1, [3]),
+        ([signal.SIGINT, signal.SIGINT], signal.SIG_DFL, 1, []),
+    ],
+)
+def test_only_a_second_ctrl_c_cuts_the_save_short(tmp_path, signals, hang_up, status, saved):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "torchmetrics", "fnloop"])
+    process = context.Process(
+        target=job.printing_until_signalled, args=(tmp_path, signals, hang_up)
+    )
+    process.start()
+    process.join(120)
+    assert process.exitcode == status
+    assert [int(path.stem[-8:]) for path in tmp_path.glob("*.pt")] == saved

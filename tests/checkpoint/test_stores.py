@@ -12,7 +12,7 @@ from models import assert_identical, batches, forward_of, linear, scripted
 
 import fnloop as fl
 from fnloop import Events, at
-from fnloop._checkpoint.stores import remote
+from fnloop._checkpoint.stores import leases, remote
 
 MEMORY = fsspec.filesystem("memory")
 KEPT = ["best-max-score=3-iteration-00000004.pt", "iteration-00000004.pt", "iteration-00000006.pt"]
@@ -63,7 +63,7 @@ def test_a_second_run_in_this_process_is_refused(url):
 
 @pytest.mark.parametrize("lease", [ELSEWHERE, b"{", b"[]"])
 def test_a_lease_that_nobody_renews_is_taken(url, lease, monkeypatch):
-    monkeypatch.setattr(remote, "HEARTBEAT_SECONDS", 0.01)
+    monkeypatch.setattr(leases, "HEARTBEAT_SECONDS", 0.01)
     MEMORY.pipe_file(f"{url}/.iteration-lock", lease)
     train(url)
     assert names(url) == KEPT

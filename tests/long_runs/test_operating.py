@@ -7,10 +7,10 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import nullcontext
+from contextlib import closing
 
 import pytest
-from distributed.cluster import rank, wrapped
+from distributed.cluster import Cluster, rank, wrapped
 from kit import EPOCH, STEP, record, refused, run, warned
 from models import echo, linear, scripted
 
@@ -30,23 +30,15 @@ def scaling(folder, factors, kind=None, **options):
     return model
 
 
-def test_weights_that_are_not_finite_never_replace_the_last_that_are(tmp_path):
-    with warned("model/weight is not finite") as caught:
-        scaling(tmp_path, [1, 1, math.nan, 1, 1, 1])
-    assert (saved(tmp_path), len(caught)) == ([2, 5, 6], 1)
-    with warned("Going on from iteration-00000002.pt"):
-        assert scaling(tmp_path, [1] * 6).weight.isfinite().all()
-    assert saved(tmp_path) == [5, 6]
-
-
 def one_bad_shard(folder):
-    with pytest.warns(fl.LoopWarning) if rank() == 0 else nullcontext():
+    with pytest.raises((FloatingPointError, RuntimeError), match="model/weight is not finite"):
         scaling(folder, [[1] * 4, [1, math.inf, 1, 1]], "fsdp", keep=1)
 
 
-def test_a_shard_that_is_not_finite(two, tmp_path):
-    two(one_bad_shard, tmp_path)
-    assert saved(tmp_path) == [1, 4]
+def test_a_shard_that_is_not_finite(tmp_path):
+    with closing(Cluster(2)) as two:
+        two(one_bad_shard, tmp_path)
+    assert [path.name[:21] for path in tmp_path.glob("it*")] == ["iteration-00000001.pt"] * 2
 
 
 def test_keeping_all_files_or_milestones(tmp_path):
@@ -94,7 +86,7 @@ def test_the_first_signal_prints_one_line(tmp_path, capfd):
         run(3, sending(signal.SIGTERM, 1), fl.checkpoint(tmp_path, {}, resume=True))
     (line,) = capfd.readouterr().err.strip().splitlines()
     assert "saves after this iteration" in line
-    assert "a second signal stops it at once" in line
+    assert "a second Ctrl-C stops it at once" in line
 
 
 def asked_to_save(folder, on_rank):
@@ -123,7 +115,7 @@ def test_a_stopped_run_can_be_continued_on_purpose(tmp_path):
     assert (result.epoch, result.status) == (5, fl.Status.STOPPED)
 
 
-def test_a_fork_leaves_its_parents_curves_and_says_where_the_best_file_is(tmp_path):
+def test_a_fork_leaves_its_parents_curves(tmp_path):
     def train(name, **options):
         fl.Loop(echo).run(
             [1],
@@ -139,9 +131,7 @@ def test_a_fork_leaves_its_parents_curves_and_says_where_the_best_file_is(tmp_pa
         return [*runs.values()]
 
     train("parent", epochs=4)
-    with warned("The best loss is 1, at iteration 1, before this run began"):
-        curves = train("fork", epochs=3, start=tmp_path / "parent/iteration-00000002.pt")
+    curves = train("fork", epochs=3, start=tmp_path / "parent/iteration-00000002.pt")
     assert curves == [[1, 2, 3, 4], [3]]
-    with warned("The best loss is 1"):
-        curves = train("longer", epochs=5, start=fl.latest_checkpoint(tmp_path / "parent"))
+    curves = train("longer", epochs=5, start=fl.latest_checkpoint(tmp_path / "parent"))
     assert curves == [[1, 2, 3, 4, 5], [3]]

@@ -11,7 +11,7 @@ import pytest
 import torch
 from checkpoint.job import Job
 from distributed.cluster import wrapped
-from kit import warned
+from kit import refused
 from models import echo, linear
 
 import fnloop as fl
@@ -156,12 +156,12 @@ def test_help_and_version_do_not_load_torch():
     assert subprocess.check_output([script, "--version"], text=True).startswith("fnloop 0.")
 
 
-def test_a_resumed_run_warns_of_another_config(tmp_path):
+def test_a_resumed_run_refuses_another_config(tmp_path):
     def run(epochs, config):
         fl.Loop(echo).run(
             [1], fl.checkpoint(tmp_path, {}, resume=True, config=config), epochs=epochs
         )
 
     run(1, {"own": Own(1), "fn": lambda: 0, "object": object(), "tags": {"a", "b"}})
-    with warned("differs from the saved run's: own.value was 1 and is now 2; new was absent"):
-        run(2, {"own": Own(2), "fn": lambda: 0, "object": object(), "tags": {"b", "a"}, "new": 1})
+    with refused(ValueError, "own.value was 1 and is now 3; in the config, new was absent"):
+        run(2, {"own": Own(3), "fn": lambda: 0, "object": object(), "tags": {"b", "a"}, "new": 1})

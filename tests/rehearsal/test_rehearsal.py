@@ -107,7 +107,7 @@ def test_the_users_own_checkpoints_stay_as_they_are(tmp_path):
 
 def test_a_script_may_write_into_the_runs_folder_itself(tmp_path):
     checked(written(tmp_path, after="torch.save(model.state_dict(), 'runs/a/final.pt')"))
-    assert os.listdir("runs/a") == ["final.pt"]
+    assert not os.path.exists("runs")
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_the_command_passes_its_arguments_on_and_lists_what_never_fired(tmp_path
     assert re.findall("Never fired: +(.*)", done.stdout) == [
         "on(Events.EPOCH_COMPLETED(every(50)), print)"
     ]
-    assert "what the script writes by itself is not" in done.stderr
+    assert "copies of the files that it changes" in done.stderr
     assert leftovers(tmp_path) == ["temporary", "train.py"]
 
 
@@ -200,7 +200,7 @@ def test_ctrl_c_leaves_nothing_behind(tmp_path):
         assert process.wait() == 130
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid), 0)
-    assert leftovers(tmp_path) == ["pid", "temporary", "train.py"]
+    assert leftovers(tmp_path) == ["temporary", "train.py"]
 
 
 def test_a_pass_notes_what_a_real_restart_may_still_lose(tmp_path):
@@ -222,4 +222,4 @@ def test_a_pass_notes_what_a_real_restart_may_still_lose(tmp_path):
     assert result.status == 0
     assert "Not restored: best was 5 at the cut, and is 0 after it." in report
     assert "folder has another name at each start" in report
-    assert "The script itself wrote" in report
+    assert [*tmp_path.rglob("final.txt")] == []

@@ -417,3 +417,22 @@ def test_two_resumptions_into_an_empty_log_repeat_nothing(tmp_path):
     run("new", memory)
     for records in (read_lines(sinks.JsonLines(tmp_path / "new" / "log")), memory.records):
         assert [step for step, _ in records] == [4, 5, 6, 7, 8]
+
+
+@pytest.mark.parametrize("kind", ["plain", "with options", "a writer"])
+def test_a_curve_goes_on_where_the_clock_is_behind(tmp_path, kind):
+    def train(iterations):
+        sink = {
+            "plain": lambda: sinks.TensorBoard(tmp_path),
+            "with options": lambda: sinks.TensorBoard(tmp_path, flush_secs=5),
+            "a writer": lambda: sinks.TensorBoard(writer=SummaryWriter(tmp_path)),
+        }[kind]()
+        saving = fl.checkpoint(tmp_path, {}, resume=True)
+        fl.Loop(float).run(range(9), fl.log(STEP, sink, OUTPUT), saving, iterations=iterations)
+
+    train(3)
+    for path in tmp_path.glob("events.*"):
+        seconds = path.name.split(".")[3]
+        path.rename(path.with_name(path.name.replace(seconds, str(int(seconds) + 3600))))
+    train(6)
+    assert [*curves(tmp_path).values()] == [[(n + 1, n) for n in range(6)]]

@@ -15,16 +15,16 @@ from trackers.services import Server
 from trackers.stored import BEST, job, latest, suspend_at, weights_in
 
 import fnloop as fl
-from fnloop._checkpoint.stores import remote
+from fnloop._checkpoint.stores import leases
 
 HOLDER = """
 import sys
 import fnloop as fl
-from fnloop._checkpoint.stores import remote
+from fnloop._checkpoint.stores import leases
 from trackers.common import at_step
 from trackers.stored import job
 
-remote.HEARTBEAT_SECONDS = 0.1
+leases.HEARTBEAT_SECONDS = 0.1
 job(sys.argv[1], at_step(12, lambda: (print("waiting", flush=True), sys.stdin.read())[0]))
 """
 
@@ -109,7 +109,7 @@ def test_a_damaged_newest_file_gives_the_one_before(s3, url, unbroken):
 
 
 def test_a_live_run_is_left_alone_and_a_killed_one_is_resumed(s3, url, unbroken, monkeypatch):
-    monkeypatch.setattr(remote, "HEARTBEAT_SECONDS", 2.0)
+    monkeypatch.setattr(leases, "HEARTBEAT_SECONDS", 2.0)
     environment = os.environ | {"PYTHONPATH": f"{ROOT}{os.pathsep}{ROOT / 'tests'}"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", HOLDER, url], env=environment, **pipes) as first:

@@ -130,3 +130,14 @@ def test_a_narrow_bar_drops_whole_fields(columns, shown):
 def test_a_run_that_ends_early_says_why(command, word):
     ending = fl.on(fl.Events.ITERATION_COMPLETED(fl.at(2)), lambda m: command("enough"))
     assert lines_of(range(9), ending)[-1] == f"{word} at iteration 2: enough."
+
+
+@pytest.mark.parametrize("is_a_terminal", [False, True])
+def test_escape_codes_stay_text(is_a_terminal):
+    file, code = io.StringIO(), "\x1b]0;title\x07"
+    file.isatty = lambda: is_a_terminal
+    stop = fl.on(fl.Events.EPOCH_COMPLETED, lambda moment: fl.Stop(code))
+    bar = fl.progress(label=code, file=file)
+    result = fl.Loop(float).run([1, 2], fl.mean(code, abs), bar, stop, epochs=2)
+    assert file.getvalue().count(r"\x1b]0;title") >= 3
+    assert "\x1b]" not in file.getvalue() + repr(result) + str(fl.mean(code, abs))

@@ -6,7 +6,6 @@ number, an attrs instance is a dict. The note beside it says which parts were so
 
 import dataclasses
 import enum
-import importlib
 import pathlib
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
@@ -18,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import fnloop
 from fnloop import _arguments as arguments
-from fnloop import _moved as moved
 from fnloop._torch import compat
 from fnloop._torch.nested import declared_fields, walk
 from fnloop._torch.ranks import is_sharded
@@ -219,13 +218,15 @@ def _instance(name: str, kind: type, plain: Any) -> object:
 
 
 def _address(kind: type) -> tuple[str, str]:
-    return moved.stored_module(kind), kind.__qualname__
+    return kind.__module__, kind.__qualname__
 
 
 def _class_at(module: str, name: str) -> type:
-    """Find a class among those that exist already. A file imports nothing but fnloop's own."""
-    if module in moved.MODULES:
-        importlib.import_module(module := moved.MODULES[module])
+    """Find a class among those that exist already. A file imports nothing that it names."""
+    if module.startswith("fnloop.") and module not in sys.modules:
+        for package in (fnloop, fnloop.probes, fnloop.sinks):  # Their names load lazily.
+            for public in package.__all__:
+                getattr(package, public)
     found: object = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)

@@ -17,13 +17,13 @@ import attrs
 import numpy as np
 import torch
 
-from fnloop._checkpoint.format import shards
+from fnloop._checkpoint.format import migrations, shards
 from fnloop._checkpoint.format.codec import Note
 
 T = TypeVar("T")
 
 RESERVED: Final = "__fnloop__"
-FORMAT: Final = 2
+FORMAT: Final = 3
 _FOLDER_BIT: Final = 0x10
 _BEFORE_ARCHIVES: Final = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _OF_BAD_BYTES: Final = (RuntimeError, EOFError, KeyError, IndexError, ValueError, struct.error)
@@ -87,7 +87,7 @@ def read(path: Path, *, verify_shards: bool = True) -> File:
             f"{path} is incomplete: its shard {damaged} is missing or altered. "
             "Replace it with a sound copy."
         )
-    return File(path, loaded, ours)
+    return File(path, loaded, ours and migrations.upgraded(loaded, ours))
 
 
 def _load(path: Path, *, mapped: bool) -> object:

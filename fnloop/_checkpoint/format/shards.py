@@ -5,17 +5,19 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Final, TypedDict, cast
+from typing import Any, Final, TypeAlias, TypedDict, cast
 
 import torch
 from torch import Tensor
 
-from fnloop._checkpoint import finiteness
 from fnloop._checkpoint.stores.folder import sync_folder
 from fnloop._distributed import collectives
 from fnloop._torch import compat
 
 SUFFIX: Final = ".shards-"
+
+Check: TypeAlias = Callable[[Mapping[str, Tensor]], str | None]
+"""Names a tensor that is not finite, if there is one."""
 
 
 class Manifest(TypedDict):
@@ -24,9 +26,7 @@ class Manifest(TypedDict):
     not_finite: str | None
 
 
-def begin_saving(
-    tensors: dict[str, Tensor], folder: Path, weights: set[str]
-) -> Callable[[], Manifest]:
+def begin_saving(tensors: dict[str, Tensor], folder: Path, check: Check) -> Callable[[], Manifest]:
     """Copy this rank's shards. The result writes them, and waits until every rank has."""
     from torch.distributed.checkpoint.filesystem import FileSystemWriter
     from torch.distributed.checkpoint.state_dict_saver import save
@@ -48,13 +48,12 @@ def begin_saving(
             ) from error
         sync_folder(folder)
         mine = [*folder.glob(f"__{rank}_*"), *([folder / ".metadata"] if rank == 0 else [])]
-        own = {"shards": {key: each for key, each in copies.items() if key in weights}}
-        found = finiteness.first_not_finite(own, {"shards": weights})
+        found = check(copies)
         rows = collectives.gather_on(group, ({path.name: _checksum(path) for path in mine}, found))
         return {
             "folder": folder.name,
             "checksums": {name: each for sums, _ in rows for name, each in sums.items()},
-            "not_finite": next((each.removeprefix("shards/") for _, each in rows if each), None),
+            "not_finite": next((each for _, each in rows if each), None),
         }
 
     return finish

@@ -79,6 +79,7 @@ def encoded(snapshot: Snapshot, rows: HistoryRows) -> tuple[Any, codec.Note]:
         "folds": dict(snapshot.folds),
         "scopes": dict(snapshot.scopes),
         "detached": sorted(snapshot.detached),
+        "best_after": dict(snapshot.best_after),
         "skipped": [*snapshot.skipped],
         "rollbacks": [each._asdict() for each in snapshot.rollbacks],
         "metrics": {name: float(value) for name, value in finals if isinstance(value, Number)},
@@ -113,9 +114,9 @@ def decoded(data: Any, note: codec.Note, known: Iterable[type], moves: devices.M
             ended=place["ended"],
             one_shot=object() if place["one_shot"] else None,
             data_state=place["bookmark"] and DataState(**place["bookmark"]),
-            datasets_at_start=place.get("datasets_at_start", {}),
-            datasets=place.get("datasets", {}),
-            summary=place.get("summary"),
+            datasets_at_start=place["datasets_at_start"],
+            datasets=place["datasets"],
+            summary=place["summary"],
             from_a_file=True,
         ),
         event_counts={
@@ -125,8 +126,9 @@ def decoded(data: Any, note: codec.Note, known: Iterable[type], moves: devices.M
         folds=record["folds"],
         scopes=record["scopes"],
         detached=frozenset(record["detached"]),
-        skipped=tuple(record.get("skipped", ())),
-        rollbacks=tuple(RolledBack(**each) for each in record.get("rollbacks", ())),
+        best_after=record["best_after"],
+        skipped=tuple(record["skipped"]),
+        rollbacks=tuple(RolledBack(**each) for each in record["rollbacks"]),
         finals=record["metrics"] | {name: NonNumber(v) for name, v in record["results"].items()},
         history={
             name: tuple(

@@ -5,13 +5,13 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Final
 
 import attrs
 
-from fnloop import _arguments as arguments
+from fnloop._checkpoint.stores.leases import Lease
 from fnloop._checkpoint.stores.protocol import in_use
 
 PARTIAL: Final = ".partial"
@@ -20,6 +20,8 @@ SECONDS_FOR_A_READER: Final = 10.0
 
 _locked: dict[Path, int] = {}
 """The descriptor of each lock that this process holds."""
+_BEYOND_THE_LEASE: Final = 4096
+"""The byte that is locked on Windows, where no other handle may read it."""
 
 
 def _close_inherited_locks() -> None:
@@ -35,6 +37,7 @@ if sys.platform != "win32":
 @attrs.frozen
 class Folder:
     path: Path
+    _leases: list[Lease] = attrs.field(factory=list, init=False, eq=False, repr=False)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -49,36 +52,43 @@ class Folder:
         lock = self.path.resolve() / f".{prefix}lock"
         if lock in _locked:
             raise in_use(self)
-        _locked[lock] = self._lock(lock)
-        try:
+        lease = Lease(lock.read_bytes, lock.write_bytes, lock.unlink)
+        with ExitStack() as stack:
+            if is_locked := self._lock(lock):
+                stack.callback(_unlock, lock)
+            elif lock.stat().st_size and lease.is_held():
+                raise in_use(self)
+            # A lock alone would not do, as it stays with its file when the folder is deleted.
+            stack.enter_context(lease.kept(renewed=not is_locked))
+            self._leases.append(lease)
+            stack.callback(self._leases.remove, lease)
             for leftover in self.path.iterdir():
                 if leftover.name.startswith(f".{prefix}") and leftover.suffix == PARTIAL:
                     leftover.unlink()
             yield
-        finally:
-            if lock in _locked:  # A forked child has none.
-                with suppress(OSError):
-                    lock.unlink()
-                os.close(_locked.pop(lock))
 
-    def _lock(self, lock: Path) -> int:
+    def _lock(self, lock: Path) -> bool:
+        """Take the lock. It is false on a file system that has none."""
         while True:
             descriptor = os.open(lock, os.O_RDWR | os.O_CREAT, 0o666)
             try:
                 _lock_or_fail(descriptor)
             except OSError as error:
+                os.close(descriptor)
                 if error.errno in (errno.EACCES, errno.EAGAIN):
-                    os.close(descriptor)
                     raise in_use(self) from None
-                arguments.warn(
-                    f"{self} cannot be locked ({error}), so a second run in it would go "
-                    "unnoticed. Take care to start only one."
-                )
+                return False
             # The last holder may have removed this file just before letting go of it.
             with suppress(FileNotFoundError):
                 if os.path.samestat(os.fstat(descriptor), lock.stat()):
-                    return descriptor
+                    _locked[lock] = descriptor
+                    return True
             os.close(descriptor)
+
+    def require_own(self) -> None:
+        """Raise unless the folder still belongs to the run that has reserved it."""
+        for lease in self._leases:
+            lease.require_own(self)
 
     def names(self) -> list[str]:
         try:
@@ -90,11 +100,18 @@ class Folder:
         self, name: str, write: Callable[[BinaryIO], None], metadata: Mapping[str, object], /
     ) -> None:
         partial = self.path / f".{name}{PARTIAL}"
+        self.require_own()
+        file = partial.open("wb")
         try:
-            with partial.open("wb") as file:
+            with file:
                 write(file)
                 file.flush()
                 os.fsync(file.fileno())
+        except BaseException:
+            self.remove(partial.name)
+            raise
+        self.require_own()  # Otherwise even the partial file may be another run's.
+        try:
             _replace(partial, self.path / name)
         finally:
             partial.unlink(missing_ok=True)
@@ -104,7 +121,13 @@ class Folder:
         return self.path / name
 
     def remove(self, name: str, /) -> None:
+        self.require_own()
         (self.path / name).unlink(missing_ok=True)
+
+
+def _unlock(lock: Path) -> None:
+    if lock in _locked:  # A forked child has none.
+        os.close(_locked.pop(lock))
 
 
 def _replace(new: Path, target: Path) -> None:
@@ -135,11 +158,9 @@ def _lock_or_fail(descriptor: int) -> None:
     if sys.platform == "win32":
         import msvcrt
 
+        os.lseek(descriptor, _BEYOND_THE_LEASE, os.SEEK_SET)
         msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
     else:
         import fcntl
 
-        # Earlier releases hold a lock of lockf, which ends when the process copies the folder.
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        fcntl.lockf(descriptor, fcntl.LOCK_UN)
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

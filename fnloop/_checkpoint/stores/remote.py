@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
 import random
 import re
-import socket
 import tempfile
-import threading
-import time
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, ClassVar, Final, TypeAlias
+from typing import TYPE_CHECKING, BinaryIO, Final, TypeAlias
 
 from fnloop import _arguments as arguments
 from fnloop import _scratch as scratch
 from fnloop._checkpoint.stores.folder import PARTIAL, Folder
+from fnloop._checkpoint.stores.leases import Lease
 from fnloop._checkpoint.stores.protocol import Store, in_use
 from fnloop._checkpoint.stores.timeouts import TimedStore
 
@@ -29,7 +25,6 @@ if TYPE_CHECKING:
 Place: TypeAlias = str | os.PathLike[str] | Store
 """A folder, an fsspec URL or a `Store`."""
 
-HEARTBEAT_SECONDS = 5.0
 _ATOMIC_UPLOADS: Final = {"s3", "s3a", "gs", "gcs", "az", "abfs", "abfss"}
 
 
@@ -88,21 +83,27 @@ class Remote:
         self._url, self._root = url, root.rstrip("/")
         self._atomic = url.partition("://")[0] in _ATOMIC_UPLOADS
         self._shown = re.sub(r"(?<=://)[^/@:]*:[^/]*@", "", url).partition("?")[0].rstrip("/")
-        self._leases: list[_Lease] = []
+        self._leases: list[Lease] = []
 
     def __str__(self) -> str:
         return self._shown  # Without any password or token in the URL.
 
     @contextmanager
     def reserve(self, prefix: str, /) -> Iterator[None]:
-        lease = _Lease(self._files, f"{self._root}/.{prefix}lock")
+        path, files = f"{self._root}/.{prefix}lock", self._files
+
+        def read() -> bytes:
+            files.invalidate_cache(self._root)
+            return files.cat_file(path)
+
+        lease = Lease(read, lambda text: files.pipe_file(path, text), lambda: files.rm_file(path))
         with ExitStack() as stack:
             try:
                 if not self._atomic:
                     self._files.makedirs(self._root, exist_ok=True)
                 if lease.is_held():
                     raise in_use(self)
-                stack.enter_context(lease.kept())
+                stack.enter_context(lease.kept(renewed=True))
             except Exception as error:
                 if not isinstance(error, RuntimeError):
                     error.add_note(
@@ -118,11 +119,8 @@ class Remote:
             yield
 
     def _require_leases(self) -> None:
-        if any(lease.is_lost() for lease in self._leases):
-            raise RuntimeError(
-                f"Another run has taken over {self}: both began at once, or this one was out of "
-                "reach for a while. Let that one go on, or give each a folder of its own."
-            )
+        for lease in self._leases:
+            lease.require_own(self)
 
     def _probe(self) -> None:
         """Return if the service answers."""
@@ -188,81 +186,3 @@ class Remote:
         self._require_leases()
         with suppress(FileNotFoundError):
             self._files.rm_file(f"{self._root}/{name}")
-
-
-class _Lease:
-    """There are no locks here, so a live run keeps changing a file."""
-
-    _live: ClassVar[set[str]] = set()
-    """The runs of this process, which need no watching."""
-
-    def __init__(self, files: AbstractFileSystem, path: str) -> None:
-        self._files = files
-        self._path = path
-        self._run = uuid.uuid4().hex
-
-    def is_held(self) -> bool:
-        first = self._read()
-        if first is None:
-            return False
-        if first.get("run") in self._live:
-            return True
-        pid = first.get("pid")
-        if first.get("host") == socket.gethostname() and isinstance(pid, int) and _is_gone(pid):
-            return False
-        for _ in range(12):
-            time.sleep(HEARTBEAT_SECONDS / 4)
-            if (latest := self._read()) != first:
-                return latest is not None
-        return False
-
-    def is_lost(self) -> bool:
-        return (self._read() or {}).get("run", self._run) != self._run
-
-    @contextmanager
-    def kept(self) -> Iterator[None]:
-        done = threading.Event()
-
-        def beat() -> None:
-            while not done.wait(HEARTBEAT_SECONDS):
-                with suppress(Exception):  # An outage shows in the next write.
-                    if not self.is_lost():
-                        self._renew()
-
-        self._renew()
-        heart = threading.Thread(target=beat, name="fnloop-lease", daemon=True)
-        heart.start()
-        self._live.add(self._run)
-        try:
-            yield
-        finally:
-            self._live.discard(self._run)
-            done.set()
-            heart.join()
-            with suppress(Exception):  # A lease that stays behind only costs the next run a wait.
-                if not self.is_lost():
-                    self._files.rm_file(self._path)
-
-    def _renew(self) -> None:
-        holder = {"host": socket.gethostname(), "pid": os.getpid(), "run": self._run}
-        self._files.pipe_file(self._path, json.dumps({**holder, "beat": uuid.uuid4().hex}).encode())
-
-    def _read(self) -> dict[str, object] | None:
-        self._files.invalidate_cache(self._path.rpartition("/")[0])
-        try:
-            holder = json.loads(self._files.cat_file(self._path))
-        except FileNotFoundError:
-            return None
-        except ValueError:  # Caught half written.
-            return {}
-        return holder if isinstance(holder, dict) else {}
-
-
-def _is_gone(pid: int) -> bool:
-    if os.name != "posix":  # Elsewhere signal 0 is not harmless.
-        return False
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
-    return False
