@@ -7,6 +7,7 @@ from ._checkpoint.reading import best_checkpoint, latest_checkpoint, load_checkp
 from ._checkpoint.since import since
 from ._checkpoint.specs import Rollback, Save
 from ._checkpoint.stores.protocol import Store
+from ._data.cycling import cycle
 from ._data.loader import loader
 from ._data.skipping import skip_batches
 from ._data.wrappers import epochwise, grouped, replayed
@@ -129,6 +130,7 @@ __all__ = [
     "checkpoint",
     "collect",
     "count_samples",
+    "cycle",
     "derived",
     "diff_checkpoints",
     "during",

@@ -14,18 +14,18 @@ _SECRET_NAME: Final = re.compile(
     r"|wandb|comet|openai|anthropic|hf|kaggle|aws)_?key(_id)?)s?(_\d+)?$"
 )
 _TOKEN_NAME: Final = re.compile(r"token(_\d+)?$|(api|access|auth|hub|hf)_tokens$")
-_VOCABULARY_NAME: Final = re.compile(
-    r"(^|_)(pad|padding|[bs]os|sot|eo[stdiu]|unk|unknown|oov|sep|separator|cls|class|mask|start|end"
-    r"|stop|begin|blank|special|image|img|video|audio|vision|placeholder|initializer|instance"
-    r"|modifier|prefix|suffix|middle|delimiter|boundary|phone|word|lang|language|task|query|doc"
-    r"|document|pooling|first|last|next|per|true|false|yes|no|null|text)_?token"
+_ACCESS_TOKEN_NAME: Final = re.compile(
+    r"(^|api|access|auth|bearer|refresh|session|secret|user|bot|hub|hf|face|git|lab|wandb|slack"
+    r"|discord|telegram|neptune|mlflow|databricks|kaggle|aws|jwt)_?tokens?(_\d+)?$"
 )
-"""Tokens of a vocabulary, which are settings."""
-_SPECIAL_TOKEN: Final = re.compile(r"<.*>|\[.*\]|.{0,3}")
+_LOOKS_RANDOM: Final = re.compile(r"(?=.*\d)[\w.=+/:-]{8,}|[\w.=+/:-]{20,}")
+"""Under any other name, a token is as a rule one of a vocabulary."""
 
-_IN_A_URL: Final = re.compile(r"(://[^\s/:@]*:)[^\s/]+(?=@)|(https?://)[^\s/:@]{16,}(?=@)")
+_IN_A_URL: Final = re.compile(
+    r"(://?[^\s/:@]*:)(?!\d+/)[^\s'\"]+(?=@)|(https?://)[^\s/:@]{16,}(?=@)"
+)
 _NAMED: Final = re.compile(
-    r"""(?<![\w-])(?:(?P<flag>--[\w-]+)(?:\ +|['"],\ ?)|(?P<name>[\w-]+)(?:=|['"]?:\ ))
+    r"""(?<![\w-])(?:(?P<flag>--[\w-]+)(?:\ +|['"],\ ?)|(?P<name>[\w-]+)(?:=|['"]:\ ))
         ['"]?(?P<value>(?<=')[^']*|(?<=")[^"]*|[^\s&;,'"(){}\[\]?=]+=*(?![^\s&;,'")}\]]))""",
     re.VERBOSE,
 )
@@ -64,8 +64,10 @@ def _without_the_value(found: re.Match[str]) -> str:
 def _is_a_secret(name: str, value: object) -> bool:
     keys = [_snake_case(key) for key in name.split("/")]
     if isinstance(value, str) and value:
-        if _TOKEN_NAME.search(keys[-1]) and not _VOCABULARY_NAME.search(keys[-1]):
-            return not _SPECIAL_TOKEN.fullmatch(value)
+        if _TOKEN_NAME.search(keys[-1]):
+            is_special = value[0] + value[-1] in ("<>", "[]")
+            named = _ACCESS_TOKEN_NAME.search(keys[-1])
+            return not is_special and bool(named or _LOOKS_RANDOM.fullmatch(value))
         return any(map(_SECRET_NAME.search, keys))
     return type(value) is int and keys[-1].endswith(("password", "passwd"))
 

@@ -31,8 +31,8 @@ from fnloop._language.plan import AnyPlan, Fold, active, joined_unchecked
 from fnloop._monitoring.signal_events import SignalEvents
 from fnloop._monitoring.watchdog import Watchdog
 from fnloop._rehearsal.run import RehearsedRun, rehearsed
+from fnloop._state.traversal import reached
 from fnloop._torch import ranks
-from fnloop._torch.find_state import reached
 from fnloop._torch.stateful import Updater
 
 
@@ -81,7 +81,8 @@ class _Wiring(NamedTuple):
                     snapshot = earlier.result._snapshot
                     stopping = None if config.continue_stopped else snapshot.stopping
                     config = attrs.evolve(config, start=attrs.evolve(snapshot, stopping=stopping))
-                actual = self.rehearsal.shortened(config) if self.rehearsal else config
+                cursor.side = checkpoints.unlisted
+                actual = self.rehearsal.shortened(config, checkpoints) if self.rehearsal else config
                 if not isinstance(start, Pending):
                     if earlier and _is_over(earlier, actual):
                         is_given = isinstance(start, Result) and earlier.saved_limits is None

@@ -1,6 +1,7 @@
 """One rule keeps secrets out of checkpoints and trackers."""
 
 import argparse
+from pathlib import Path
 
 import pytest
 from kit import STEP, reply, run
@@ -19,6 +20,9 @@ SECRETS = [
     {"api_keys": ["SECRET", "SECRET"]},
     {"storage": argparse.Namespace(aws_secret_access_key="SECRET")},
     {"db": "postgres://me:SE@SECRET@db/x"},
+    {"data": "s3://me:ab/SECRET@bucket/x"},
+    {"data": Path("https://me:SECRET@host/x")},
+    {"my_service_token": "SECRET123"},
     {"db": "redis://:SECRET@db"},
     {"db": "host=db password=SECRET user=me"},
     {"repo": "https://SECRETSECRETSECRET@github.com/a/b"},
@@ -44,6 +48,8 @@ SETTINGS = {
     "forward_pass": "fast",
     "url": "https://host:8080/a@b?x=1",
     "remote": "ssh://git@host/a",
+    "pool_token": "mean",
+    "prompt": "Predict the next token: given the text",
     "author": "me",
 }
 

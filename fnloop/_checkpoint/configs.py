@@ -2,10 +2,11 @@
 
 import argparse
 import enum
+import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from torch import Tensor
@@ -13,6 +14,9 @@ from torch import Tensor
 from fnloop import _arguments as arguments
 from fnloop import _secrets as secrets
 from fnloop._torch.nested import children
+
+_OF_A_LIMIT: Final = re.compile("epoch|step|iter|update|sample|token|batches|budget", re.I)
+_RESUME: Final = re.compile(r"(^|[._])resume", re.I)
 
 
 def plain(config: object) -> dict[str, object]:
@@ -48,17 +52,29 @@ def _plain(value: Any) -> object:
 
 
 def differences(
-    before: Mapping[str, object],
-    now: Mapping[str, object],
-    excused: Sequence[tuple[object, object]],
+    before: Mapping[str, object], now: Mapping[str, object], limits: Sequence[tuple[Any, Any]]
 ) -> list[str]:
-    """`excused` has the pairs of an old and a new value that are no difference."""
+    """`limits` has each limit's old and new value. A key that followed one is no difference."""
     one, other = dict(flattened(before)), dict(flattened(now))
-    # A secret may be given in one start and left out in the next.
-    keys = [key for key in one | other if secrets.HIDDEN not in (one.get(key), other.get(key))]
-    keys = [k for k in keys if k not in one or k not in other or (one[k], other[k]) not in excused]
-    texts = {k: [repr(e[k]) if k in e else "absent" for e in (one, other)] for k in keys}
-    return [f"{key} was {was} and is now {new}" for key, (was, new) in texts.items() if was != new]
+    texts = {k: [repr(e[k]) if k in e else "absent" for e in (one, other)] for k in one | other}
+    changed = {k: (one.get(k), other.get(k)) for k, (was, new) in texts.items() if was != new}
+    # A secret or a flag to resume may be given in one start and left out in the next.
+    changed = {
+        k: v for k, v in changed.items() if secrets.HIDDEN not in v and not _RESUME.search(k)
+    }
+    for limit in limits:
+        named = [k for k, v in changed.items() if _OF_A_LIMIT.search(k) and _follows(v, limit)]
+        for key in named or [k for k, v in changed.items() if v == limit and "seed" not in k][:1]:
+            del changed[key]
+    return ["{} was {} and is now {}".format(key, *texts[key]) for key in changed]
+
+
+def _follows(values: tuple[Any, Any], limit: tuple[Any, Any]) -> bool:
+    """Whether it changed by as much or in the same ratio, as a number derived from it does."""
+    if values == limit or not all(type(each) in (int, float) for each in (*values, *limit)):
+        return values == limit
+    (was, new), (first, second) = values, limit
+    return bool(first != second and (new - was == second - first or new * first == was * second))
 
 
 def flattened(config: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:

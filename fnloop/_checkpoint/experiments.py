@@ -35,8 +35,11 @@ def marks_of(objects: Mapping[str, object]) -> Marks:
 
 
 def _printed(module: nn.Module) -> str:
-    """Sharding renames a class, and an address differs in every process."""
+    """Sharding renames a class, and an address or a set's order differs in every process."""
     text = f"{type(module).__name__.removeprefix('FSDP')}({module.extra_repr()})"
+    text = re.sub(
+        r"\{(.*?)\}", lambda found: f"{{{', '.join(sorted(found[1].split(', ')))}}}", text
+    )
     return re.sub(r" at 0x\w+|, device='[\w:]+'", "", text)
 
 

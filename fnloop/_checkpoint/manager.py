@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Final
@@ -11,13 +11,13 @@ from typing import Final
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import experiments, preflight, restore, rollback, save, since
+from fnloop._checkpoint import discovery, experiments, per_rank, preflight, restore, rollback, save
 from fnloop._checkpoint.finiteness import NotFiniteError
 from fnloop._checkpoint.specs import BeforeSave, CheckpointSpec, Rollback, Save, specs_in
 from fnloop._checkpoint.start import Found, Start, find_start
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects
-from fnloop._checkpoint.unlisted import UnlistedObjects
+from fnloop._checkpoint.unlisted import Unlisted
 from fnloop._checkpoint.writer import AsyncWriter
 from fnloop._data import replay
 from fnloop._distributed import collectives
@@ -32,6 +32,8 @@ from fnloop._language.filters import never
 from fnloop._language.plan import AnyPlan
 from fnloop._language.schedules import every
 from fnloop._torch import ranks
+from fnloop._torch.state_dicts import original_of
+from fnloop._torch.stateful import Stateful
 
 _ROLLBACK: Final = 1
 """The lowest bit of a request. Each higher one is a target's."""
@@ -47,7 +49,8 @@ class CheckpointManager(Service):
     def __init__(self) -> None:
         self._targets: list[CheckpointTarget] = []
         self._writer = AsyncWriter()
-        self._unlisted: UnlistedObjects | None = None
+        self.unlisted: Unlisted | None = None
+        self._identity: str | None = None
         self._awaits_a_step = False
         self._data_at_the_start: dict[str, object] | None = None
         self._expects_rollbacks = False
@@ -71,30 +74,47 @@ class CheckpointManager(Service):
                     "rank the same ones. Each has state to save, and only rank 0 writes."
                 )
         for spec in specs:
-            self._targets.append(target := CheckpointTarget(spec))
-            preflight.require_shared(spec, target.prefix)
+            known = start.objects.get(spec) if isinstance(start, rollback.Pending) else None
+            target = self._add_target(spec, config, parts, known)
+            preflight.require_shared(target.spec, target.prefix)
         self._data_at_the_start = restore.description(config) if specs else None
         expects = rollback.is_expected(config, parts, saves=bool(self._latest()))
         if not specs and start is None:
             return None
         self._expects_rollbacks = bool(specs) and any(collectives.gather(expects))
+        if self._latest():
+            preflight.settle_gradient_sums(self.specs(), config)
+        found: Found | None
         if isinstance(start, rollback.Pending):
-            return rollback.go_back(self._targets, config, parts, start)
-        found = find_start(self._targets, config, parts, start)
-        for target in self._latest() if self._expects_rollbacks else ():
-            if target.retention and not target.entries:
-                target.pending_score = 0.0
+            self.unlisted = start.unlisted
+            found = rollback.go_back(self._targets, config, parts, start)
+        else:
+            follow = partial(self._follow_unlisted, config, parts)
+            found = find_start(self._targets, config, parts, start, follow)
+            for target in self._latest() if self._expects_rollbacks else ():
+                if target.retention and not target.entries:
+                    target.pending_score = 0.0
+        self._identity = (found.result._snapshot if found else config.start).identity
+        if unlisted := self.unlisted or self._follow_unlisted(config, parts, self._identity):
+            unlisted.before_the_scopes()
         return found
+
+    def specs(self) -> list[CheckpointSpec]:
+        """Those of the `checkpoint` plans, each with its objects."""
+        return [target.spec for target in self._latest()]
 
     def open(self, run: Run) -> None:
         self._run, self._looked_at = run, run.clock.iteration
+        if self.unlisted:
+            self.unlisted.after_the_scopes()
         for target in self._targets:
             self._prepare(target)
-        if self._latest():
-            self._watch_unlisted()
-            preflight.warn_of_hook_states([each.spec for each in self._latest()], run.config)
-            if (why := replay.why_inexact(run.config.data)) and ranks.world()[0] == 0:
-                arguments.warn(f"This run may not resume bit for bit: {why}")
+        if (
+            self._latest()
+            and (why := replay.why_inexact(run.config.data))
+            and ranks.world()[0] == 0
+        ):
+            arguments.warn(f"This run may not resume bit for bit: {why}")
 
     def request(self) -> int:
         """Whether this rank wants a rollback, and a bit for each target that it wants saved."""
@@ -103,8 +123,6 @@ class CheckpointManager(Service):
         self._writer.check()
         self._follow_attachments()
         self._look_at_the_first_step()
-        if self._unlisted:
-            self._unlisted.check_optimizers()
         self._take_commands()
         self._add_due_saves()
         due = sum(target.is_due() << index for index, target in enumerate(self._targets, 1))
@@ -116,7 +134,7 @@ class CheckpointManager(Service):
         with self._saving():
             self._writer.wait()
             own = [each for each in self._run.requests if isinstance(each, Rollback)]
-            self.rollback = rollback.agreed(self._run, own, self._latest())
+            self.rollback = rollback.agreed(self._run, own, self._targets, self.unlisted)
         return Ending(Status.SUSPENDED, f"it rolls back, as {self.rollback.record.reason}")
 
     def at_boundary(self, request: int, end: Ending | None) -> None:
@@ -125,8 +143,8 @@ class CheckpointManager(Service):
         if request:
             with self._saving():
                 self._save(self._chosen(request), self._run.snapshot(), None)
-        for target in self._targets if end else ():
-            target.end_of_training()
+        if end and self.unlisted:
+            self.unlisted.end_of_training()
 
     def finish(self, result: Result) -> None:
         if self.rollback:
@@ -148,12 +166,6 @@ class CheckpointManager(Service):
 
     def close(self, error: BaseException | None) -> None:
         """Finish the write under way while the scopes are open, as a store may need them."""
-        if self._targets and (run := vars(self).get("_run")):
-            objects = [each for target in self._targets for each in target.spec.objects.values()]
-            since.note_changes_made(run.state.live, objects)
-        for target in self._targets if self.rollback else ():
-            for module in target.modules.values():
-                module.undo_buffers()
         try:
             self._writer.wait()
         except Exception as second:
@@ -169,8 +181,8 @@ class CheckpointManager(Service):
             for target in self._targets:
                 stack.callback(target.close)
             stack.callback(self._writer.close)
-            if self._unlisted:
-                self._unlisted.close()
+            if self.unlisted and self._identity and not self.rollback:
+                self.unlisted.close(self._identity)
 
     @contextmanager
     def _saving(self) -> Iterator[None]:
@@ -215,7 +227,7 @@ class CheckpointManager(Service):
                 if not asked:
                     arguments.warn("fl.Save() saved nothing. Add fl.checkpoint(...) to the run.")
             else:
-                asked = [each for each in self._targets if each.spec in specs_in(command.plan)]
+                asked = [each for each in self._targets if each.given in specs_in(command.plan)]
             for target in asked:
                 target.pending_score = 0.0 if command.score is None else float(command.score)
 
@@ -230,50 +242,64 @@ class CheckpointManager(Service):
         preflight.require_savable(spec, run.snapshot(), run.config.data)
         if not spec.ranking:
             preflight.warn_of_cudnn_dropout(spec)
-            preflight.settle_gradient_sums(spec, run.config)
+            self._awaits_a_step, self._watched_from = True, run.clock.iteration
 
-    def _watch_unlisted(self) -> None:
-        if self._unlisted:
-            self._unlisted.close()
-        specs = [target.spec for target in self._latest()]
-        self._unlisted = UnlistedObjects(self._run, specs) if specs else None
-        self._awaits_a_step, self._watched_from = bool(specs), self._run.clock.iteration
+    def _add_target(
+        self,
+        spec: CheckpointSpec,
+        config: RunConfig,
+        parts: Sequence[AnyPlan],
+        objects: Mapping[str, Stateful] | None = None,
+    ) -> CheckpointTarget:
+        if objects is None and spec.finds_objects:
+            objects = discovery.objects_of(config, parts, spec)
+        self._targets.append(target := CheckpointTarget(spec, objects or spec.objects))
+        return target
+
+    def _follow_unlisted(
+        self, config: RunConfig, parts: Sequence[AnyPlan], identity: str
+    ) -> Unlisted | None:
+        if specs := self.specs():
+            self.unlisted = Unlisted(
+                config, parts, specs, identity, may_go_back=self._expects_rollbacks
+            )
+        return self.unlisted
 
     def _look_at_the_first_step(self) -> None:
         """Check again after the first step, as some state, such as Adam's, exists only then."""
         run = self._run
         if self._awaits_a_step and run.clock.iteration == self._watched_from:
             run.bus.interrupt()
-        elif self._awaits_a_step and self._unlisted:
+        elif self._awaits_a_step and self.unlisted:
             self._awaits_a_step = False
-            self._unlisted.after_the_first_step()
+            self.unlisted.capture(contents=False)
             for target in self._latest():
                 preflight.require_savable(target.spec, run.snapshot(), run.config.data)
 
     def _follow_attachments(self) -> None:
-        before = self._latest()
         specs = [spec for spec in self._run.plans.specs if isinstance(spec, CheckpointSpec)]
-        for target in [target for target in self._targets if target.spec not in specs]:
+        for target in [target for target in self._targets if target.given not in specs]:
             self._writer.wait()
             self._targets.remove(target)
             target.close()
-        for spec in [s for s in specs if all(target.spec is not s for target in self._targets)]:
-            self._targets.append(target := CheckpointTarget(spec))
-            target.refuse_another_runs_files(self._run.config.start.identity, None)
+        for spec in [s for s in specs if all(target.given is not s for target in self._targets)]:
+            config, parts = self._run.config, self._run.plans.parts()
+            target = self._add_target(spec, config, parts)
+            target.refuse_another_runs_files(config.start.identity, None)
+            if not self.unlisted:
+                self._follow_unlisted(config, parts, config.start.identity)
             self._prepare(target)
-        if self._latest() != before:
-            self._watch_unlisted()
 
     def _save(self, chosen: list[CheckpointTarget], snapshot: Snapshot, end: Ending | None) -> None:
         self._writer.wait()
         self._warn_of_vanished_files()
         chosen = self._with_companions(chosen)
-        if self._unlisted and any(not target.spec.ranking for target in chosen):
-            self._unlisted.check(thorough=end is not None)
         for hook in [spec for spec in self._run.plans.specs if isinstance(spec, BeforeSave)]:
             for target in chosen:
                 try:
-                    hook.fn(dict(target.spec.objects), snapshot.clock)
+                    hook.fn(
+                        {k: original_of(v) for k, v in target.spec.objects.items()}, snapshot.clock
+                    )
                 except Exception as error:
                     note(error, f"raised in {hook!r}, at {self._run.clock.where()}")
                     raise
@@ -287,6 +313,9 @@ class CheckpointManager(Service):
         data = restore.description(self._run.config)
         first = self._with_companions(first)
         unsaved = [target for target in self._latest() if not target.entries]
+        changes = None
+        if self.unlisted and any(not target.spec.ranking for target in (*first, *chosen)):
+            changes = per_rank.without_repeats(self.unlisted.capture())
         writes: list[Callable[[], object]] = []
         for target in dict.fromkeys([*first, *best, *chosen]):
             header = {
@@ -310,7 +339,8 @@ class CheckpointManager(Service):
                 "first_of_several": len(unsaved) == len(self._latest()) > 1,
                 "owed": {each.prefix: each.pending_score for each in best if target in first},
             }
-            writes.append(save.staged_write(target, self._writer, snapshot, header))
+            own = None if target.spec.ranking else changes
+            writes.append(save.staged_write(target, self._writer, snapshot, header, own))
         for target in chosen:
             target.pending_score, target.saved_at = None, snapshot.clock.seconds
         # No file goes before all are written, so the plans always have an iteration in common.

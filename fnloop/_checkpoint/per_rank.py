@@ -1,7 +1,7 @@
 """The state that differs between ranks: buffers, own parameters, and other kinds of object."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import attrs
 import torch
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from fnloop import _arguments as arguments
 from fnloop._checkpoint import devices
 from fnloop._checkpoint.format import codec
+from fnloop._checkpoint.format.encoding import Encoded
 from fnloop._checkpoint.format.files import File
 from fnloop._distributed import collectives
 from fnloop._torch import compat, ranks, state_dicts
@@ -135,3 +136,24 @@ def load_the_rest(file: File, objects: _Objects, moves: devices.Moves) -> None:
             parameters = parameters_of(optimizer)
             states: Any = codec.decode(plain, note, device=moves.target)
             optimizer.state.update({parameters[index]: each for index, each in states.items()})
+
+
+def without_repeats(changes: Encoded) -> Encoded:
+    """Leave out the tensors that rank 0 has too. All ranks call this together."""
+    if ranks.world()[1] == 1:
+        return changes
+    own = digests_of_tensors(changes["tensors"])
+    main = collectives.gather(own)[0] * bool(ranks.world()[0])
+    tensors: list[Any] = [
+        None if own[n : n + 1] == main[n : n + 1] else each
+        for n, each in enumerate(changes["tensors"])
+    ]
+    return {**changes, "tensors": tensors}
+
+
+def own_changes(file: File, *, regrouped: bool) -> Encoded | None:
+    if (changes := own_part(file, regrouped=regrouped)["changes"]) is None:
+        return None
+    main = file.ours["ranks"][0]["changes"]["tensors"]
+    tensors = [main[n] if each is None else each for n, each in enumerate(changes["tensors"])]
+    return cast("Encoded", changes | {"tensors": tensors})

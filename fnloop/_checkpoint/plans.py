@@ -26,7 +26,7 @@ _SECONDS_BETWEEN_SAVES: Final = 600.0
 
 def checkpoint(
     to: Place,
-    state: Mapping[str, object],
+    state: Mapping[str, object] | None = None,
     *,
     resume: bool,
     when: Trigger[Moment] | None = None,
@@ -37,14 +37,15 @@ def checkpoint(
     unsaved: Iterable[object] = (),
     config: object = None,
 ) -> Plan[object, object]:
-    """Save the objects and all that the run knows, so that it can resume bit for bit.
+    """Save whatever the run has changed, so that it can resume bit for bit.
 
     It also saves at the end, on `Suspend` and on a signal, but never after an error.
 
     Args:
         to: A folder, an fsspec URL or a `Store`.
-        state: The model, optimizer, scheduler and so on, each under its key in the file. A random
-            generator may be among them, though those that the run can reach are saved anyway.
+        state: Objects, dicts, lists, tensors or arrays, each under its key in the file. The default
+            is the models that train and their optimizers, schedulers and scalers. Whatever else
+            the run changes is saved in any case.
         resume: Whether to resume from the newest file. `False` refuses an occupied folder.
         when: When to save. The file is taken at the next boundary. The default is at each epoch's
             end, and whenever ten minutes have passed since the last save.
@@ -56,7 +57,7 @@ def checkpoint(
             optimizer's settings, the keys or the data's length; or, once the run is over, in the
             seed or a model. Both "ignore" and "apply" go on: with the saved settings, or the new.
             A scheduler's changed settings get a warning in place of a refusal.
-        unsaved: Objects that the run changes, and that are left out on purpose.
+        unsaved: Objects to leave out, with all that is reached only through them.
         config: The script's settings, to keep in the file: a dict, dataclass, attrs object,
             `Namespace` or OmegaConf node. Passwords, tokens and keys are hidden.
 
@@ -65,7 +66,8 @@ def checkpoint(
 
     Raises:
         FileExistsError: In the run, if the folder has another run's files.
-        ValueError: In the run, if the script differs from the saved run's, or state is not listed.
+        ValueError: In the run, if the script differs from the saved run's.
+        TypeError: In the run, if it changes something that cannot be saved.
         FloatingPointError: In the run, at a save that finds that weights are no longer finite.
 
     Example:
@@ -96,9 +98,10 @@ def checkpoint(
     arguments.instance(unsaved, Iterable, "unsaved", "a list", "unsaved=[scheduler]")
     spec = CheckpointSpec(
         store_to_write(to),
-        objects.named(state, example),
+        objects.named({} if state is None else state, example),
         None if keep is None else arguments.whole(keep, "keep", "keep=2"),
         also_keep=also_keep,
+        finds_objects=state is None,
         longest_gap=longest_gap,
         resume=resume or bool((attempt := scratch.current()) and attempt.resumes),
         signals=(signal.SIGTERM, signal.SIGINT, *_signals(signals)),
@@ -124,13 +127,18 @@ def has_a_fallback(part: AnyPlan) -> bool:
 
 
 def keep_best(
-    to: Place, state: Mapping[str, object], metric: str, *, mode: Mode, keep: int = 1
+    to: Place,
+    state: Mapping[str, object] | None = None,
+    metric: str = "",
+    *,
+    mode: Mode,
+    keep: int = 1,
 ) -> Plan[object, object]:
     """Keep the files with the best final values of a metric. NaN never counts.
 
     Args:
         to: A folder, an fsspec URL or a `Store`. It may be the one that `checkpoint` uses.
-        state: The objects, each under its key in the file.
+        state: The objects, each under its key in the file. The default is the models.
         metric: Its name and value go into the file's name.
         mode: Whether "min" or "max" is best. Of equal values, the earlier is better.
         keep: How many files to keep.
@@ -146,12 +154,15 @@ def keep_best(
         >>> result = fl.Loop(float).run([1, 2], fl.mean("loss", abs), best)
     """
     example = 'fl.keep_best("runs/a", {"model": model}, "val/accuracy", mode="max", keep=2)'
+    if isinstance(state, str):
+        raise TypeError(f'Name the metric: fl.keep_best(to, metric={state!r}, mode="{mode}").')
     when = published(arguments.text(metric, "The metric's name", example))
     spec = CheckpointSpec(
         store_to_write(to),
-        objects.named(state, example),
+        objects.named({} if state is None else state, example),
         arguments.whole(keep, "keep", example),
         Ranking(metric, arguments.direction(mode)),
+        finds_objects=state is None,
     )
     asking = on(
         when, lambda moment: Save(spec, moment.value), label="keep_best", stage=Stage.REPORT

@@ -17,8 +17,9 @@ from fnloop._data import sources
 from fnloop._distributed import collectives, ddp
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.snapshot import Snapshot
+from fnloop._state.baseline import kept
+from fnloop._state.traversal import reached
 from fnloop._torch import compat, ranks, state_dicts
-from fnloop._torch.find_state import reached
 from fnloop._torch.nested import walk
 
 
@@ -63,23 +64,6 @@ def require_shared(spec: CheckpointSpec, prefix: str) -> None:
         )
 
 
-def warn_of_hook_states(specs: Sequence[CheckpointSpec], config: RunConfig) -> None:
-    listed = [each for spec in specs for each in (*spec.objects.values(), *spec.unsaved)]
-    several = ranks.world()[1] > 1 and ranks.world()[0] == 0
-    for wrapper in reached(DistributedDataParallel, config.step, *listed) if several else ():
-        for state in compat.hook_states(wrapper):
-            if not any(each is state for each in reached(type(state), *_not_modules(listed))):
-                arguments.warn(
-                    f"This run may not resume bit for bit: the {type(state).__name__} of DDP's "
-                    "communication hook is not saved. List an object whose state_dict() has it, "
-                    "or accept that with unsaved=[state]."
-                )
-
-
-def _not_modules(objects: Sequence[object]) -> list[object]:
-    return [each for each in objects if not isinstance(each, nn.Module)]
-
-
 def warn_of_cudnn_dropout(spec: CheckpointSpec) -> None:
     models = [each for each in spec.objects.values() if isinstance(each, nn.Module)]
     for layer in (module for model in models for module in model.modules()):
@@ -94,8 +78,12 @@ def warn_of_cudnn_dropout(spec: CheckpointSpec) -> None:
             return
 
 
-def settle_gradient_sums(spec: CheckpointSpec, config: RunConfig) -> None:
-    if ranks.world()[1] > 2:
-        models = [each for each in spec.objects.values() if isinstance(each, nn.Module)]
-        for wrapper in ddp.replicated([*models, *reached(DistributedDataParallel, config.step)]):
-            ddp.fix_buckets(wrapper)
+def settle_gradient_sums(specs: Sequence[CheckpointSpec], config: RunConfig) -> None:
+    """A communication hook's state goes by bucket too."""
+    listed = [each for spec in specs for each in spec.objects.values()]
+    for wrapper in (
+        reached(DistributedDataParallel, config.step, *listed) if ranks.world()[1] > 1 else ()
+    ):
+        if (states := compat.hook_states(wrapper)) or ranks.world()[1] > 2:
+            with kept(*states):
+                ddp.fix_buckets(wrapper)

@@ -1,6 +1,7 @@
 """From a checkpoint file to the result that a run resumes from, with its objects loaded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import attrs
@@ -21,6 +22,7 @@ from fnloop._checkpoint import (
 from fnloop._checkpoint.format import codec, migrations, snapshots
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.targets import CheckpointTarget
+from fnloop._checkpoint.unlisted import Unlisted
 from fnloop._data import sources
 from fnloop._data.cursor import DataPosition
 from fnloop._distributed import collectives
@@ -30,8 +32,9 @@ from fnloop._interpreter.snapshot import Snapshot
 from fnloop._language.clock import Limits, Status
 from fnloop._language.plan import AnyPlan, Fold
 from fnloop._language.readings import Reader
-from fnloop._torch import metric_attributes, ranks
-from fnloop._torch.find_state import schedulers_within
+from fnloop._state.kinds import ITEMS
+from fnloop._state.traversal import schedulers_within
+from fnloop._torch import ranks
 from fnloop._torch.stateful import Stateful
 
 
@@ -40,6 +43,7 @@ def resume(
     files: Mapping[CheckpointTarget, File],
     config: RunConfig,
     parts: Sequence[AnyPlan],
+    unlisted_for: Callable[[str], Unlisted | None],
     *,
     in_this_run: bool = False,
 ) -> Result:
@@ -57,7 +61,11 @@ def resume(
     own = per_rank.own_part(file, regrouped=regrouped)
     folds = [part for part in parts if isinstance(part, Fold)]
     known = {kind for fold in folds for kind in codec.classes_in(fold.initial)}
-    loads = [_Load(target, own_file, regrouped, in_this_run) for target, own_file in files.items()]
+    unlisted = unlisted_for(own["run"]["identity"])
+    loads = [
+        _Load(target, own_file, regrouped, in_this_run, unlisted)
+        for target, own_file in files.items()
+    ]
     moves = loads[0].moves if loads else devices.Moves({}, {})
     for load in loads[1:]:
         moves.known = load.moves.known | moves.known
@@ -87,12 +95,16 @@ def resume(
         )
 
     held = [*{id(each): each for load in loads for each in load.held.values()}.values()]
-    since.make_changes_again(parts, snapshot.scopes, held)
+    changes = per_rank.own_changes(file, regrouped=regrouped)
+    if unlisted:
+        unlisted.reset(changes)
+    since.make_changes_again(parts, snapshot.scopes)
     snapshot = migrations.fitted(snapshot, config.data, parts)
     new_schedules = _new_schedules(loads, held)
-    for load in loads:
-        load.load_objects(moves)
-        load.target.data = None if in_data else file.ours["data_at_first"]
+    with unlisted.restoring(changes, moves) if unlisted else nullcontext():
+        for load in loads:
+            load.load_objects(moves)
+            load.target.data = None if in_data else file.ours["data_at_first"]
     for load in loads:
         load.apply_settings(held)
     for schedule, changed in new_schedules:
@@ -117,18 +129,26 @@ class _Load:
     """One plan's objects, and the file that they are loaded from."""
 
     def __init__(
-        self, target: CheckpointTarget, file: File, regrouped: bool, in_this_run: bool
+        self,
+        target: CheckpointTarget,
+        file: File,
+        regrouped: bool,
+        in_this_run: bool,
+        unlisted: Unlisted | None,
     ) -> None:
         self.target, self.file, self._regrouped = target, file, regrouped
         self.held, self.changes = target.spec.objects, target.spec.changes
         if in_this_run:
             self.changes = "ignore" if self.changes == "refuse" else self.changes
-            _drop_later_groups(file, self.held)
         self._own = per_rank.own_part(file, regrouped=regrouped)
         self.moves = devices.Moves(self._own["devices"], self.held)
         _require_same_classes(file, self.held)
         self._in_settings = {
-            key: settings.changes(each, file.ours["settings"][key], _saved_settings(file, key))
+            key: settings.changes(
+                _first_groups(each, unlisted),
+                file.ours["settings"][key],
+                _saved_settings(file, key),
+            )
             for key, each in self.held.items()
             if isinstance(each, Optimizer) and key in file.ours["settings"]
         }
@@ -152,18 +172,13 @@ class _Load:
         own, held = self._own, self.held
         file = self.file if self._regrouped else per_rank.with_own_objects(self.file)
         objects.load(file, {key: each for key, each in held.items() if key in file.contents}, moves)
-        for key, saved in own["modules"].items():
-            if key in self.target.modules:
-                self.target.modules[key].load(saved)
+        migrations.restore_owned_state(own, held, moves)
         if self._regrouped:
             return
         per_rank.load_the_rest(self.file, held, moves)
         for key, saved in own["gradients"].items():
             if isinstance(owner := held.get(key), Optimizer):
                 gradients.restore(owner, saved)
-        for key, (plain, note) in own["metrics"].items():
-            if key in held:
-                metric_attributes.restore(held[key], codec.decode(plain, note, device=moves.target))
 
     def apply_settings(self, everything: Sequence[object]) -> None:
         """Keep the script's new settings, or else remember those of the original run."""
@@ -208,10 +223,12 @@ def _new_schedules(
     ]
 
 
-def _drop_later_groups(file: File, held: Mapping[str, Stateful]) -> None:
-    for key, each in held.items():
-        if isinstance(each, Optimizer) and key in file.contents:
-            del each.param_groups[len(file.contents[key]["param_groups"]) :]
+def _first_groups(optimizer: Optimizer, unlisted: Unlisted | None) -> list[dict[str, Any]]:
+    """The groups as the script made them, before any run in this process."""
+    starts = (
+        unlisted.baseline.start_of(g, ITEMS) if unlisted else None for g in optimizer.param_groups
+    )
+    return [s.held if s else g for s, g in zip(starts, optimizer.param_groups, strict=True)]
 
 
 def description(config: RunConfig) -> dict[str, object]:

@@ -5,26 +5,27 @@ that `go_back` chooses. It first deletes what came after that file, and saves th
 the batches to skip. After a kill before that save, the run only meets the same trouble again.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count, islice
-from types import FunctionType
 from typing import NamedTuple
 
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import restore, since, start
+from fnloop._checkpoint import restore, start
 from fnloop._checkpoint.format.files import File, identity_in
-from fnloop._checkpoint.specs import Rollback
+from fnloop._checkpoint.specs import CheckpointSpec, Rollback
 from fnloop._checkpoint.targets import CheckpointTarget
-from fnloop._checkpoint.unlisted import functions_of
+from fnloop._checkpoint.unlisted import Unlisted, functions_of
 from fnloop._data import sources
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.run import Run
 from fnloop._language.clock import RolledBack
 from fnloop._language.plan import AnyPlan, Handler
-from fnloop._torch import find_state, ranks
+from fnloop._state.traversal import Traversal
+from fnloop._torch import ranks
+from fnloop._torch.stateful import Stateful
 
 _ADD_A_PLAN = (
     "Add fl.checkpoint(folder, state, resume=True), for it to have somewhere to go back to."
@@ -37,27 +38,34 @@ class Pending(NamedTuple):
     record: RolledBack
     """Until the file is chosen, its `returned_to` is the latest iteration that would do."""
     earlier: tuple[RolledBack, ...]
-    lasting_changes: frozenset[str]
+    unlisted: Unlisted | None
+    objects: Mapping[CheckpointSpec, Mapping[str, Stateful]]
+    """Those that each plan had, which must not be found anew."""
     uptime: float
     identity: str
 
 
 def is_expected(config: RunConfig, parts: Sequence[AnyPlan], *, saves: bool) -> bool:
-    """Whether to keep what a rollback needs. A handler that is not declared may still name one."""
+    """Whether to keep what a rollback needs. An undeclared handler may still reach the class."""
     if declared := [part for part in parts if isinstance(part, Handler) and part.rolls_back]:
         if not saves:
             raise ValueError(f"The plan {declared[0].label} may roll the run back. {_ADD_A_PLAN}")
         return True
     roots = functions_of(config, parts)[1:] if saves else []
-    found = find_state.search(roots, lambda kind: kind in (Rollback, FunctionType)).found
-    values = [each.value for each in found]
     return any(
-        type(v) is Rollback or "Rollback" in find_state.names_in(v.__code__)[1] for v in values
+        node.value is Rollback or type(node.value) is Rollback
+        for node in Traversal(roots).nodes.values()
     )
 
 
-def agreed(run: Run, own: Sequence[Rollback], latest: Sequence[CheckpointTarget]) -> Pending:
+def agreed(
+    run: Run,
+    own: Sequence[Rollback],
+    targets: Sequence[CheckpointTarget],
+    unlisted: Unlisted | None,
+) -> Pending:
     """Join the ranks' commands. If there is no way back, raise while `FAILED` can still fire."""
+    latest = [target for target in targets if not target.spec.ranking]
     gone = [name for t in latest if t.retention for name in t.retention.drop_vanished()]
     saved = [entry.iteration for target in latest for entry in target.entries]
     rows = collectives.gather(([(each.skip, each.reason) for each in own], saved))
@@ -78,10 +86,10 @@ def agreed(run: Run, own: Sequence[Rollback], latest: Sequence[CheckpointTarget]
     skipped = set(clock.skipped)
     numbers = islice((n for n in count(clock.batches, -1) if n not in skipped), skip)
     record = RolledBack(reason, clock.iteration, clock.iteration - skip, tuple(sorted(numbers)))
-    made = since.changes_made(run.state.live)
+    objects = {target.given: target.spec.objects for target in targets}
     uptime = clock.now().seconds + clock.epoch.run.uptime_offset
     identity = collectives.gather(run.config.start.identity)[0]
-    return Pending(record, run.config.start.rollbacks, made, uptime, identity)
+    return Pending(record, run.config.start.rollbacks, unlisted, objects, uptime, identity)
 
 
 def go_back(
@@ -98,7 +106,9 @@ def go_back(
     if file is None or identity_in(file.ours) != pending.identity:
         raise FileNotFoundError(f"The run cannot roll back: {_vanished(latest)}")
     record = pending.record._replace(returned_to=file.ours["iteration"])
-    result = restore.resume(file, files, config, parts, in_this_run=True)
+    result = restore.resume(
+        file, files, config, parts, lambda identity: pending.unlisted, in_this_run=True
+    )
     # Best files go last. Until then, a run that is restarted would write them again anyway.
     for target in sorted(targets, key=lambda each: bool(each.spec.ranking)):
         if target.retention:
@@ -108,8 +118,7 @@ def go_back(
         target.pending_score = 0.0
     snapshot = attrs.evolve(result._snapshot, rollbacks=(*pending.earlier, record), stopping=None)
     if ranks.world()[0] == 0:
-        kept = pending.lasting_changes - since.changes_in(parts, snapshot.scopes)
-        arguments.warn(" ".join([f"{record}.", *_caveats(targets, file, config, kept)]))
+        arguments.warn(" ".join([f"{record}.", *_caveats(targets, file, config)]))
     return start.Found(attrs.evolve(result, snapshot=snapshot))
 
 
@@ -120,20 +129,13 @@ def _vanished(latest: Sequence[CheckpointTarget]) -> str:
     )
 
 
-def _caveats(
-    targets: Sequence[CheckpointTarget], file: File, config: RunConfig, kept: frozenset[str]
-) -> list[str]:
+def _caveats(targets: Sequence[CheckpointTarget], file: File, config: RunConfig) -> list[str]:
     caveats = []
     there = {entry.name for target in targets for entry in target.entries}
     if gone := [name for name in file.ours["best"] if name not in there]:
         caveats.append(
             f"{gone[0]} had been replaced by a file that is now dropped. To keep such files, give "
             "the handler fl.on(..., rolls_back=True)."
-        )
-    if kept:
-        caveats.append(
-            f"Of the change {min(kept)!r}, only modes, frozen parameters and added parameter "
-            "groups are undone."
         )
     if sources.is_one_shot(config.data) and sources.stateful(config.data) is None:
         caveats.append("The data can be read only once, so the batches in between are lost too.")

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fnloop._checkpoint import devices, finiteness, objects, per_rank
 from fnloop._checkpoint.format import codec, files, shards, snapshots
+from fnloop._checkpoint.format.encoding import Encoded
 from fnloop._checkpoint.retention import Entry, name_for
 from fnloop._checkpoint.specs import CheckpointSpec
 from fnloop._checkpoint.stores.folder import Folder
@@ -21,7 +22,7 @@ from fnloop._checkpoint.targets import CheckpointTarget
 from fnloop._checkpoint.writer import AsyncWriter
 from fnloop._distributed import collectives
 from fnloop._interpreter.snapshot import Snapshot
-from fnloop._torch import metric_attributes, ranks, state_dicts
+from fnloop._torch import ranks, state_dicts
 
 
 def staged_write(
@@ -29,6 +30,7 @@ def staged_write(
     writer: AsyncWriter,
     snapshot: Snapshot,
     header: Mapping[str, object],
+    changes: Encoded | None,
 ) -> Callable[[], object]:
     """Copy the state now, and return the function that writes it. All ranks call this together."""
     spec, retention, score = target.spec, target.retention, target.pending_score or 0.0
@@ -40,12 +42,7 @@ def staged_write(
         "devices": devices.of(spec.objects),
         **per_rank.states(spec.objects),
         "gradients": {key: each.copies() for key, each in target.unused_gradients.items()},
-        "modules": {key: each.state() for key, each in target.modules.items()},
-        "metrics": {
-            key: codec.encode(found, (key,))
-            for key, held in spec.objects.items()
-            if (found := metric_attributes.of(held))
-        },
+        "changes": changes,
     }
     by_rank = collectives.gather(own)
     sharded: dict[str, Tensor] = {}
@@ -113,8 +110,8 @@ def _not_finite(weight: str, iteration: int, earlier: Sequence[Entry]) -> str:
     kept = f"The newest checkpoint is still {earlier[0].name}. " if earlier else ""
     return (
         f"At iteration {iteration}, {weight} is not finite, so nothing was saved. {kept}Lower the "
-        "learning rate or clip the gradients; to get past a bad batch, add fl.recover(). A value "
-        "that is infinite on purpose must be so before the run."
+        "learning rate or clip the gradients; fl.recover() gets past a batch whose loss is bad. "
+        "A value that is infinite on purpose must be so before the run."
     )
 
 

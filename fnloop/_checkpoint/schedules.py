@@ -11,8 +11,8 @@ import numpy as np
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from fnloop._checkpoint import settings
+from fnloop._state.traversal import schedulers_within
 from fnloop._torch import compat
-from fnloop._torch.find_state import schedulers_within
 from fnloop._torch.nested import children
 
 _NOT_SETTINGS: Final = {

@@ -1,8 +1,7 @@
 """Noticing that an optimizer's settings differ from those that the saved run began with."""
 
 import copy
-from collections.abc import Iterable, Mapping
-from itertools import zip_longest
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Final, NamedTuple, TypeAlias
 
 from torch import Tensor
@@ -14,8 +13,6 @@ Settings: TypeAlias = list[dict[str, Any]]
 """Each parameter group, without its parameters."""
 
 _NOT_SETTINGS: Final = {"params", "param_names", "foreach", "fused", "capturable"}
-_LEFT_BY_A_RUN: Final = "_fnloop_settings"
-"""The optimizer's attribute for the settings that runs in this process have given it."""
 
 
 class Change(NamedTuple):
@@ -42,23 +39,14 @@ def _plain(value: object) -> object:
     return simple.tolist() if isinstance(simple, Tensor) else simple
 
 
-def remember(optimizer: Optimizer, at_the_start: Settings) -> None:
-    """Note which settings the run changed, so that they are not taken for the user's changes."""
-    remembered, none = vars(optimizer).get(_LEFT_BY_A_RUN, []), dict[str, Any]()
-    groups = zip_longest(of(optimizer.param_groups), at_the_start, remembered, fillvalue=none)
-    vars(optimizer)[_LEFT_BY_A_RUN] = [
-        earlier | {key: value for key, value in now.items() if before.get(key) != value}
-        for now, before, earlier in groups
-    ]
-
-
-def changes(optimizer: Optimizer, at_first: Settings, at_the_save: Settings) -> list[Change]:
-    innocent = (at_first, at_the_save, vars(optimizer).get(_LEFT_BY_A_RUN, []))
+def changes(
+    groups: Sequence[Mapping[str, Any]], at_first: Settings, at_the_save: Settings
+) -> list[Change]:
+    """`groups` are as the script made them."""
+    innocent = (at_first, at_the_save)
     return [
-        Change(index, key, before[key], copy.deepcopy(optimizer.param_groups[index][key]))
-        for index, (now, before) in enumerate(
-            zip(of(optimizer.param_groups), at_first, strict=False)
-        )
+        Change(index, key, before[key], copy.deepcopy(groups[index][key]))
+        for index, (now, before) in enumerate(zip(of(groups), at_first, strict=False))
         for key, value in now.items()
         if key in before
         and not any(index < len(s) and (key, value) in s[index].items() for s in innocent)

@@ -1,13 +1,11 @@
 """A change to the objects that is made once, and that a resumed run must make again."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Final
 
 import attrs
-from torch import nn
-from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
 from fnloop._language.events import Trigger
@@ -15,9 +13,9 @@ from fnloop._language.moments import Moment
 from fnloop._language.plan import AnyPlan, Plan, Scope, Stage, plan
 from fnloop._language.primitives import on, scope
 
-_MADE: Final = "_fnloop_changes"
-"""The attribute of a model or optimizer that names the changes it has had in this process."""
-_ORDER: Final = scope(lambda moment: nullcontext(itertools.count()), label="since", key=_MADE)
+_ORDER: Final = scope(
+    lambda moment: nullcontext(itertools.count()), label="since", key="fnloop.since"
+)
 
 
 class MadeAt:
@@ -44,8 +42,7 @@ def since(
 ) -> Plan[object, object]:
     """Call `fn()` the first time that the trigger fires, for a lasting change such as unfreezing.
 
-    A run that resumes from a later checkpoint calls it again, before the saved objects load,
-    unless the listed models and optimizers have already had the change in this process.
+    A run that resumes from a later checkpoint calls it again, before the saved state loads.
 
     Args:
         when: When to make the change.
@@ -78,44 +75,12 @@ def since(
     return plan(_ORDER, change, on(when, make, label=label, stage=Stage.UPDATE))
 
 
-def make_changes_again(
-    parts: Sequence[AnyPlan], scopes: Mapping[str, Any], objects: Iterable[object]
-) -> None:
+def make_changes_again(parts: Sequence[AnyPlan], scopes: Mapping[str, Any]) -> None:
     """Repeat, in their order, the changes that were made before these scope states were saved."""
-    holders = _holders(objects)
     made = {
         part: when
         for part in parts
         if isinstance(part, LastingChange) and (when := scopes.get(part.label, {}).get("value"))
     }
     for change in sorted(made, key=made.__getitem__):
-        if not (holders and all(change.label in vars(each).get(_MADE, ()) for each in holders)):
-            change.fn()
-            _note(change.label, holders)
-
-
-def note_changes_made(state: Mapping[object, Any], objects: Iterable[object]) -> None:
-    """The objects outlive the run, so they must say which changes they have had."""
-    for label in changes_made(state):
-        _note(label, _holders(objects))
-
-
-def changes_made(state: Mapping[object, Any]) -> frozenset[str]:
-    """The labels of the changes that a live run has made."""
-    return frozenset(k.label for k, v in state.items() if isinstance(k, LastingChange) and v.value)
-
-
-def changes_in(parts: Sequence[AnyPlan], scopes: Mapping[str, Any]) -> set[str]:
-    """The same, for saved scope states."""
-    labels = (part.label for part in parts if isinstance(part, LastingChange))
-    return {label for label in labels if scopes.get(label, {}).get("value")}
-
-
-def _note(label: str, holders: Iterable[object]) -> None:
-    for each in holders:
-        vars(each)[_MADE] = {*vars(each).get(_MADE, ()), label}
-
-
-def _holders(objects: Iterable[object]) -> list[object]:
-    """The models and optimizers. Other objects may put every attribute into their state."""
-    return [each for each in objects if isinstance(each, nn.Module | Optimizer)]
+        change.fn()

@@ -35,6 +35,8 @@ class CheckpointSpec(ServiceSpec):
     also_keep: Filter = never
     longest_gap: float = math.inf
     """The seconds after which it saves, whatever its trigger does."""
+    finds_objects: bool = False
+    """Whether the plan lists nothing, so that the run finds its objects."""
     resume: bool = False
     signals: tuple[int, ...] = ()
     changes: Changes = "refuse"

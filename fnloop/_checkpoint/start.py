@@ -1,7 +1,7 @@
 """Choosing what a run starts from: `start=`, or the newest checkpoint that has all its objects."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeAlias
 
 import attrs
@@ -11,6 +11,7 @@ from fnloop._checkpoint import forks, restore, visibility
 from fnloop._checkpoint.format import files, migrations
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects
+from fnloop._checkpoint.unlisted import Unlisted
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.result import Result
@@ -31,7 +32,11 @@ class Found:
 
 
 def find_start(
-    targets: Sequence[CheckpointTarget], config: RunConfig, parts: Sequence[AnyPlan], start: Start
+    targets: Sequence[CheckpointTarget],
+    config: RunConfig,
+    parts: Sequence[AnyPlan],
+    start: Start,
+    unlisted_for: Callable[[str], Unlisted | None],
 ) -> Found | None:
     """Choose between `start` and the newest checkpoint, and load the objects from a file."""
     file = None if isinstance(start, Result | None) else files.read(visibility.start_file(start))
@@ -65,7 +70,7 @@ def find_start(
             f"{[*file.contents]}, so none is loaded. Add fl.checkpoint(to, state, resume=True)."
         )
     sources = later or dict.fromkeys(latest or targets, file)
-    result = restore.resume(file, sources, config, parts)
+    result = restore.resume(file, sources, config, parts, unlisted_for)
     take_over(targets, sources, file)
     if not later and not isinstance(start, Result | None) and forks.is_a_fork(start, file, latest):
         result = forks.forked(result)

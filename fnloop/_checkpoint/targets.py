@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from itertools import chain
 
@@ -21,19 +21,22 @@ from fnloop._checkpoint import (
     visibility,
 )
 from fnloop._checkpoint.format import files, snapshots
-from fnloop._checkpoint.modules import ModuleState, models_in
 from fnloop._checkpoint.specs import CheckpointSpec
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._distributed import collectives
 from fnloop._torch import compat, ranks
+from fnloop._torch.state_dicts import original_of
+from fnloop._torch.stateful import Stateful
 from fnloop._torch.wrapped import inner_optimizer
 
 
 class CheckpointTarget:
     """The reserved store and the pending save of one checkpoint plan."""
 
-    def __init__(self, spec: CheckpointSpec) -> None:
-        self.spec = spec
+    def __init__(self, given: CheckpointSpec, objects: Mapping[str, Stateful]) -> None:
+        self.given = given
+        self.spec = spec = attrs.evolve(given, objects=objects)
+        """The plan's, with the objects that were found if it lists none."""
         self.prefix = retention.prefix_for(*spec.ranking) if spec.ranking else retention.LATEST
         held = spec.objects.items()
         self._optimizers = {key: each for key, each in held if isinstance(each, Optimizer)}
@@ -43,9 +46,6 @@ class CheckpointTarget:
         """The same for each scheduler."""
         self.data: dict[str, object] | None = None
         """The same for the data. It is `None` unless it came from a file."""
-        models = {} if spec.ranking else models_in(spec.objects)
-        self.modules = {key: ModuleState(each) for key, each in models.items()}
-        self._at_the_start: dict[str, settings.Settings] = {}
         self.history = snapshots.HistoryRows()
         self.pending_score: float | None = None
         """The score of a save that is waiting for the boundary."""
@@ -84,24 +84,15 @@ class CheckpointTarget:
         return self.pending_score is not None
 
     def begin(self) -> None:
-        """Note the settings after loading. Any later change to them is the run's own."""
-        self._at_the_start = {k: settings.of(o.param_groups) for k, o in self._optimizers.items()}
-        for module in self.modules.values():
-            module.begin()
+        """The objects are loaded, and the scopes are open."""
         if not self.spec.ranking:
             self.weights = finiteness.Weights(self.spec.objects)
-
-    def end_of_training(self) -> None:
-        for module in self.modules.values():
-            module.end_of_training()
 
     def share_origins(self, others: Iterable[CheckpointTarget]) -> None:
         """Take what resumed targets know of the original run, for the objects that both list."""
         own = {id(each): key for key, each in self.spec.objects.items()}
         for other in others:
             self.data, self.marks["seeds"] = other.data, other.marks["seeds"]
-            followed = {id(each.model): each for each in other.modules.values()}
-            self.modules = {k: followed.get(id(m.model), m) for k, m in self.modules.items()}
             for theirs, each in other.spec.objects.items():
                 if (key := own.get(id(each))) is None:
                     continue
@@ -111,10 +102,6 @@ class CheckpointTarget:
                     self.schedules[key] = other.schedules[theirs]
 
     def close(self) -> None:
-        for module in self.modules.values():
-            module.close()
-        for key, before in self._at_the_start.items():
-            settings.remember(self._optimizers[key], before)
         self._reservation.close()
 
     @property
@@ -174,7 +161,7 @@ class CheckpointTarget:
 
 def have_all_objects(some: Iterable[CheckpointTarget], every: Iterable[CheckpointTarget]) -> bool:
     """Whether the files of some plans hold the objects of every one."""
-    held = [each for target in some for each in target.spec.objects.values()]
-    wanted = {id(each) for target in every for each in target.spec.objects.values()}
+    held = [original_of(each) for target in some for each in target.spec.objects.values()]
+    wanted = {id(original_of(each)) for target in every for each in target.spec.objects.values()}
     inside = (module for each in held if isinstance(each, nn.Module) for module in each.modules())
     return wanted.issubset(map(id, held)) or wanted.issubset(map(id, chain(held, inside)))

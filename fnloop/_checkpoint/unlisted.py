@@ -1,296 +1,260 @@
-"""Noticing objects that the run changes but that no checkpoint plan lists."""
+"""The state that no plan lists: what the step, the handlers and the data have changed."""
 
-import gc
-import re
-import threading
-import weakref
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
-from itertools import chain
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, repeat
+from types import GeneratorType
 from typing import Any, Final
 
+import numpy as np
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from fnloop import _arguments as arguments
-from fnloop._checkpoint.specs import CheckpointSpec
-from fnloop._data import sources
+from fnloop._checkpoint.devices import Moves
+from fnloop._checkpoint.format import encoding
+from fnloop._checkpoint.format.decoding import Decoder
+from fnloop._checkpoint.format.encoding import Encoded, Encoder, Saved
+from fnloop._checkpoint.since import LastingChange
+from fnloop._checkpoint.specs import BeforeSave, CheckpointSpec
 from fnloop._interpreter.config import RunConfig
-from fnloop._interpreter.run import Run
-from fnloop._language.plan import AnyPlan, Fold, Handler, Resource, Scope
-from fnloop._torch import compat, find_state, metric_attributes, ranks, wrapped
-from fnloop._torch.digests import SAMPLE, digest, digests_of_samples
+from fnloop._language.plan import AnyPlan, Fold, Handler, Resource
+from fnloop._state import kinds
+from fnloop._state.baseline import Baseline, Change, Start, memory_of, same, write_slots
+from fnloop._state.kinds import ATOMS, MISSING, Keyed
+from fnloop._state.leftovers import Leftovers
+from fnloop._torch import state_dicts
+from fnloop._torch.digests import digest, digests_of_tensors
 from fnloop._torch.nested import walk
-from fnloop._torch.stateful import Updater, parameters_of
+from fnloop._torch.stateful import parameters_of
 
-_TORCHS = nn.Module | Optimizer | LRScheduler | GradScaler
-_SMALL_STATE: Final = 1_000
+_MOST_REMEMBERED: Final = 8
+_MODES: Final = ("training", "requires_grad")
+_left: OrderedDict[str, tuple[set[str], Leftovers]] = OrderedDict()
+"""By a run's identity: its stores, and what it has left changed in this process."""
 
 
 def functions_of(config: RunConfig, parts: Iterable[AnyPlan]) -> list[tuple[str, object]]:
-    """The step and the plans' functions, as roots for a search."""
+    """The step and the plans' functions, as roots for a traversal."""
     functions: list[object] = [config.step]
     for part in parts:
-        if isinstance(part, Handler | Fold | Resource):
-            functions.append(part.factory if isinstance(part, Resource) else part.fn)
+        if isinstance(part, Handler | Fold | LastingChange | BeforeSave):
+            functions.append(part.fn)
+        elif isinstance(part, Resource):
+            functions.append(part.factory)
     return [("", each) for each in functions]
 
 
-class UnlistedObjects:
-    """Refuses what is declared or seen to be trained, and warns of all else that changes."""
+def left_in(store: object) -> Leftovers | None:
+    """What the latest run of this process that saved there has left changed."""
+    return next((left for stores, left in reversed(_left.values()) if str(store) in stores), None)
 
-    def __init__(self, run: Run, specs: Sequence[CheckpointSpec]) -> None:
-        self._spec = specs[0]
-        parts = run.plans.parts()
-        listed = [each for spec in specs for each in (*spec.objects.values(), *spec.unsaved)]
-        scopes = {part: run.state.live.get(part) for part in parts if isinstance(part, Scope)}
-        listed += [value for scope, value in scopes.items() if scope.name]
-        listed += [*map(wrapped.inner_scheduler, listed)]
-        self._wrappers = [each for each in listed if not _is_known(each)]
-        self._covered = {id(each): each for each in _saved_with(listed)}
-        """The listed objects and their parts. They are kept, so that no id is used again."""
-        self._in_wrappers = {id(each.value) for each in _search(("", w) for w in self._wrappers)}
 
-        for step in find_state.reached(Updater, run.config.step):
-            self._require_listed(step.updated_objects())
-        for handler in [part for part in parts if isinstance(part, Handler)]:
-            self._require_listed(handler.updates, handler.label)
-        self._warn_of_unsaved_weights(specs)
+class Unlisted:
+    """It lasts for one call of `run`, across its rollbacks."""
 
-        unnamed = [("", value) for scope, value in scopes.items() if not scope.name]
-        in_data = {id(piece) for piece in sources.pieces(run.config.data)}
-        self._watched: list[tuple[find_state.Found, _Watch]] = []
-        self._metrics: list[find_state.Found] = []
-        self._stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._found_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._warned_of: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        for found in _search([*functions_of(run.config, parts), *unnamed]):
-            if not (
-                found.in_data or id(found.value) in in_data or id(found.value) in self._covered
-            ):
-                self._watch(found)
-        # An optimizer that the search cannot find still shows itself by stepping.
-        hook = _step_hook(self._stepped, run.bus.interrupt)
-        self.close = register_optimizer_step_post_hook(hook).remove
-        self._checks = 0
+    def __init__(
+        self,
+        config: RunConfig,
+        parts: Sequence[AnyPlan],
+        specs: Sequence[CheckpointSpec],
+        identity: str,
+        *,
+        may_go_back: bool,
+    ) -> None:
+        """`identity` is that of the run to resume, which this process may have begun."""
+        listed = [item for spec in specs for item in spec.objects.items()]
+        self._listed = [*{id(each): each for _, each in listed}.values()]
+        self.baseline = Baseline(
+            functions_of(config, parts),
+            data=[("data:data", config.data)],
+            listed=[(f"state:{key}", state_dicts.original_of(each)) for key, each in listed],
+            without=[each for spec in specs for each in spec.unsaved if type(each) not in ATOMS],
+            saved=self._saved(only_models=True).memory,
+            copies=may_go_back,
+            earlier=_left[identity][1] if identity in _left else None,
+        )
+        self._moves, self._stores = Moves({}, {}), {str(spec.store) for spec in specs}
+        self._by_scopes: dict[tuple[Start, Hashable], object] = {}
+        """What the scopes changed as they opened, and so will change in a resumed run too."""
+        self._before_scopes: dict[Start, Any] = {}
+        self._last_modes: dict[Start, dict[str, object]] | None = None
 
-    def _watch(self, found: find_state.Found) -> None:
-        value = found.value
-        is_metric = isinstance(value, nn.Module) or metric_attributes.is_ignites(value)
-        if is_metric and metric_attributes.is_metric(value):
-            if not self._is_listed(value):
-                self._covered |= {id(each): each for each in _saved_with([value])}
-                self._watched.append((found, _StateWatch(value, metric_attributes.of)))
-                self._metrics.append(found)
-        elif isinstance(value, nn.Module):
-            if (watch := _ModuleWatch(value, self._covered)).tensors():
-                self._covered |= {id(each): each for each in _saved_with([value])}
-                self._watched.append((found, watch))
-        elif isinstance(value, Optimizer):
-            self._found_optimizers.add(value)
-        elif wrapped.is_accelerator_type(type(value)):
-            listed = wrapped.ListedAccelerator(value)
-            self._watched.append((found, _StateWatch(listed, lambda held: held.state_dict())))
-        elif not self._is_listed(value):
-            self._covered |= {id(each): each for each in find_state.schedulers_within([value])}
-            self._watched.append((found, _StateWatch(value, lambda held: held.state_dict())))
+    def _saved(self, *, only_models: bool = False) -> Saved:
+        models = [each for each in self._listed if isinstance(each, nn.Module)]
+        states = [*map(state_dicts.state_of, models if only_models else self._listed)]
+        arrays = (each for each in walk(states) if isinstance(each, Tensor | np.ndarray))
+        memory = {*map(memory_of, arrays)} - {None}
+        tensors = (each for model in models for each in (*model.parameters(), *model.buffers()))
+        return Saved(memory, {id(each) for each in tensors if memory_of(each) in memory})
 
-    def check_optimizers(self) -> None:
-        """Refuse one that was there from the start, as soon as it steps."""
-        self._require_listed([each for each in self._stepped if each in self._found_optimizers])
+    def before_the_scopes(self) -> None:
+        self._by_scopes, self._last_modes = {}, None
+        self._before_scopes = dict(self.baseline.changes(contents=False))
 
-    def after_the_first_step(self) -> None:
-        self._require_listed(self._unlisted_optimizers())
-        self.check(thorough=True)
-        # A metric that steps leave alone is a validation's, which resets it before each use.
-        metrics = {id(found) for found in self._metrics}
-        self._watched = [each for each in self._watched if id(each[0]) not in metrics]
+    def after_the_scopes(self) -> None:
+        """A plain value that was restored wins over what a scope has set it to."""
+        before, now = self._before_scopes, dict(self.baseline.changes(contents=False))
+        for start in [each for each in before | now if not each.node.in_data]:
+            if not isinstance(kind := start.kind, Keyed):
+                self._by_scopes |= {} if start in before else {(start, None): (*now[start],)}
+                continue
+            restored, live = before.get(start, {}), kind.read(start.node.value)
+            for key in restored | now.get(start, {}):
+                if key not in restored:
+                    self._by_scopes[start, key] = now[start][key]
+                elif type(restored[key]) in ATOMS and not same(
+                    restored[key], live.get(key, MISSING)
+                ):
+                    kind.write(start.node.value, key, restored[key])
+        self._before_scopes = {}
 
-    def _unlisted_optimizers(self) -> list[Optimizer]:
-        def are_known() -> bool:
-            return all(self._is_listed(each) or each in self._warned_of for each in self._stepped)
+    def end_of_training(self) -> None:
+        """A longer run would not have the modes that handlers set on `COMPLETED`."""
+        changes = self.baseline.changes(contents=False)
+        self._last_modes = {
+            start: modes
+            for start, now in changes
+            if _has_modes(start) and (modes := {key: now[key] for key in _MODES if key in now})
+        }
 
-        if are_known():
-            return []
-        gc.collect()  # An optimizer that lived only for a while has nothing to save.
-        return [o for o in self._stepped if not (self._is_listed(o) or o in self._warned_of)]
+    def _changes(self, *, contents: bool = True) -> Iterator[Change]:
+        changes = dict(self.baseline.changes(contents=contents))
+        listed = [each for each in self._listed if isinstance(each, Optimizer)]
+        # A listed optimizer's gradients are saved with it, if no update has used them yet.
+        with_gradients = self.baseline.trained.keys() - {
+            id(p) for o in listed for p in parameters_of(o)
+        }
+        for start in [*changes, *(each for each in self._last_modes or () if each not in changes)]:
+            now: Any = changes.get(start, {})
+            if isinstance(start.kind, Keyed):
+                now = {
+                    k: v
+                    for k, v in now.items()
+                    if not same(v, self._by_scopes.get((start, k), self))
+                }
+                if start.kind is kinds.AUTOGRAD and id(start.node.value) not in with_gradients:
+                    now.pop("grad", None)
+                if self._last_modes is not None and _has_modes(start):
+                    now = {k: v for k, v in now.items() if k not in _MODES}
+                    now |= self._last_modes.get(start, {})
+            elif (start, None) in self._by_scopes and same((*now,), self._by_scopes[start, None]):
+                continue
+            yield Change(start, now)
 
-    def check(self, *, thorough: bool) -> None:
-        """Warn of each object that has changed. Values are read only now and then, to save time."""
-        for optimizer in self._unlisted_optimizers():
-            self._warned_of.add(optimizer)
-            if ranks.world()[0] == 0:
-                arguments.warn(
-                    f"A {type(optimizer).__name__} that was made during the run has stepped but is "
-                    "in no checkpoint plan, so a resumed run would begin it anew. Make it before "
-                    "the run and list it, or add a group to a listed one in fl.since."
+    def capture(self, *, contents: bool = True) -> Encoded:
+        """Without `contents` it reads no tensor that the run began with, and serves as a check."""
+        self._refuse_running()
+        encoder = Encoder(self.baseline, self._saved())
+        for change in self._changes(contents=contents):
+            encoder.add(change)
+        return encoder.result()
+
+    def digests(self) -> dict[str, int]:
+        """A digest of each thing that has changed, by its name."""
+        found: dict[str, int] = {}
+        saved = self._saved()
+        for start, now in self._changes():
+            is_named = isinstance(start.kind, Keyed) and all(type(key) is str for key in now)
+            for key in now if is_named else [None]:
+                encoder = Encoder(self.baseline, saved)
+                encoder.add(Change(start, now if key is None else {key: now[key]}))
+                step = f"[{key!r}]" if start.kind is kinds.ITEMS else f".{key}"
+                if values := encoder.values():
+                    name = start.node.name + step * bool(key)
+                    found[name] = digest(values, found.get(name, 0))
+        return found
+
+    def _refuse_running(self) -> None:
+        for start in self.baseline.starts.values():
+            node, value = start.node, start.node.value
+            if start.kind is kinds.RUNNING and node.parent and not node.in_data:
+                is_in_use = type(value) is not GeneratorType or (
+                    kinds.RUNNING.mark(value, 0) != start.mark
+                    or (value.gi_suspended and node.step == ".=")
                 )
-        self._checks += 1
-        thorough = thorough or self._checks.bit_count() == 1
-        for found, watch in [*self._watched]:
-            if (changed := watch.change(thorough=thorough)) is not None:
-                self._watched.remove((found, watch))
-                if ranks.world()[0] == 0 and not self._is_in_a_wrapper(found.value, changed):
-                    _warn_of(found)
+                if is_in_use and not encoding.has_its_own_state(self.baseline, node):
+                    raise encoding.running(node.name)
 
-    def _is_listed(self, value: object) -> bool:
-        """A user's own listed object is trusted to save the optimizers and the like in it."""
-        return id(value) in self._covered or id(value) in self._in_wrappers
-
-    def _is_in_a_wrapper(self, value: object, changed: object) -> bool:
-        """Whether a user's own listed object has this tensor's values in its state."""
-        if not isinstance(changed, Tensor):
-            return False
-        states = [each.state_dict() for each in self._wrappers if hasattr(each, "state_dict")]
-        alike = [t for t in walk(states) if isinstance(t, Tensor) and t.shape == changed.shape]
-        own, *saved = digests_of_samples([changed, *alike])
-        return own in saved
-
-    def _require_listed(self, used: Iterable[object], handler: str | None = None) -> None:
-        for each in used:
-            if not self._is_listed(each):
-                kinds = {Optimizer: "optimizer", LRScheduler: "scheduler", GradScaler: "scaler"}
-                other = "average" if handler == "ema" else "updated"
-                key = next((key for kind, key in kinds.items() if isinstance(each, kind)), other)
-                who = "run" if handler is None else f"handler {handler}"
+    def reset(self, saved: Encoded | None) -> None:
+        """Go back to the script's start, from where a file's changes are made again."""
+        if not self.baseline.changes():
+            return
+        memory = self._saved().memory
+        coming = {start for start, _ in Decoder(self.baseline, saved, str).entries} if saved else ()
+        for start in self.baseline.reset():
+            if start not in coming and memory_of(start.node.value) not in memory:
                 raise ValueError(
-                    f"The {who} uses a {type(each).__name__} that is not in the state of "
-                    f"{self._spec!r}, so a resumed run would begin it anew. {_remedy(key, key)}"
+                    f"{start.node.name} has changed since the checkpoint was saved, and cannot be "
+                    "set back in this process. Start the script again. For rollbacks, list it in "
+                    "the checkpoint's state, or pass it in unsaved=."
                 )
 
-    def _warn_of_unsaved_weights(self, specs: Sequence[CheckpointSpec]) -> None:
-        """This is known before the first step, unless a user's own object may be saving them."""
-        objects = [item for spec in specs for item in spec.objects.items()]
-        for key, each in objects if all(_is_known(o) for _, o in objects) else ():
-            trained = parameters_of(each) if isinstance(each, Optimizer) else []
-            if any(p.requires_grad and id(p) not in self._covered for p in trained):
-                self._covered |= {id(p): p for p in trained}
-                arguments.warn(
-                    f"The state has the optimizer {key!r} but not all the weights that it trains, "
-                    'so a resumed run would not have them. Add them: {"model": model, ...}. '
-                    "A parameter outside any model can be listed as nn.ParameterList([parameter])."
-                )
-
-
-def _is_known(listed: object) -> bool:
-    """Whether it is of a kind whose state is known, and so saves nothing else that it holds."""
-    return isinstance(wrapped.inner_scheduler(listed), _TORCHS | wrapped.ListedAccelerator)
-
-
-def _search(roots: Iterable[tuple[str, object]]) -> list[find_state.Found]:
-    def has_state(kind: type) -> bool:
-        methods = (getattr(kind, name, None) for name in ("state_dict", "load_state_dict"))
-        return all(map(callable, methods)) or wrapped.is_accelerator_type(kind)
-
-    return find_state.search(roots, has_state).found
-
-
-def _saved_with(listed: Sequence[object]) -> Iterator[object]:
-    """The objects, with the submodules, tensors, schedulers and optimizers that they save."""
-    yield from chain(listed, find_state.schedulers_within(listed))
-    for each in listed:
-        if isinstance(each, wrapped.ListedAccelerator):
-            yield from (each.accelerator, each.accelerator.scaler)
-        if isinstance(each, nn.Module):
-            yield from chain(each.modules(), each.parameters(), each.buffers())
-        if isinstance(each, nn.Module | Optimizer):  # It may be a wrapper around an optimizer.
-            inside = [v for v in vars(each).values() if isinstance(v, find_state.Trainer)]
-            yield from chain(inside, find_state.schedulers_within(inside))
-
-
-def _step_hook(
-    stepped: weakref.WeakSet[Optimizer], wake: Callable[[], None]
-) -> Callable[..., None]:
-    thread = threading.get_ident()
-
-    def note_step(optimizer: Optimizer, *called: object) -> None:
-        if threading.get_ident() == thread and optimizer not in stepped:
-            stepped.add(optimizer)
-            wake()
-
-    return note_step
-
-
-def _warn_of(found: find_state.Found) -> None:
-    kind = type(found.value).__name__
-    key = [*re.findall(r"[A-Za-z_]\w*", found.name), kind][-2 if found.name else -1].lower()
-    # An object that only fnloop holds, such as the step itself, has no variable that is known.
-    name, who = (
-        (key, f"A {kind}") if found.name == kind else (found.name, f"{found.name}, a {kind},")
-    )
-    arguments.warn(
-        f"{who} has changed during the run but is in no checkpoint plan, so a resumed run would "
-        f"begin it anew. {_remedy(key, name)}"
-    )
-
-
-def _remedy(key: str, name: str) -> str:
-    return (
-        f'Add it: {{..., "{key}": {name}}}. '
-        f"If it is meant to be left out, say so with unsaved=[{name}]."
-    )
-
-
-class _ModuleWatch:
-    """Keeps a version and a digest of a few values for each tensor, and so copies no model."""
-
-    def __init__(self, model: nn.Module, covered: Collection[int]) -> None:
-        # FSDP swaps a module's parameters, so those are held. A forward pass may replace a buffer.
-        self._parameters = [each for each in model.parameters() if id(each) not in covered]
-        self._buffers = [
-            (module, name)
-            for module in model.modules()
-            for name in compat.buffers_of(module)
-            if id(module) not in covered and name not in compat.non_persistent_buffers(module)
+    @contextmanager
+    def restoring(self, saved: Encoded | None, moves: Moves) -> Iterator[None]:
+        """Changes of structure are made on entry, so that the listed objects can load inside."""
+        self._moves = moves
+        decoder = saved and Decoder(self.baseline, saved, moves.target)
+        if decoder:
+            decoder.apply()
+        nodes = self.baseline.graph.nodes.values()
+        loading = [n.value for n in nodes if n.is_listed or issubclass(type(n.value), Optimizer)]
+        held = [
+            (v, kinds.ATTRIBUTES.read(v))
+            for v in loading
+            if self.baseline.start_of(v, kinds.ATTRIBUTES)
         ]
-        self._versions = [*map(compat.version_of, self.tensors())]
-        self._digests = digests_of_samples(self.tensors())
+        try:
+            yield
+        except Exception:
+            self.baseline.reset()  # A refused file must leave the script's objects as they were.
+            raise
+        # Loading replaces containers, but a wrapper or a handler may hold the old ones.
+        merged: dict[int, tuple[object, object]] = {}
+        for value, before in held:
+            for name, new in kinds.ATTRIBUTES.read(value).items():
+                if (old := _refilled(before.get(name), new, merged)) is not new:
+                    kinds.ATTRIBUTES.write(value, name, old)
+        if decoder:
+            decoder.apply_slots_again()
 
-    def tensors(self) -> list[Tensor]:
-        buffers = (compat.buffers_of(module).get(name) for module, name in self._buffers)
-        return [*self._parameters, *(each for each in buffers if each is not None)]
+    def data_side(self) -> object:
+        """What has changed in the data, for the cursor to keep."""
+        encoder = Encoder(self.baseline, Saved())
+        for change in self.baseline.changes(in_data=True):
+            encoder.add(change)
+        return encoder.result()
 
-    def change(self, *, thorough: bool) -> object:
-        """A tensor that has changed. Updates through `.data` show only in a thorough check."""
-        tensors = self.tensors()
-        versions = [*map(compat.version_of, tensors)]
-        if versions == self._versions and not thorough:
-            return None
-        digests = digests_of_samples(tensors)
-        rows = zip(tensors, versions, self._versions, digests, self._digests, strict=False)
-        for tensor, version, first_version, now, first in rows:
-            # An in-place operation may have changed values outside the sample.
-            if now != first or (version > first_version and tensor.numel() > SAMPLE):
-                return tensor
-        return tensors[-1] if len(digests) > len(self._digests) else None
+    def restore_data_side(self, saved: Any) -> None:
+        if _summary(saved) != _summary(self.data_side()):
+            self.baseline.reset(in_data=True)
+            Decoder(self.baseline, saved, self._moves.target).apply()
 
-
-class _StateWatch:
-    """Keeps a digest of an object's state. Only a small state is read at every save."""
-
-    def __init__(self, value: object, read: Callable[[Any], object]) -> None:
-        self._value, self._read = value, read
-        self._is_small = False
-        self._digest = self._now()
-
-    def change(self, *, thorough: bool) -> object:
-        looks = thorough or self._is_small
-        return self._value if looks and self._now() != self._digest else None
-
-    def _now(self) -> int | None:
-        # The user never asked for its state, so no error from that may end the run.
-        with suppress(Exception):
-            leaves = [*walk(self._read(self._value))]
-            tensors = [each for each in leaves if isinstance(each, Tensor)]
-            self._is_small = len(leaves) + sum(t.numel() for t in tensors) <= _SMALL_STATE
-            plain = [e for e in leaves if not isinstance(e, Tensor | dict | list | tuple)]
-            queues = [[*each] for each in leaves if isinstance(each, deque)]
-            return digest([len(leaves), digests_of_samples(tensors), plain, queues])
-        return None
+    def close(self, identity: str) -> None:
+        _left.pop(identity, None)
+        _left[identity] = self._stores, Leftovers(self.baseline.changes())
+        while len(_left) > _MOST_REMEMBERED:
+            _left.popitem(last=False)
 
 
-_Watch = _ModuleWatch | _StateWatch
+def _has_modes(start: Start) -> bool:
+    return isinstance(start.kind, Keyed) and isinstance(start.node.value, nn.Module | Tensor)
+
+
+def _summary(encoded: Any) -> object:
+    return encoded["text"], digests_of_tensors(encoded["tensors"]), repr(encoded["others"])
+
+
+def _refilled(old: Any, new: Any, merged: dict[int, tuple[object, object]]) -> object:
+    """The old container with the new one's content; or else the new value."""
+    if old is new or type(old) is not type(new) or not issubclass(type(old), dict | list):
+        return new
+    if id(new) not in merged:
+        merged[id(new)] = (old, new)
+        if isinstance(old, dict):
+            items = {key: _refilled(old.get(key), item, merged) for key, item in new.items()}
+            write_slots(old, kinds.ITEMS, dict.fromkeys(old, MISSING) | items, items)
+        else:
+            earlier = chain(old, repeat(None))
+            old[:] = [_refilled(next(earlier), item, merged) for item in new]
+    return merged[id(new)][0]

@@ -15,7 +15,7 @@ import numpy as np
 from torch import Tensor
 
 from fnloop._data import datasets, sources
-from fnloop._torch import find_state
+from fnloop._state import libraries
 from fnloop._torch.digests import digest, sample_of
 from fnloop._torch.randomness import PrivateGenerator
 
@@ -63,13 +63,18 @@ class DataChanges:
         }
 
     def resume(
-        self, saved: Mapping[str, Any], first_batch_differs: Callable[[], bool | None]
+        self,
+        saved: Mapping[str, Any],
+        first_batch_differs: Callable[[], bool | None],
+        *,
+        is_restored: bool,
     ) -> str | None:
         """Say how the data differs from the saved run's. The callback gives `None` if unsure."""
         now = self._summary()
         self._volatile, at_first_batch = {*saved["volatile"]}, saved["at_first_batch"]
         differing = _differing(saved["now"], now) - self._volatile
         by_the_run = _differing(saved["first"], saved["now"])
+        differing -= by_the_run if is_restored else set()
         self._first = {k: v for k, v in now.items() if k not in by_the_run} | {
             k: v for k, v in saved["first"].items() if k in by_the_run
         }
@@ -145,7 +150,9 @@ class DataChanges:
                     held.append(cell.cell_contents)
             numbers = [each for each in value.__code__.co_consts if isinstance(each, int | float)]
             return [value.__code__.co_names, numbers], held
-        if find_state.is_opaque(type(value)) or not hasattr(value, "__dict__"):
+        if libraries.role_of_class(type(value)) is libraries.Role.OPAQUE or not hasattr(
+            value, "__dict__"
+        ):
             self._hides_something = True
             return type(value).__name__, []
         return type(value).__name__, [*vars(value).values()]

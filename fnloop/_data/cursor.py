@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain, islice
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, Protocol
 
 from torch.utils.data import DataLoader
 
@@ -63,10 +63,20 @@ class DataPosition(NamedTuple):
     summary: Mapping[str, Any] | None = None
     """What `DataChanges` compares a resumed run's data with."""
     from_a_file: bool = False
+    changes_at_start: object = None
+    """All else that the run had changed in the data, when the pass began."""
+    changes_at_set_epoch: object = None
 
     def portable(self) -> "DataPosition":
         """The same, for another process, which has another iterator."""
         return self._replace(one_shot=self.one_shot is not None or None)
+
+
+class DataSide(Protocol):
+    """Follows the attributes and variables that the data can reach."""
+
+    def data_side(self) -> object: ...
+    def restore_data_side(self, saved: object) -> None: ...
 
 
 class DataCursor:
@@ -77,6 +87,8 @@ class DataCursor:
     ) -> None:
         """`saved` says that the run takes checkpoints, which must know more about the data."""
         self.data = data
+        self.side: DataSide | None = None
+        """It is set if the run takes checkpoints."""
         self.is_open = False
         self.inner: DataCursor | None = None
         """The cursor of the run that a handler of this one is running."""
@@ -219,29 +231,42 @@ class DataCursor:
             return
         goes_on = position.random is not None and (in_epoch or self._is_continuous())
         with kept_random_state(generators_of(data)):
-            rewind = partial(self._rewind, goes_on=goes_on)
+            now = self.side and self.side.data_side()
+            at_start = (
+                position.changes_at_start if goes_on and not self._keeps_its_place() else None
+            )
+            rewind = partial(self._rewind, at_start or now, goes_on=goes_on)
             rewind()
-            warned = self._warn_of_other_data(goes_on=goes_on)
+            warned = self._warn_of_other_data(rewind, goes_on=goes_on)
             if goes_on and self._keeps_its_place():
                 self._read(iter(data))
             elif position.data_state and (holder := sources.stateful(data)) is not None:
+                self._restore(now)
+                now = None
                 self._load_state(holder, position.data_state, goes_on=goes_on)
             elif goes_on and position.random is not None:
                 seen = self._clock.batches - position.first_iteration
                 first = None if warned else position.first_batch
                 known = (position.random, seen, first, not position.inexact)
                 self._read(iter(()) if position.finished else replayed(data, rewind, *known))
+            self._restore(now)
             datasets.load_states(data, position.datasets, streams=not goes_on or position.finished)
 
-    def _rewind(self, *, goes_on: bool) -> None:
+    def _restore(self, changes: object) -> None:
+        if self.side and changes:
+            self.side.restore_data_side(changes)
+
+    def _rewind(self, changes: object, *, goes_on: bool) -> None:
         """Bring the data to the start of the pass."""
         position = self._position
         states = position.datasets_at_start if position.random else position.datasets
+        self._restore(position.changes_at_set_epoch or changes)
         datasets.load_states(self.data, states, streams=False)  # set_epoch may depend on them.
         self.set_epoch_again()
+        self._restore(changes)
         datasets.load_states(self.data, states, streams=goes_on and not position.finished)
 
-    def _warn_of_other_data(self, *, goes_on: bool) -> bool:
+    def _warn_of_other_data(self, rewind: Callable[[], None], *, goes_on: bool) -> bool:
         position = self._position
         if not (self._changes and position.summary and position.from_a_file) or position.inexact:
             return False
@@ -253,10 +278,13 @@ class DataCursor:
                 return False  # The replay compares it.
             if (again := first_batch_again(self.data, position.random)) is None:
                 return None
-            self._rewind(goes_on=goes_on)
+            rewind()
             return again != position.first_batch
 
-        if why := self._changes.resume(position.summary, first_batch_differs):
+        is_restored = position.changes_at_start is not None or position.random is None
+        if why := self._changes.resume(
+            position.summary, first_batch_differs, is_restored=is_restored
+        ):
             arguments.warn(f"This run may not resume bit for bit: {why}.")
         return bool(why)
 
@@ -291,6 +319,7 @@ class DataCursor:
             self._position.number + 1,
             self._clock.batches,
             at_set_epoch=at_set_epoch,
+            changes_at_set_epoch=at_set_epoch and self.side and self.side.data_side(),
             data_state=None if varies else self._position.data_state,
         )
         self._pass = self._state_now = None
@@ -315,7 +344,8 @@ class DataCursor:
         if self._changes is None:
             return self._read(iter(self.data))
         states = datasets.states_of(self.data)
-        self._position = self._position._replace(datasets_at_start=states)
+        changes = self.side and self.side.data_side()
+        self._position = self._position._replace(datasets_at_start=states, changes_at_start=changes)
         self._changes.before_first_batch()
         batches = iter(self.data)
         return self._read(

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from fnloop._data import sources
-from fnloop._torch.find_state import is_users
+from fnloop._state.libraries import is_local
 from fnloop._torch.stateful import is_stateful
 
 
@@ -37,7 +37,7 @@ def samplers_and_collators(data: object) -> dict[str, Any]:
     ]
     found = [
         *(sampler for loader in loaders for sampler in sources.samplers_of(loader)),
-        *(each for each in collators if is_users(type(each).__module__) and not is_stateful(each)),
+        *(each for each in collators if is_local(type(each).__module__) and not is_stateful(each)),
     ]
     distinct = {id(each): each for each in found}.values()
     return {f"{type(each).__name__} s{n}": each for n, each in enumerate(distinct)}

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from itertools import count
 
 from fnloop._data import sources
-from fnloop._torch import find_state, randomness
-from fnloop._torch.randomness import Generators
+from fnloop._state.traversal import Traversal
+from fnloop._torch import randomness
+from fnloop._torch.randomness import Generators, PrivateGenerator
 
 IN_DATA = " in the data"
 """The end of the key of a generator in a loader or dataset, which a pass may create anew."""
@@ -13,17 +14,11 @@ IN_DATA = " in the data"
 
 def generators_of(data: object, others: Iterable[tuple[str, object]] = ()) -> Generators:
     """Those of the data and of other named roots, under keys that an edit seldom changes."""
-    generators = Generators()
+    generators: dict[str, PrivateGenerator] = {}
     in_data = [] if type(data) in sources.FIXED else [("", data)]
-    seen = set()
-    for roots, suffix in ((in_data, IN_DATA), ([*others], "")):
-        if roots:
-            found, complete = find_state.search(roots, randomness.is_generator_type)
-            generators.complete &= complete
-            for name, generator, in_a_loader in found:
-                if id(generator) not in seen and not randomness.is_global(generator):
-                    seen.add(id(generator))
-                    kind = randomness.kind_of(generator) + (IN_DATA if in_a_loader else suffix)
-                    keys = (f"{name} #{n} {kind}" for n in count(1))
-                    generators[next(key for key in keys if key not in generators)] = generator
+    for node in Traversal(others, data=in_data).nodes.values() if in_data or others else ():
+        if randomness.is_generator_type(type(node.value)) and not randomness.is_global(node.value):
+            kind = randomness.kind_of(node.value) + IN_DATA * node.in_data
+            keys = (f"{node.name} #{n} {kind}" for n in count(1))
+            generators[next(key for key in keys if key not in generators)] = node.value
     return generators

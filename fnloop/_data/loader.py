@@ -70,7 +70,7 @@ def loader(
     The other arguments are those of `DataLoader`.
 
     Returns:
-        A `DataLoader`. Its `dataset` stands for yours, which is `loader.dataset.dataset`.
+        A `DataLoader`. Its `dataset` stands for yours, for reading and writing.
 
     Raises:
         TypeError: The dataset is a stream.
@@ -115,7 +115,7 @@ def loader(
             "Pass a torch Sampler, or a list of indices."
         )
     return Loader(
-        SeededDataset(dataset.dataset if type(dataset) is SeededDataset else dataset, collate),
+        SeededDataset(dataset._source if type(dataset) is SeededDataset else dataset, collate),
         batches,
         num_workers=num_workers,
         persistent_workers=persistent_workers,

@@ -12,11 +12,11 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
 from fnloop._data import sources
 from fnloop._data.orders import Draw, Order
-from fnloop._torch import find_state
+from fnloop._state import code, traversal
 from fnloop._torch.randomness import GlobalsWatch, RandomState, is_generator_type, seed_globals
 from fnloop._torch.stateful import is_stateful
 
-_OWN: Final = frozenset({"dataset", "_collate", "_stacks", "_epoch", "_reader"})
+_OWN: Final = frozenset({"_source", "_collate", "_stacks", "_epoch", "_reader"})
 _READS_THE_SEED: Final = frozenset(
     {"initial_seed", "fork_rng", "get_rng_state", "get_state", "getstate"}
 )
@@ -45,60 +45,65 @@ class SeededDataset(Dataset[Any], sources.Relay):
     _reader: _Reader | None = None
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], object]) -> None:
-        self.dataset = dataset
+        self._source = dataset
         self._collate = collate
         self._stacks = collate is default_collate
 
     def __getattribute__(self, name: str) -> Any:
         # This makes `isinstance(loader.dataset, TheUsersClass)` hold too.
-        return type(self.dataset) if name == "__class__" else super().__getattribute__(name)
+        return type(self._source) if name == "__class__" else super().__getattribute__(name)
+
+    @property
+    def dataset(self) -> Any:
+        """The one inside a `Subset` or the like, and otherwise the user's dataset itself."""
+        return getattr(self._source, "dataset", self._source)
 
     def __getattr__(self, name: str) -> Any:
         if name in _OWN or name.startswith("__"):
             raise AttributeError(name)
-        return getattr(self.dataset, name)
+        return getattr(self._source, name)
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _OWN:
             vars(self)[name] = value
         else:
-            setattr(self.dataset, name, value)
+            setattr(self._source, name, value)
         if name != "_reader":
             vars(self).pop("_reader", None)
 
     def __delattr__(self, name: str) -> None:
-        delattr(self.dataset, name)
+        delattr(self._source, name)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return SeededDataset, (self.dataset, self._collate), {"_epoch": self._epoch}
+        return SeededDataset, (self._source, self._collate), {"_epoch": self._epoch}
 
     def __repr__(self) -> str:
-        return repr(self.dataset)
+        return repr(self._source)
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self._source)
 
     def __iter__(self) -> Iterator[Any]:
-        yield from self.dataset
+        yield from self._source
 
     def __getitem__(self, index: Any) -> Any:
-        return self.dataset[index]
+        return self._source[index]
 
     def __setitem__(self, index: Any, value: object) -> None:
-        self.dataset[index] = value
+        self._source[index] = value
 
     def __getitems__(self, order: Any) -> object:
         if type(order) is not Order:
             if type(order[0]) is not Draw:  # Another loader has been given this dataset.
-                return _samples(self.dataset, order)
+                return _samples(self._source, order)
             epochs, indices, seeds = zip(*order, strict=True)
             order = Order(epochs[0], [*indices], seeds)
         if order.epoch != self._epoch:  # A persistent worker has its own copy of the dataset.
             self._epoch = order.epoch
-            for piece in sources.pieces(self.dataset):
+            for piece in sources.pieces(self._source):
                 sources.tell_epoch(piece, order.epoch)
         if (reader := self._reader) is None:
-            reader = self._reader = _Reader(self.dataset, self._collate)
+            reader = self._reader = _Reader(self._source, self._collate)
         return Collated(reader.read(order))
 
 
@@ -126,7 +131,7 @@ class _Reader:
                     self._watch.undo()
             if not self._draws:
                 return unseeded
-        before = RandomState.capture(host=True)
+        before = RandomState(*GlobalsWatch().begin(), {}, {})
         try:
             return self._seeded(order)
         finally:
@@ -152,10 +157,10 @@ class _Reader:
     def _must_be_seeded(self) -> bool:
         """Whether a draw might go unnoticed, or loading a batch twice might change the dataset."""
         roots = [("", self._dataset), ("", self._collate)]
-        found = find_state.search(roots, lambda k: k is FunctionType or is_generator_type(k)).found
+        found = traversal.search(roots, lambda k: k is FunctionType or is_generator_type(k))
         return any(map(is_stateful, sources.pieces(self._dataset))) or any(
             type(each.value) is not FunctionType
-            or not _READS_THE_SEED.isdisjoint(find_state.names_in(each.value.__code__)[1])
+            or not _READS_THE_SEED.isdisjoint(code.names_in(each.value.__code__).mentioned)
             for each in found
         )
 

@@ -7,7 +7,8 @@ from typing import Any, cast
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler
 
 from fnloop import _arguments as arguments
-from fnloop._torch import compat, find_state
+from fnloop._state import traversal
+from fnloop._torch import compat
 from fnloop._torch.stateful import Stateful, is_stateful
 
 FIXED = (list, tuple, range)
@@ -62,6 +63,7 @@ class Ordering:
 class Relay:
     """The base of a wrapper that calls `set_epoch` on its dataset inside a loader's worker."""
 
+    _source: Any
     _epoch: int | None = None
     _collate: Callable[[list[Any]], object]
 
@@ -119,7 +121,8 @@ def pieces(data: object) -> Iterator[object]:
         seen[id(piece)] = piece
         yield piece
         for name in _INNER:
-            inner = getattr(piece, name, None)
+            is_relayed = name == "dataset" and isinstance(piece, Relay)
+            inner = getattr(piece, "_source" if is_relayed else name, None)
             waiting.extend(inner if name == "datasets" and isinstance(inner, list) else [inner])
         waiting += [each for each in attributes(piece) if isinstance(each, _TORCH_PIECES)]
 
@@ -199,7 +202,7 @@ def is_hugging_faces(value: object) -> bool:
 def _has_a_shuffle_buffer(piece: object) -> bool:
     if not (is_hugging_faces(piece) and is_stateful(piece)):
         return False
-    return bool(find_state.search([("", piece)], lambda k: k.__name__ == _SHUFFLE_BUFFER).found)
+    return bool(traversal.search([("", piece)], lambda k: k.__name__ == _SHUFFLE_BUFFER))
 
 
 def _forgets_its_order(data: object) -> bool:

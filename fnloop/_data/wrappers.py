@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 from fnloop import _arguments as arguments
 from fnloop._data import sources
 from fnloop._language.groups import Group
-from fnloop._torch.find_state import reached
+from fnloop._state.traversal import reached
 
 B = TypeVar("B")
 

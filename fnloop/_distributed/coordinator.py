@@ -21,8 +21,8 @@ from fnloop._interpreter.protocols import Coordinator, Decision
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Phase
 from fnloop._language.clock import Status, limit_reached
+from fnloop._state.traversal import trainers_in
 from fnloop._torch import ranks
-from fnloop._torch.find_state import trainers_in
 
 _NOTHING: Final = object()
 _BY_PRIORITY: Final = (None, Status.FINISHED, Status.EXHAUSTED, Status.SUSPENDED, Status.STOPPED)

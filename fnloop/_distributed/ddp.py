@@ -38,8 +38,10 @@ def without_gradient_sync(model: nn.Module, *, fsdp_too: bool) -> Iterator[None]
 
 
 @contextmanager
-def without_buffer_sync(models: Iterable[nn.Module], *, together: bool) -> Iterator[None]:
-    """Let each rank take its own number of forward passes, all with rank 0's buffers."""
+def without_buffer_sync(
+    models: Iterable[nn.Module], *, synced: Iterable[nn.Module]
+) -> Iterator[None]:
+    """Let each rank take its own number of forward passes, with rank 0's buffers in `synced`."""
     models = list(models) if dist.is_available() and dist.is_initialized() else []
     with ExitStack() as stack:
         for wrapper in replicated(models):
@@ -48,13 +50,13 @@ def without_buffer_sync(models: Iterable[nn.Module], *, together: bool) -> Itera
             wrapper.require_forward_param_sync = False
         for module in sharded(models):
             stack.callback(module.reshard)  # Only a backward pass would do so by itself.
-        if together:
-            for buffer in dict.fromkeys(b for model in models for b in model.buffers()):
-                if type(buffer) is torch.Tensor and _backend_takes(buffer):
-                    stack.callback(buffer.data.copy_, buffer.detach().clone())
-                    shared = buffer.detach().clone().contiguous()
-                    dist.broadcast(shared, 0)
-                    buffer.data.copy_(shared)
+        wrapped = [*synced, *replicated(models)] if synced else []
+        for buffer in dict.fromkeys(b for model in wrapped for b in model.buffers()):
+            if type(buffer) is torch.Tensor and _backend_takes(buffer):
+                stack.callback(buffer.data.copy_, buffer.detach().clone())
+                shared = buffer.detach().clone().contiguous()
+                dist.broadcast(shared, 0)
+                buffer.data.copy_(shared)
         yield
 
 

@@ -2,15 +2,23 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from fnloop._data.generators import generators_of
+from fnloop._data.sources import FIXED
 from fnloop._distributed import ddp
+from fnloop._state.traversal import Traversal
 from fnloop._torch import ranks
 from fnloop._torch.models import Model, module_of
-from fnloop._torch.randomness import GlobalsWatch, kept_random_state
+from fnloop._torch.randomness import (
+    Generators,
+    GlobalsWatch,
+    is_generator_type,
+    is_global,
+    kept_random_state,
+)
 
 
 def modules_of(models: Model | Iterable[Model]) -> tuple[nn.Module, ...]:
@@ -19,23 +27,45 @@ def modules_of(models: Model | Iterable[Model]) -> tuple[nn.Module, ...]:
     return tuple(module_of(each, "A model", "model=[net, critic]") for each in found)
 
 
+class Reach(NamedTuple):
+    models: list[nn.Module]
+    """The outermost ones. A dataset's transforms are left as they are."""
+    generators: Generators
+
+
+def reach_of(data: object, *roots: object) -> Reach:
+    nodes = Traversal([("", each) for each in roots], data=[("", data)]).nodes.values()
+    modules = [n.value for n in nodes if issubclass(type(n.value), nn.Module) and not n.in_data]
+    inner = {id(child) for module in modules for child in module.children()}
+    own = (n.value for n in nodes if is_generator_type(type(n.value)) and not is_global(n.value))
+    outer = [module for module in modules if id(module) not in inner]
+    return Reach(outer, {str(number): each for number, each in enumerate(own)})
+
+
 @contextmanager
 def evaluating(
-    models: Sequence[nn.Module],
-    data: object,
-    wrapped: Sequence[nn.Module],
-    watch: GlobalsWatch | None = None,
+    models: Sequence[nn.Module], data: object, *roots: object, watch: GlobalsWatch | None = None
 ) -> Iterator[None]:
+    """The guard covers the models, and every other that the roots reach."""
+    reach = reach_of(() if type(data) in FIXED else data, *models, *roots)
+    # inference_mode is avoided: tensors cached under it break a later backward pass.
+    with (
+        undisturbed(reach, watch),
+        torch.no_grad(),
+        ddp.without_buffer_sync(reach.models, synced=models if ranks.world()[1] > 1 else ()),
+    ):
+        yield
+
+
+@contextmanager
+def undisturbed(reach: Reach, watch: GlobalsWatch | None) -> Iterator[None]:
+    """The models are in eval mode. Afterwards their modes and the random states are as before."""
+    models = reach.models
     modes = [(module, module.training) for model in models for module in model.modules()]
     try:
         for model in models:
             model.eval()
-        # inference_mode is avoided: tensors cached under it break a later backward pass.
-        with (
-            torch.no_grad(),
-            kept_random_state(generators_of(data), watch),
-            ddp.without_buffer_sync([*models, *wrapped], together=ranks.world()[1] > 1),
-        ):
+        with kept_random_state(reach.generators, watch):
             yield
     finally:
         # Parents come first. train() is called, not the flag set, as modules may override it.

@@ -11,8 +11,8 @@ from fnloop._data import sources
 from fnloop._data.replay import batch_digest
 from fnloop._distributed import collectives, ddp
 from fnloop._interpreter.config import RunConfig
+from fnloop._state.traversal import reached
 from fnloop._torch import ranks
-from fnloop._torch.find_state import reached
 
 _REMEDY: Final = (
     'Say how the data is split, with fl.Loop(step, data_parallel=mesh["dp"]). Without data '

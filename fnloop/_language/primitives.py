@@ -119,7 +119,7 @@ def on(
         label: Shown like `name`, but several handlers may share it.
         commands: `False` promises that `fn` returns no command on an iteration's events, so that
             several ranks need not synchronise after it. A command there is then an error.
-        updates: Objects that `fn` changes. A checkpoint plan that leaves one out is refused.
+        updates: Models that `fn` changes. A checkpoint without a `state` gives each a key.
         rolls_back: Declares that `fn` may return `Rollback`. The run then needs a checkpoint plan,
             saves at its start, and keeps the best files that a rollback would need.
 

@@ -2,11 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType
 from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 from fnloop import _arguments as arguments
 from fnloop._data.sharing import notes_of_the_outer_run
-from fnloop._distributed.evaluating import evaluating, modules_of
+from fnloop._distributed.evaluating import evaluating, modules_of, reach_of, undisturbed
 from fnloop._language.events import Events, Trigger, published
 from fnloop._language.moments import AfterStep, BeforeStep, Moment, Published
 from fnloop._language.plan import Plan, Stage, plan
@@ -14,7 +15,10 @@ from fnloop._language.primitives import count_samples, on
 from fnloop._logging.connection import SinkGroup, holding, require_sink
 from fnloop._logging.records import MetricsProbe, Notice, Probe, ProbeNeeds, Record, Scalar
 from fnloop._logging.sink import Sink
+from fnloop._state.libraries import Role, role_of
+from fnloop._state.traversal import reached
 from fnloop._torch.models import Model
+from fnloop._torch.randomness import GlobalsWatch
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -122,11 +126,21 @@ def log(
             group.write(step_of(moment), [Scalar(moment.name, moment.value)], stem, None)
 
     def measure_guarded(moment: Moment) -> None:
-        with evaluating(models, (), ()):
+        with (
+            evaluating(models, (), own, watch=watch)
+            if models
+            else undisturbed(reach_of((), own), watch)
+        ):
             measure(moment)
 
-    models = modules_of(model)
-    fn = measure_guarded if models else measure
+    models, watch = modules_of(model), GlobalsWatch()
+    found = reached(object, probes)
+    own = [
+        f
+        for f in found
+        if type(f) in (FunctionType, MethodType) and role_of(str(f.__module__)) is Role.USER
+    ]
+    fn = measure_guarded if models or own else measure
     label = f"log to {', '.join(type(sink).__name__ for sink in sinks)}"
     reads = [name for probe in metrics for name in probe.names]
     parts: list[Plan[object, object]] = [

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fnloop._rehearsal.records import Attempt, Place
 
-_MEASURED = ("metrics/", "history/")
+_MEASURED = ("metrics/", "history/", "variables/")
 _CAUSES = ("batch", "random/", "output")
 _NOT_OBJECTS = (*_CAUSES, "status", *_MEASURED)
 

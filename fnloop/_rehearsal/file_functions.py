@@ -48,6 +48,8 @@ class FileFunctions:
                 "RecursiveScriptModule.save": self._changing(1, "f"),
                 "load": self._reading(0, "f"),
             },
+            "torch.export": {"save": self._changing(1, "f"), "load": self._reading(0, "f")},
+            "torch.profiler": {"profile.export_chrome_trace": self._changing(1, "path")},
             "safetensors": {
                 "serialize_file": self._changing(1, "filename"),
                 "safe_open": self._reading(0, "filename"),

@@ -10,7 +10,8 @@ from typing import Final
 import attrs
 
 from fnloop import _scratch as scratch
-from fnloop._checkpoint.specs import CheckpointSpec, Rollback
+from fnloop._checkpoint.manager import CheckpointManager
+from fnloop._checkpoint.specs import Rollback
 from fnloop._checkpoint.unlisted import functions_of
 from fnloop._checks.metrics import MetricCheck, needed_by
 from fnloop._data import sharing, sources
@@ -38,8 +39,8 @@ from fnloop._language.primitives import Span, observe, on, scope
 from fnloop._language.schedules import after, per_epoch
 from fnloop._rehearsal import records, variables
 from fnloop._rehearsal.records import Cut, Instructions, Place, When
+from fnloop._state.traversal import trainers_in
 from fnloop._torch import ranks
-from fnloop._torch.find_state import trainers_in
 from fnloop._torch.fingerprints import Fingerprinter
 
 _OWN: Final = "rehearsal"
@@ -62,14 +63,6 @@ class RehearsedRun(MetricCheck):
         self._folder, self._parts, self._number = attempt.folder, parts, run
         self._instructions = Instructions.read(attempt.folder)
         self._named = {str(stand_in): place for place, stand_in in attempt.places.items()}
-        specs = [part for part in parts if isinstance(part, CheckpointSpec)]
-        self._specs = [spec for spec in specs if not spec.ranking]
-        objects = {
-            f"{key} of plan {number}" if number > 1 else key: each
-            for number, spec in enumerate(self._specs, 1)
-            for key, each in spec.objects.items()
-        }
-        self._fingerprinter = Fingerprinter(objects)
         self._fired: set[tuple[str, object]] = set()
         self._is_cut = False
         self._start: tuple[int, int] | None = None
@@ -80,8 +73,15 @@ class RehearsedRun(MetricCheck):
             self._note("ending", why="too many runs")
             raise Cut
 
-    def shortened(self, config: RunConfig) -> RunConfig:
+    def shortened(self, config: RunConfig, checkpoints: CheckpointManager) -> RunConfig:
         """The run never goes beyond the script's own limits."""
+        self._specs, self._unlisted = checkpoints.specs(), checkpoints.unlisted
+        objects = {
+            f"{key} of plan {number}" if number > 1 else key: each
+            for number, spec in enumerate(self._specs, 1)
+            for key, each in spec.objects.items()
+        }
+        self._fingerprinter = Fingerprinter(objects)
         size, limits, clock = self._instructions.size, config.limits, config.start.clock
         start = (clock.epoch - (config.start.phase is Phase.IN_EPOCH), clock.iteration)
         self._start = self._start or self._instructions.starts.get(str(self._number), start)
@@ -167,15 +167,21 @@ class RehearsedRun(MetricCheck):
     ) -> Place:
         place = Place(self._number or 0, now.iteration, now.epoch, when)
         metrics = {f"metrics/{name}": value for name, value in now.metrics.items()}
-        self._note("point", place=place, parts=self._fingerprinter.parts(first, then, metrics))
+        found = self._unlisted.digests() if self._unlisted else {}
+        parts = self._fingerprinter.parts(first, then, metrics)
+        self._note(
+            "point", place=place, parts=parts | {f"variables/{k}": v for k, v in found.items()}
+        )
         return place
 
     def _note_variables(self, at: str) -> None:
         if self._number is not None:
             config = self._run.config
             listed = [item for spec in self._specs for item in spec.objects.items()]
-            roots = [*listed, *functions_of(config, self._parts), ("data", config.data)]
-            self._note("variables", run=self._number, at=at, values=variables.summaries(roots))
+            roots = [*listed, *functions_of(config, self._parts)]
+            self._note(
+                "variables", run=self._number, at=at, values=variables.summaries(roots, config.data)
+            )
 
     def _note_span(self, span: Span) -> None:
         if span.kind == "handler":

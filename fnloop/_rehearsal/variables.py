@@ -1,78 +1,38 @@
-"""Summaries of the plain variables that a run can reach, to name the one that a resumption lost."""
+"""Summaries of the variables that a run can reach, to name the one that a resumption lost."""
 
-import argparse
-import itertools
-import operator
-from collections import deque
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from types import FunctionType, GeneratorType, SimpleNamespace
-from typing import Any, Final
-
-import numpy as np
-from torch import Tensor, nn
+from collections.abc import Iterable
+from typing import Final
 
 from fnloop._rehearsal.records import Variables
-from fnloop._torch import find_state
-from fnloop._torch.digests import digest, sample_of
-from fnloop._torch.randomness import ListedGenerator, is_generator_type
+from fnloop._state import kinds
+from fnloop._state.baseline import Baseline
+from fnloop._state.kinds import ATOMS, Keyed, Ordered
+from fnloop._torch.digests import digest
 
 _ITEMS: Final = 50
-_HOLDERS: Final = 2_000
-_MODULE_INTERNALS: Final = frozenset(vars(nn.Module()))
+_VARIABLES: Final = 20_000
 
 
-def summaries(roots: Iterable[tuple[str, object]]) -> Variables:
-    def holds_variables(kind: type) -> bool:
-        plain = kind in (FunctionType, type, SimpleNamespace, argparse.Namespace)
-        return plain or issubclass(kind, nn.Module) or find_state.is_users(str(kind.__module__))
-
+def summaries(roots: Iterable[tuple[str, object]], data: object) -> Variables:
+    """They include what `unsaved=` leaves out."""
     found: dict[str, tuple[str, int]] = {}
-    holders = find_state.search(roots, holds_variables).found
-    holders.sort(key=lambda each: type(each.value).__module__.startswith("torch."))
-    for name, holder, _ in holders[:_HOLDERS]:
-        for variable, value in _variables_in(name, holder):
-            keyed = type(value) is dict and len(value) <= _ITEMS
-            items = [(f"{variable}[{k!r}]", v) for k, v in value.items()] if keyed else []
-            for each, held in [*items, (variable, [*value] if keyed else value)]:
-                with suppress(Exception):  # This is only a hint, and must not end the run.
-                    if (summary := _summary(held, depth=2)) is not None:
-                        found.setdefault(each, summary)
+    for start in [*Baseline(roots, data=[("", data)]).starts.values()][:_VARIABLES]:
+        name, kind, held = start.node.name, start.kind, start.held
+        if isinstance(kind, Keyed):
+            for key, value in [*held.items()][:_ITEMS]:
+                step = f"[{key!r}]" if kind is kinds.ITEMS else f".{key}" * bool(key)
+                if type(value) in ATOMS and type(key) in ATOMS:
+                    text = repr(value)
+                    found.setdefault(name + step, (text * (len(text) <= 40), digest(text)))
+        elif isinstance(kind, Ordered):
+            plain = [each for each in held[:_ITEMS] if type(each) in ATOMS]
+            summary = (f"of length {len(held)}", digest([len(held), sorted(map(repr, plain))]))
+            found.setdefault(name, summary)
+        elif kind is not kinds.RUNNING and start.node.step != ".grad":
+            mark = (
+                start.mark[1:]
+                if kind is kinds.TENSOR and isinstance(start.mark, tuple)
+                else start.mark
+            )
+            found.setdefault(name, (str(mark) * (kind is kinds.COUNT), digest(mark)))
     return found
-
-
-def _variables_in(name: str, holder: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(holder, FunctionType | type):
-        if not find_state.is_users(str(holder.__module__)):
-            return
-        name = holder.__name__
-    if isinstance(holder, FunctionType):
-        yield from (each for each in find_state.variables_of(holder) if each[0])
-    skipped = _MODULE_INTERNALS if isinstance(holder, nn.Module) else ()
-    for key, value in [*getattr(holder, "__dict__", {}).items()]:
-        if key not in skipped and not key.startswith(("__", "_fnloop")):
-            yield f"{name}.{key}", value
-
-
-def _summary(value: Any, depth: int) -> tuple[str, int] | None:
-    """It is `None` for an object whose state is not plain to see."""
-    if value is None or isinstance(value, int | float | str | np.generic | itertools.count):
-        return (text if len(text := repr(value)) <= 40 else ""), digest(text)
-    if isinstance(value, Tensor):
-        return "", digest(sample_of(value))
-    if isinstance(value, np.ndarray):
-        return "", digest(value.flat[:: value.size // _ITEMS + 1])
-    if is_generator_type(type(value)):
-        return "", digest(ListedGenerator(value).state_dict())
-    if isinstance(value, GeneratorType) and value.gi_frame:
-        return "", digest([value.gi_frame.f_lasti, _inside(value.gi_frame.f_locals.values(), 1)])
-    if isinstance(value, list | tuple | dict | set | deque):
-        items = value.values() if isinstance(value, dict) else value
-        return f"of length {len(value)}", digest([len(value), _inside(items, depth - 1)])
-    if isinstance(value, Iterator) and type(value).__module__ == "builtins":
-        return "", operator.length_hint(value)
-    return None
-
-
-def _inside(items: Iterable[object], depth: int) -> list[object]:
-    return [_summary(each, depth) for each in itertools.islice(items, _ITEMS if depth >= 0 else 0)]

@@ -12,8 +12,8 @@ from fnloop._rehearsal.records import Attempt, Place, Size, Variables
 from fnloop._terminal import printable
 
 _KEEP_IT: Final = (
-    "Keep such state in fl.fold, or in an object with state_dict() and load_state_dict() that "
-    "fl.checkpoint lists; or work it out from the clock."
+    "Take it out of unsaved=, and give it the same start in every process. For state inside a "
+    "library's native object, list an object with state_dict() and load_state_dict()."
 )
 _SEED_IT: Final = "Seed whatever is drawn before the run, and sort what comes from a set."
 _CAUSES: Final = {
@@ -29,12 +29,16 @@ _CAUSES: Final = {
         f"Seed only before the run. {_KEEP_IT}",
     ),
     "output": (
-        "With the same batch and listed objects, the step gives another output. It depends on "
+        "With the same batch and objects, the step gives another output. It depends on "
         "something that is not saved.",
         _KEEP_IT,
     ),
     "metrics": (
         "The training is the same, but this measurement depends on something that is not saved.",
+        _KEEP_IT,
+    ),
+    "variables": (
+        "The training is the same so far, but this has another value after a restart.",
         _KEEP_IT,
     ),
     "course": ("A handler decides when to end from something that is not saved.", _KEEP_IT),
@@ -84,8 +88,8 @@ class Reporter:
         ranks = f" on {len(first.points)} ranks" if len(first.points) > 1 else ""
         rows = {
             "Cuts": "; ".join(describe(cut, first) for cut in cuts) + ".",
-            "Compared": "Batches, random states, outputs, objects, metrics and history, in "
-            f"{steps} iterations{ranks}.",
+            "Compared": "Batches, random states, outputs, objects, variables, metrics and "
+            f"history, in {steps} iterations{ranks}.",
         }
         # Such a variable made no difference here, but a longer run may come to depend on it.
         lost = {
@@ -109,7 +113,7 @@ class Reporter:
         if any(run["saves"] for run in runs):
             remedy = "Pass arguments with which it takes at least two steps."
             return self._result(1, "is too short to be cut.", {"Remedy": remedy})
-        remedy = 'Add fl.checkpoint(folder, {"model": model, "optimizer": optimizer}, resume=True).'
+        remedy = "Add fl.checkpoint(folder, resume=True)."
         headline = "runs to its end, but has no checkpoint plan, so it cannot resume."
         return self._result(1, headline, {"Remedy": remedy})
 
@@ -154,12 +158,14 @@ class Reporter:
         kind = {"history": "metrics", "status": "course"}.get(kind, kind)
         cause, remedy = _CAUSES.get(kind, _CAUSES["object"])
         lost, drawn = self._suspects(found.rank, since.run)
+        if drawn and kind != "batch":
+            remedy = f"{_SEED_IT} {remedy}" if lost else _SEED_IT
         rows = {
             "Cut": f"{describe(since, self._attempts[0])}.",
             "Differs": self._difference(found),
             "Cause": cause,
             "Suspects": " ".join([*lost, *drawn][:4]),
-            "Remedy": f"{_SEED_IT} {remedy}" if drawn and kind != "batch" else remedy,
+            "Remedy": remedy,
         }
         return self._result(1, "does not resume exactly.", rows, found.place.iteration)
 
@@ -182,7 +188,7 @@ class Reporter:
             if was and now and was != now
             else f"{name} had changed, and was not restored."
             for name, was, now in texts
-        ], [f"{name} is another in a new process." for name in drawn]
+        ], [f"{name} has a different value after a restart." for name in drawn]
 
     def _difference(self, found: Mismatch) -> str:
         first = self._attempts[0]

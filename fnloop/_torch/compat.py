@@ -18,9 +18,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.amp.grad_scaler import GradScaler
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -38,6 +35,7 @@ WRAPPED: Final = HOLDERS | {"_checkpoint_wrapped_module", "_fsdp_wrapped_module"
 """All attributes under which wrappers hold a module."""
 SUBMODULES: Final = "_modules"
 """The attribute that holds a module's children."""
+MODULE_MEMBERS: Final = (SUBMODULES, "_parameters", "_buffers")
 CHAINED_SCHEDULERS: Final = "_schedulers"
 MILESTONES: Final = "_milestones"
 ONE_CYCLE_PHASES: Final = "_schedule_phases"
@@ -100,11 +98,6 @@ def non_persistent_buffers(module: nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
 
 
-def depends_on_mode(module: nn.Module) -> bool:
-    """Whether it is dropout or batch norm."""
-    return isinstance(module, _DropoutNd | _BatchNorm)
-
-
 def module_versions(state: object) -> Mapping[str, Any] | None:
     """What a module's state dict notes about each submodule, for `load_state_dict`."""
     return getattr(state, "_metadata", None)
@@ -121,11 +114,6 @@ def takes_step_hooks(optimizer: Optimizer) -> bool:
 
 def chained_schedulers(scheduler: LRScheduler) -> Sequence[LRScheduler]:
     return getattr(scheduler, CHAINED_SCHEDULERS, ())
-
-
-def forget_unscaling(scaler: GradScaler) -> None:
-    """Return a scaler that stopped between `unscale_` and `step` to its state before them."""
-    scaler._per_optimizer_states.clear()
 
 
 def has_live_workers(loader: DataLoader[Any]) -> bool:

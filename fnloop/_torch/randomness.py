@@ -17,11 +17,8 @@ PrivateGenerator: TypeAlias = (
 )
 
 
-class Generators(dict[str, PrivateGenerator]):
-    """Generators by key. A key ends with ` #<number> <kind>`, and one kind may swap states."""
-
-    complete = True
-    """Whether the search that found them reached everything."""
+Generators: TypeAlias = Mapping[str, PrivateGenerator]
+"""Generators by key. A key ends with ` #<number> <kind>`, and one kind may swap states."""
 
 
 @attrs.frozen(eq=False)
@@ -34,14 +31,13 @@ class RandomState:
     """The states of other generators than the global ones."""
 
     @classmethod
-    def capture(cls, generators: Generators | None = None, *, host: bool = False) -> Self:
-        return cls(
-            random.getstate(),
-            np.random.get_state(legacy=False),  # noqa: NPY002 - users draw from the global one
-            torch.get_rng_state(),
-            {} if host else _accelerator_states(),
-            {key: _state_of(each) for key, each in generators.items()} if generators else {},
-        )
+    def capture(
+        cls, generators: Generators | None = None, *, watch: "GlobalsWatch | None" = None
+    ) -> Self:
+        """A `watch` makes it quick, if NumPy's generator has not moved since its last use."""
+        host = (watch or GlobalsWatch()).begin()
+        private = {key: state_of(each) for key, each in (generators or {}).items()}
+        return cls(*host, _accelerator_states(), private)
 
     def restore(self, generators: Generators | None = None, *, host: bool = True) -> list[str]:
         """Set the global generators and the given ones. It returns the keys that found none."""
@@ -70,7 +66,7 @@ class RandomState:
             renamed |= dict(zip(before, now, strict=True)) if len(before) == len(now) else {}
         for key, state in self.private.items():
             if (found := generators.get(renamed.get(key, key))) is not None:
-                _set_state(found, state)
+                set_state(found, state)
         return [key for key in missing if key not in renamed]
 
     def moved(self, devices: Mapping[str, torch.device]) -> Self:
@@ -129,12 +125,13 @@ class GlobalsWatch:
         self._numpy: dict[str, Any] = {}
         self._numpy_bytes: bytes | None = None
 
-    def begin(self) -> None:
+    def begin(self) -> tuple[tuple[Any, ...], dict[str, Any], Tensor]:
         self._python, self._cpu = random.getstate(), torch.get_rng_state()
         if not self._numpy_is_as_noted():
             self._numpy = np.random.get_state(legacy=False)  # noqa: NPY002 - the global one
             # Using up the spare normal value would not show in the bytes.
             self._numpy_bytes = None if self._numpy["has_gauss"] else compat.numpy_state_bytes()
+        return self._python, self._numpy, self._cpu
 
     def has_moved(self) -> bool:
         if random.getstate() != self._python or not torch.equal(torch.get_rng_state(), self._cpu):
@@ -143,11 +140,6 @@ class GlobalsWatch:
             return False
         now = np.random.get_state(legacy=False)  # noqa: NPY002 - the global one
         return _with_lists(now) != _with_lists(self._numpy)
-
-    def state(self, generators: Generators | None) -> RandomState:
-        """As `RandomState.capture` would have given it at `begin`."""
-        private = {key: _state_of(each) for key, each in (generators or {}).items()}
-        return RandomState(self._python, self._numpy, self._cpu, _accelerator_states(), private)
 
     def undo(self) -> None:
         RandomState(self._python, self._numpy, self._cpu, {}, {}).restore()
@@ -186,13 +178,13 @@ class ListedGenerator:
     generator: PrivateGenerator
 
     def state_dict(self) -> dict[str, object]:
-        return {"state": _state_of(self.generator)}
+        return {"state": state_of(self.generator)}
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
-        _set_state(self.generator, state["state"])
+        set_state(self.generator, state["state"])
 
 
-def _state_of(generator: PrivateGenerator) -> object:
+def state_of(generator: PrivateGenerator) -> object:
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.Generator):
@@ -202,7 +194,7 @@ def _state_of(generator: PrivateGenerator) -> object:
     return generator.get_state()
 
 
-def _set_state(generator: PrivateGenerator, state: Any) -> None:
+def set_state(generator: PrivateGenerator, state: Any) -> None:
     if isinstance(generator, random.Random):
         generator.setstate(state)
     elif isinstance(generator, np.random.Generator):
@@ -232,11 +224,7 @@ def kept_random_state(
     generators: Generators | None = None, watch: GlobalsWatch | None = None
 ) -> Iterator[None]:
     """A caller that does this often keeps a `watch`, which is quick if nothing draws."""
-    if watch is None:
-        state = RandomState.capture(generators)
-    else:
-        watch.begin()
-        state = watch.state(generators)
+    state = RandomState.capture(generators, watch=watch)
     try:
         yield
     finally:

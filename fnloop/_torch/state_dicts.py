@@ -4,14 +4,16 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, cast
 
+import attrs
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fnloop import _arguments as arguments
 from fnloop._torch import compat, wrapped
+from fnloop._torch.listed import CONTAINERS, ListedValue
 from fnloop._torch.randomness import ListedGenerator, PrivateGenerator
 from fnloop._torch.ranks import is_sharded
-from fnloop._torch.stateful import Stateful, require_stateful
+from fnloop._torch.stateful import Stateful, is_stateful, require_stateful
 
 
 def named(state: Mapping[str, object], example: str) -> dict[str, Stateful]:
@@ -25,7 +27,18 @@ def named(state: Mapping[str, object], example: str) -> dict[str, Stateful]:
 def _with_the_two_methods(value: object) -> object:
     if isinstance(value, PrivateGenerator):
         return ListedGenerator(value)
+    is_a_state = isinstance(value, dict) and (
+        compat.module_versions(value) or "param_groups" in value
+    )
+    if isinstance(value, CONTAINERS) and not (is_a_state or is_stateful(value)):
+        return ListedValue(value)
     return wrapped.ListedAccelerator(value) if wrapped.is_accelerator_type(type(value)) else value
+
+
+def original_of(held: object) -> object:
+    """What the user has listed."""
+    is_ours = isinstance(held, ListedGenerator | ListedValue | wrapped.ListedAccelerator)
+    return attrs.astuple(cast("Any", held), recurse=False)[0] if is_ours else held
 
 
 def whole_state_of(held: Any) -> object:

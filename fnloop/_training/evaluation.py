@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from fnloop import _arguments as arguments
 from fnloop._data import sources
@@ -17,8 +16,7 @@ from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
 from fnloop._loop import Loop
-from fnloop._torch import compat, ranks
-from fnloop._torch.find_state import reached
+from fnloop._torch import ranks
 from fnloop._torch.models import Model
 from fnloop._torch.randomness import GlobalsWatch
 from fnloop._torch.scalars import NonNumber
@@ -72,12 +70,8 @@ def evaluate(
     if isinstance(loop.step, TrainStep):
         raise TypeError(f"The evaluation's step trains. Give it the forward function: {_EXAMPLE}")
 
-    wrapped = reached(DistributedDataParallel, loop.step)
-    used = reached(nn.Module, loop.step)
-
     def prepare(moment: Moment) -> AbstractContextManager[_Latest]:
         loop.check()
-        _warn_of_unlisted(used, models)
         if not _BETWEEN_EPOCHS.issuperset(when.events):
             _refuse_disturbing(name, data, moment.data)
         _refuse_uneven_shards(models, data, moment)
@@ -90,7 +84,7 @@ def evaluate(
         if latest.value == moment.iteration:
             return None
         latest.value = moment.iteration
-        with evaluating(models, data, wrapped, latest.watch):
+        with evaluating(models, data, loop.step, loop.plan, watch=latest.watch):
             result = loop.run(data, parent=moment)
         # The numbers in a result are among the metrics already.
         values = {**{k: NonNumber(v) for k, v in result.results.items()}, **result.metrics}
@@ -113,7 +107,7 @@ def evaluate(
 
 
 def eval_mode(*models: Model) -> Plan[object, object]:
-    """For a whole run: no gradients, and the models in eval mode.
+    """For a whole run: no gradients, and these models and all that the step reaches in eval mode.
 
     Afterwards each submodule's mode and the random state are as before.
 
@@ -129,24 +123,9 @@ def eval_mode(*models: Model) -> Plan[object, object]:
 
     def opened(moment: Moment) -> AbstractContextManager[None]:
         _refuse_uneven_shards(checked, moment.data, moment)
-        _warn_of_unlisted(reached(nn.Module, moment.step), checked)
-        return evaluating(checked, moment.data, reached(DistributedDataParallel, moment.step))
+        return evaluating(checked, moment.data, moment.step)
 
     return scope(opened, label="eval_mode")
-
-
-def _warn_of_unlisted(used: Sequence[nn.Module], models: Sequence[nn.Module]) -> None:
-    """Warn if the step uses none of the given models, but another one that is training."""
-    listed = {id(module) for model in models for module in model.modules()}
-    layers = [module for model in used for module in model.modules()]
-    if listed.isdisjoint(map(id, layers)) and any(
-        layer.training and compat.depends_on_mode(layer) for layer in layers
-    ):
-        arguments.warn(
-            f"The evaluation's step uses a {type(used[0]).__name__} that is not among the models "
-            "given, so its dropout or batch norm goes on training. Add it to them, as in "
-            "model=[net, average], or call its eval()."
-        )
 
 
 def _require_rereadable(data: object) -> None:

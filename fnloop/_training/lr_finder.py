@@ -12,7 +12,6 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from fnloop import _arguments as arguments
 from fnloop._data import sources
-from fnloop._data.generators import generators_of
 from fnloop._language.commands import Publish, Stop
 from fnloop._language.events import Events
 from fnloop._language.groups import Group
@@ -20,11 +19,12 @@ from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage
 from fnloop._language.primitives import alone, fold, on, scope
 from fnloop._loop import Loop
-from fnloop._torch.find_state import trainers_in
+from fnloop._state.baseline import kept
+from fnloop._state.traversal import trainers_in
 from fnloop._torch.models import Model, module_of
 from fnloop._torch.outputs import Amount, WithLoss, amount, loss_of
 from fnloop._torch.randomness import kept_random_state
-from fnloop._torch.stateful import Stateful, kept_objects, require_stateful
+from fnloop._torch.stateful import Stateful, require_stateful
 from fnloop._training.sweep import Sweep, rate_setter
 from fnloop._training.train_step import require_optimizer
 
@@ -66,8 +66,8 @@ def lr_finder(
     """A plan that raises the learning rate step by step, and stops when the loss diverges.
 
     Attach it for one run with `until_stopped=True`, and read the result with `Sweep.of`. It runs
-    `alone`, so no checkpoint or sink is touched. However the run ends, the model, the optimizer,
-    the step's schedulers and scalers and the random state are put back bit for bit.
+    `alone`, so no checkpoint or sink is touched. However the run ends, all that the step and
+    the data can reach, and the random state, are put back bit for bit.
 
     Args:
         model: What is trained.
@@ -76,7 +76,7 @@ def lr_finder(
         start: The first rate.
         end: The last rate. They grow geometrically.
         steps: How many rates to try.
-        restore: Any other objects that the step changes.
+        restore: Objects that the step changes but cannot be seen to reach.
 
     Returns:
         A plan. `Sweep.of(result)` gives what it found.
@@ -206,10 +206,7 @@ def _trial(
             scheduler.load_state_dict(copy.deepcopy(state))
         set_rates(rate)
 
-    with (
-        kept_random_state(generators_of(moment.data, [("", moment.step)])),
-        kept_objects([model, optimizer, *found, *others]),
-    ):
+    with kept_random_state(), kept(model, optimizer, moment.step, *others, data=moment.data):
         try:
             yield set_rate
         finally:

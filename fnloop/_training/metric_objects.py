@@ -14,7 +14,8 @@ from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
-from fnloop._torch import metric_attributes, metric_states
+from fnloop._state import metric_attributes
+from fnloop._torch import metric_states
 from fnloop._torch.ignite_metrics import Feeder
 from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import selector

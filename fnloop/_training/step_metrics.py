@@ -7,7 +7,7 @@ from fnloop._language.events import Events
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import fold, scope
-from fnloop._torch.find_state import reached
+from fnloop._state.traversal import reached
 from fnloop._torch.outputs import Amount, amount
 from fnloop._training.train_step import TrainStep
 from fnloop._training.update import Update

@@ -16,8 +16,8 @@ from fnloop import _arguments as arguments
 from fnloop._distributed import collectives, ddp
 from fnloop._distributed.collectives import Sizes
 from fnloop._language.groups import Group
+from fnloop._state.traversal import reached
 from fnloop._torch import compat, ranks
-from fnloop._torch.find_state import reached
 from fnloop._torch.models import Model, module_of
 from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import WithLoss, joined, loss_of
@@ -83,12 +83,6 @@ class TrainStep(Updater, Generic[B, O]):
             put_back()
             self._left_out += 1
         return output
-
-    def updated_objects(self) -> list[object]:
-        """What a checkpoint plan must list beside the model."""
-        update = self.update
-        scalers = [update.scaler] if update.scaler and update.scaler.is_enabled() else []
-        return [*update.optimizers, *update.schedulers, *scalers]
 
     def steps_left_out(self) -> int | None:
         return None if self._with_buffers is None else self._left_out

@@ -8,9 +8,9 @@ from ignite.handlers import Checkpoint, ConcatScheduler, EMAHandler
 from torch import nn
 
 from fnloop import _arguments as arguments
-from fnloop._torch import find_state, metric_attributes
+from fnloop._state import libraries, metric_attributes, traversal
+from fnloop._state.metric_attributes import Attributes
 from fnloop._torch.digests import digest
-from fnloop._torch.metric_attributes import Attributes
 from fnloop._torch.stateful import is_stateful
 from fnloop.ignite._engine import StandIn
 
@@ -25,7 +25,7 @@ class HandlerStates:
     def __init__(self, engine: StandIn) -> None:
         roots = [("", each) for _, handler, held in engine.added for each in (handler, *held)]
         # Nearest first, these lead from a closure to an evaluator, and on to its handlers.
-        reached = find_state.search(roots, _holds_state).found
+        reached = traversal.search(roots, _holds_state)
         owners = [getattr(handler, "__self__", handler) for _, handler, _ in engine.added]
         found = [each.value for each in reached if not each.in_data]
         found += [each for each in owners if _is_users_handler(each)]
@@ -72,7 +72,7 @@ def _holds_state(kind: type) -> bool:
 
 def _is_users_handler(owner: object) -> bool:
     kind = type(owner)
-    return find_state.is_users(kind.__module__) and not issubclass(kind, nn.Module | Engine | State)
+    return libraries.is_local(kind.__module__) and not issubclass(kind, nn.Module | Engine | State)
 
 
 def _attributes(held: object) -> Attributes:
@@ -93,7 +93,7 @@ def _stateful_parts(held: Any) -> dict[str, Any]:
     ):
         return {"own": held}
     inside = getattr(held, "__dict__", {}).items()
-    return {name: each for name, each in inside if find_state.schedulers_within([each])}
+    return {name: each for name, each in inside if traversal.schedulers_within([each])}
 
 
 def _state_of(held: Any) -> dict[str, object]:

@@ -13,6 +13,7 @@ PARTS = [
     "standard_job",
     "storage",
     "saving",
+    "state",
     "agreement",
     "scale",
     "comparison",

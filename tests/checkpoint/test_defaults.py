@@ -133,9 +133,15 @@ def test_another_config_is_refused_unless_only_a_limit_changed(tmp_path):
     experiment(tmp_path, pause(4), config={"drop": 0.1, "epochs": 2, "depth": 2})
     with refused(ValueError, "in the config, drop was 0.1 and is now 0.5"):
         experiment(tmp_path, config={"drop": 0.5, "epochs": 2, "depth": 2})
-    with refused(ValueError, "depth was 2 and is now 3"):
-        experiment(tmp_path, config={"drop": 0.1, "epochs": 5, "depth": 3}, epochs=5)
+    with refused(ValueError, "depth was 2 and is now 5"):
+        experiment(tmp_path, config={"drop": 0.1, "epochs": 5, "depth": 5}, epochs=5)
     assert experiment(tmp_path, config={"drop": 0.1, "epochs": 5, "depth": 2}, epochs=5).epoch == 5
+
+
+def test_numbers_that_follow_from_a_limit_may_change_with_it(tmp_path):
+    experiment(tmp_path, config={"max_steps": 6, "last_epoch": 1, "resume": False})
+    longer = {"max_steps": 12, "last_epoch": 3, "resume": True}
+    assert experiment(tmp_path, config=longer, epochs=4).epoch == 4
 
 
 @pytest.mark.parametrize(("changes", "kept"), [("ignore", 1), ("apply", 2)])

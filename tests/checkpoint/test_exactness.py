@@ -251,10 +251,23 @@ class InPlace:
         return ((X[self.rows[n : n + 8]], Y[self.rows[n : n + 8]]) for n in range(0, 40, 8))
 
 
-def test_data_that_replays_otherwise_gets_a_warning(tmp_path):
+@pytest.mark.filterwarnings("ignore:.*the trigger waits for an epoch")
+def test_data_that_shuffles_in_place_resumes(tmp_path):
     attempt("plain", tmp_path, limits={"iterations": 7}, make_data=InPlace)
+    _, outcome = attempt("plain", tmp_path, limits={"iterations": 9}, make_data=InPlace)
+    expected = unbroken("plain", limits={"iterations": 9}, make_data=InPlace)
+    assert_identical(outcome[0], expected[0])
+
+
+def test_data_that_replays_otherwise_gets_a_warning(tmp_path):
+    def train(iterations):
+        data = InPlace()
+        options = {"make_data": lambda: data, "unsaved": [data]}
+        attempt("plain", tmp_path, limits={"iterations": iterations}, **options)
+
+    train(7)
     with pytest.warns(fl.LoopWarning, match="with another batch.*shuffles in place"):
-        attempt("plain", tmp_path, limits={"iterations": 9}, make_data=InPlace)
+        train(9)
 
 
 class Nested:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoint.pausing import DATASET, Tally, X, Y, assert_resumes, fit, pause
-from kit import STEP, warned
+from kit import STEP
 from models import assert_identical, echo, forward_of, linear, noisy
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
@@ -16,7 +16,6 @@ from torchmetrics.classification import MulticlassAccuracy
 
 import fnloop as fl
 from fnloop import Events, at
-from fnloop._torch import find_state
 
 
 def flags(model):
@@ -136,7 +135,9 @@ def test_a_listed_generator_and_one_for_each_of_many_items(tmp_path):
         listed, many = np.random.default_rng(0), [random.Random(n) for n in range(500)]
         hidden = (listed.random() for _ in range(99))
         step = fl.Loop(lambda batch: (next(hidden), many[-1 - batch % 2].random()))
-        step.run(range(18), fl.checkpoint(folder, {"rng": listed}, resume=True), *plans)
+        step.run(
+            range(18), fl.checkpoint(folder, {"rng": listed}, resume=True, unsaved=[hidden]), *plans
+        )
         return listed.random(), [each.random() for each in many[-2:]]
 
     assert_resumes(train, tmp_path)
@@ -150,13 +151,6 @@ def test_a_generator_keeps_its_state_when_its_variable_is_renamed(tmp_path):
 
     train("rng", tmp_path / "paused", pause(3))
     assert train("chance", tmp_path / "paused") == train("rng", tmp_path / "whole")
-
-
-def test_a_search_that_gives_up_says_so(tmp_path, monkeypatch):
-    monkeypatch.setattr(find_state, "MOST_OBJECTS", 100)
-    draw = buried(random.Random(0).random, 50)
-    with warned("The search for state to save gave up"):
-        fl.Loop(lambda batch: draw()).run([1], fl.checkpoint(tmp_path, {}, resume=True))
 
 
 class Counting(Tally):

@@ -431,42 +431,6 @@ def test_a_cell_run_again_with_the_same_objects_is_no_change_unless_edited(tmp_p
         trainer.run(tmp_path, 4)
 
 
-def test_what_is_in_use_must_be_listed(tmp_path):
-    trainer = Trainer()
-    scheduler = trainer.state.pop("scheduler")
-    with pytest.raises(ValueError, match=r'LambdaLR that is not in the state.*"scheduler"'):
-        trainer.run(tmp_path, 1)
-    assert not trainer.optimizer.state
-    with pytest.raises(ValueError, match=r'Linear that is not in the state.*"average"'):
-        trainer.run(tmp_path, 1, fl.ema(trainer.model, linear()), unsaved=[scheduler])
-    assert trainer.run(tmp_path, 1, unsaved=[scheduler]).iteration == 2
-
-
-def test_hand_written_steps_and_handlers_are_looked_into(tmp_path):
-    model = linear()
-    optimizer, scaler = Adam(model.parameters()), torch.amp.GradScaler("cpu")
-    scheduler = lr_scheduler.StepLR(optimizer, 1)
-    hidden = iter([optimizer])
-    listed = {"model": model, "optimizer": optimizer}
-    for step, plans, state, kind in [
-        (lambda batch: optimizer.step(), [], {"model": model}, "Adam"),
-        (lambda batch: next(hidden).step(), [], {"model": model}, "Adam"),
-        (echo, [fl.schedule(scheduler, EACH)], listed, "StepLR"),
-    ]:
-        with pytest.raises(ValueError, match=f"uses a {kind} that is not in the state"):
-            fl.Loop(step).run(range(3), fl.checkpoint(tmp_path, state, resume=True), *plans)
-
-    def scaled(batch):
-        scaler.scale(model.bias.sum()).backward()
-        scaler.step(optimizer)
-        scaler.update()
-
-    with pytest.warns(fl.LoopWarning, match="scaler, a GradScaler, has changed"):
-        fl.Loop(scaled).run(range(3), fl.checkpoint(tmp_path / "scaled", listed, resume=True))
-    passing = fl.Loop(lambda batch: SGD(model.parameters()).step())
-    assert passing.run(range(3), fl.checkpoint(tmp_path, listed, resume=True)).iteration == 3
-
-
 def test_layers_that_were_unfrozen_are_so_again(tmp_path):
     def train(folder, *limits):
         model = noisy()

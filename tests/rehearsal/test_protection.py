@@ -91,6 +91,7 @@ def libraries():
     torch.save(ONES, "final.pt")
     loaded = [torch.load("final.pt", mmap=True), load_file("a.safetensors")["w"], np.load("a.npy")]
     torch.jit.trace(torch.nn.ReLU(), ONES).save("b.txt")
+    torch.export.save(torch.export.export(torch.nn.ReLU(), (ONES,)), "out/deep/c.txt")
     with tarfile.open("a.txt", "w") as archive:
         archive.add("final.pt")
     with closing(sqlite3.connect("a.db")) as database, database:

@@ -12,7 +12,7 @@ from functools import partial
 
 import pytest
 from checkpoint.job import DATA, Job
-from rehearsal.scripts import LEAKS, written
+from rehearsal.scripts import LEAKS, SAVED, written
 
 import fnloop as fl
 from fnloop import testing
@@ -58,6 +58,11 @@ def test_each_leak_is_found_at_its_iteration(tmp_path, leak):
     assert re.search(pattern, report), report
 
 
+@pytest.mark.parametrize("place", SAVED)
+def test_state_that_nobody_listed_passes(tmp_path, place):
+    checked(written(tmp_path, SAVED[place]))
+
+
 @pytest.mark.parametrize("data", DATA)
 def test_each_kind_of_data_passes(data):
     def train(folder, *plans):
@@ -89,7 +94,8 @@ def test_scripts_that_resume_pass_and_leave_no_file(tmp_path, setup):
 
 @pytest.mark.parametrize("which", ["restore", "_restore_private"])
 def test_it_notices_when_generators_are_not_saved(tmp_path, monkeypatch, which):
-    script = written(tmp_path, "rng = np.random.default_rng(0)\nscale = lambda b: rng.random()")
+    setup = "rng = np.random.default_rng(0)\nscale = lambda b: rng.random()"
+    script = written(tmp_path, f"{setup}\noptions['unsaved'] = [rng]")
     checked(script)
     monkeypatch.setattr(RandomState, which, lambda *called, **named: [])
     expected = "first in random/torch" if which == "restore" else "rng had changed"
@@ -207,19 +213,18 @@ def test_a_pass_notes_what_a_real_restart_may_still_lose(tmp_path):
     starts = itertools.count()
 
     def train(folder):
-        out, best = tmp_path / str(next(starts)), 0
+        out, best = tmp_path / str(next(starts)), {"score": 0}
 
         def keep(moment):
-            nonlocal best
-            best = max(best, moment.iteration)
+            best["score"] = max(best["score"], moment.iteration)
 
-        saving = fl.checkpoint(out, {}, resume=True)
+        saving = fl.checkpoint(out, {}, resume=True, unsaved=[best])
         fl.Loop(abs).run(range(9), saving, fl.on(fl.Events.EPOCH_COMPLETED, keep), epochs=3)
         (out / "final.txt").write_text("")
 
     result = driver.rehearse("train", partial(_attempt, train), Size(), print)
     report = " ".join(result.report.split())
     assert result.status == 0
-    assert "Not restored: best was 5 at the cut, and is 0 after it." in report
+    assert "Not restored: best['score'] was 5 at the cut, and is 0 after it." in report
     assert "folder has another name at each start" in report
     assert [*tmp_path.rglob("final.txt")] == []

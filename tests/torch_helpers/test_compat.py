@@ -38,8 +38,7 @@ class WithExtraState(nn.Module):
 def test_modules():
     norm = nn.BatchNorm1d(1, track_running_stats=False)
     assert compat.buffers_of(norm)["running_mean"] is None
-    layers = (norm, nn.Dropout2d(), nn.ReLU())
-    assert [*map(compat.depends_on_mode, layers)] == [True, True, False]
+    assert {*compat.MODULE_MEMBERS} <= vars(norm).keys()
     assert compat.module_versions(norm.state_dict()) == {"": {"version": 2}}
     assert [*WithExtraState().state_dict()] == [compat.EXTRA_STATE]
 
@@ -60,7 +59,7 @@ def test_the_bytes_of_numpys_state():
 
 
 def test_optimizers_schedulers_and_scalers():
-    optimizer = SGD([weight := nn.Parameter(torch.ones(1))])
+    optimizer = SGD([nn.Parameter(torch.ones(1))])
     assert compat.takes_step_hooks(optimizer)
     assert not compat.takes_step_hooks(SimpleNamespace())
     inner = [lr_scheduler.ConstantLR(optimizer), lr_scheduler.ConstantLR(optimizer)]
@@ -69,11 +68,6 @@ def test_optimizers_schedulers_and_scalers():
         lr_scheduler.SequentialLR(optimizer, inner, [1]),
     ):
         assert [*compat.chained_schedulers(outer)] == inner
-    scaler = torch.amp.GradScaler("cpu")
-    scaler.scale(weight.sum()).backward()
-    scaler.unscale_(optimizer)
-    compat.forget_unscaling(scaler)
-    scaler.unscale_(optimizer)  # This would raise for a second time in a row.
 
 
 def test_submodules_and_non_persistent_buffers():

@@ -184,7 +184,7 @@ def decode(
         if name in _BUILDERS:
             return _BUILDERS[name](plain, detail)
         if detail not in classes:
-            classes[detail] = _class_at(*detail)
+            classes[detail] = class_at(*detail)
         return _instance(name, classes[detail], plain)
 
     return rebuilt(plain, note)
@@ -221,7 +221,7 @@ def _address(kind: type) -> tuple[str, str]:
     return kind.__module__, kind.__qualname__
 
 
-def _class_at(module: str, name: str) -> type:
+def class_at(module: str, name: str) -> type:
     """Find a class among those that exist already. A file imports nothing that it names."""
     if module.startswith("fnloop.") and module not in sys.modules:
         for package in (fnloop, fnloop.probes, fnloop.sinks):  # Their names load lazily.

@@ -1,6 +1,6 @@
 """All that is known about earlier formats. It runs when a file is read.
 
-`upgraded` needs only the file. `fitted` does the part that needs the live data and plans.
+`upgraded` needs only the file. `fitted` and `restore_owned_state` need the live objects too.
 """
 
 import io
@@ -15,17 +15,22 @@ from types import FunctionType, ModuleType, NoneType
 from typing import Any, Final
 
 import attrs
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
 from fnloop import _secrets as secrets
 from fnloop._checkpoint import schedules
+from fnloop._checkpoint.devices import Moves
+from fnloop._checkpoint.format import codec
 from fnloop._checkpoint.format.codec import Note
 from fnloop._data import sources
 from fnloop._data.cursor import DataPosition
 from fnloop._data.generators import generators_of
 from fnloop._interpreter.snapshot import Snapshot
 from fnloop._language.plan import AnyPlan, Handler
+from fnloop._state import metric_attributes
+from fnloop._state.traversal import search
+from fnloop._torch import compat, state_dicts
 from fnloop._torch.randomness import PrivateGenerator, RandomState, kept_random_state
 
 _MODULES: Final = {
@@ -76,6 +81,8 @@ def _from_format_2(ours: dict[str, Any]) -> dict[str, Any]:
         for part in ("objects", "metrics", "optimizers"):
             own[part] = {k: (plain, _readdressed(note)) for k, (plain, note) in own[part].items()}
         own["run"]["best_after"] = {}
+        own["run"]["data"] |= {"changes_at_start": None, "changes_at_set_epoch": None}
+        own["changes"] = None
         _upgrade_sinks(own["run"]["scopes"])
     return ours | {
         "notes": {key: _readdressed(note) for key, note in ours["notes"].items()},
@@ -175,3 +182,39 @@ def _generators_in_order(data: object) -> list[PrivateGenerator]:
         level = [*fresh.values()]
     found = [each for each in seen.values() if isinstance(each, PrivateGenerator)]
     return [each for each in found if not isinstance(each, random.SystemRandom)]
+
+
+def restore_owned_state(
+    own: Mapping[str, Any], objects: Mapping[str, object], moves: Moves
+) -> None:
+    """Format 2 has entries of their own for modes, flags, buffers and metrics."""
+    models = {key: each for key, each in objects.items() if isinstance(each, nn.Module)}
+    if own.get("modules", {}).keys() - models.keys():
+        found = search(objects.items(), lambda kind: issubclass(kind, nn.Module))
+        models = {node.name: node.value for node in found} | models
+    for key, saved in own.get("modules", {}).items():
+        by_the_run = {*saved["first"]} ^ {*saved["last"]}
+        for path, module in state_dicts.bare_modules(models[key]) if key in models else ():
+            if f"eval:{path}" in by_the_run:
+                module.train(f"eval:{path}" not in saved["last"])
+            for name, parameter in module.named_parameters(recurse=False):
+                if f"frozen:{path}.{name}" in by_the_run:
+                    parameter.requires_grad_(f"frozen:{path}.{name}" not in saved["last"])
+            for name in compat.non_persistent_buffers(module):
+                if (value := saved["buffers"].get(f"{path}.{name}", module)) is not module:
+                    _set_buffer(module, name, value, next(models[key].parameters(), value))
+    for key, (plain, note) in own.get("metrics", {}).items():
+        if key in objects:
+            metric_attributes.restore(objects[key], codec.decode(plain, note, device=moves.target))
+
+
+def _set_buffer(module: nn.Module, name: str, value: Any, beside: Any) -> None:
+    live = getattr(module, name)
+    if value is not None and live is not None and live.shape == value.shape:
+        live.detach().copy_(value)
+    else:
+        setattr(
+            module,
+            name,
+            value if value is None else value.to((beside if live is None else live).device),
+        )

@@ -71,6 +71,8 @@ def encoded(snapshot: Snapshot, rows: HistoryRows) -> tuple[Any, codec.Note]:
             "datasets_at_start": _savable_states(position.datasets_at_start),
             "datasets": _savable_states(position.datasets),
             "summary": position.summary,
+            "changes_at_start": position.changes_at_start,
+            "changes_at_set_epoch": position.changes_at_set_epoch,
         },
         "events": [
             (_spelling(event), counted.occurrences, counted.epoch_base, counted.previous._asdict())
@@ -118,6 +120,8 @@ def decoded(data: Any, note: codec.Note, known: Iterable[type], moves: devices.M
             datasets=place["datasets"],
             summary=place["summary"],
             from_a_file=True,
+            changes_at_start=place["changes_at_start"],
+            changes_at_set_epoch=place["changes_at_set_epoch"],
         ),
         event_counts={
             _event(*spelling): EventCount(occurrences, base, Clock(**previous))

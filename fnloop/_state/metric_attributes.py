@@ -10,7 +10,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from fnloop import _arguments as arguments
-from fnloop._torch import find_state, ranks, torchmetrics_compat
+from fnloop._state import libraries
+from fnloop._torch import ranks, torchmetrics_compat
 
 Attributes: TypeAlias = dict[tuple[Any, ...], object]
 """Plain values, each under the attribute names and keys that lead to it."""
@@ -80,7 +81,7 @@ def _inside(value: Any) -> Iterable[tuple[object, object]]:
     if isinstance(value, list | tuple):  # A tuple's own items cannot be set.
         return [(n, v) for n, v in enumerate(value) if isinstance(value, list) or not is_plain(v)]
     # Other libraries' objects, such as a tokenizer, are a metric's settings.
-    if is_metric(value) or find_state.is_users(type(value).__module__):
+    if is_metric(value) or libraries.is_local(type(value).__module__):
         return getattr(value, "__dict__", {}).items() if not isinstance(value, type) else ()
     return ()
 

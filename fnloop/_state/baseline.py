@@ -1,0 +1,363 @@
+"""How all that a run can reach began: what has changed since, and putting it back."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import operator
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from types import FunctionType, MethodType
+from typing import Any, Final, NamedTuple
+
+import attrs
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
+
+from fnloop._state import caches, kinds
+from fnloop._state.kinds import ATOMS, MISSING, Content, Keyed, Kind, Ordered
+from fnloop._state.leftovers import UNKNOWN, Leftovers
+from fnloop._state.libraries import Role, is_ours, role_of_class
+from fnloop._state.traversal import Links, Node, Traversal, is_looked_into, key_of
+from fnloop._torch import randomness, ranks, wrapped
+from fnloop._torch.stateful import parameters_of
+
+READ_IN_FULL: Final = 2**28
+"""A tensor or array of more bytes is compared by its version and a sample of its values."""
+READ_IN_FULL_IF_CONSTANT: Final = 2**22
+"""The same for a frozen parameter and for a dataset's."""
+
+
+@attrs.define(eq=False)
+class Start:
+    """One kind of one value, as it began."""
+
+    node: Node
+    kind: Kind
+    held: Any
+    """Its slots or items; or a copy of its content, which may be `UNKNOWN`."""
+    mark: object = None
+    has_changed: bool = False
+    """Content that was once seen to differ is not read again."""
+
+
+class Change(NamedTuple):
+    start: Start
+    now: Any
+    """The slots that differ, all the items, or the content."""
+
+
+class Baseline:
+    """It holds references, and copies no tensor unless it is told to.
+
+    Args:
+        saved: The memory of tensors that are saved otherwise, and so need no watching.
+        copies: Whether to copy what `reset` needs. A large frozen model is still left out.
+        earlier: What an earlier run in this process has left of its own start.
+    """
+
+    def __init__(
+        self,
+        roots: Links,
+        *,
+        data: Links = (),
+        listed: Links = (),
+        without: Iterable[object] = (),
+        saved: Collection[Hashable] = (),
+        copies: bool = False,
+        earlier: Leftovers | None = None,
+    ) -> None:
+        self._earlier, self._copies = earlier or Leftovers(()), copies
+        self._held: dict[tuple[Hashable, str], Any] = {}
+        self._without = [*without]
+        self.graph = Traversal(
+            roots, data=data, listed=listed, read=self._read, without=self._without
+        )
+        nodes = self.graph.nodes.values()
+        optimizers = [node.value for node in nodes if issubclass(type(node.value), Optimizer)]
+        self.trained = {id(p): p for each in optimizers for p in parameters_of(each)}
+        self._shapes = {p.shape for p in self.trained.values() if kinds.has_values(p)}
+        self.starts = {
+            (key, start.kind.name): start
+            for key, node in self.graph.nodes.items()
+            for start in self._starts_of(node, saved)
+        }
+        self._in_data = [start for start in self.starts.values() if start.node.in_data]
+        self._types = {key: type(node.value) for key, node in self.graph.nodes.items()}
+        del self._held
+
+    def _read(self, value: object, kind: Keyed | Ordered) -> Any:
+        if (key := (key_of(value), kind.name)) not in self._held:
+            self._held[key] = self._earlier.undone(value, kind, kind.read(value))
+        return self._held[key]
+
+    def _starts_of(self, node: Node, saved: Collection[Hashable]) -> Iterator[Start]:
+        value = node.value
+        if self._is_hidden(node):
+            return
+        own: list[Kind] = [kinds.OWN_STATE] * _needs_its_own_state(node)
+        if node.is_state or issubclass(type(value), nn.Module):
+            own += [each for each in kinds.kinds_of(type(value)) if is_looked_into(value, each)]
+        for kind in own:
+            if not isinstance(kind, Content):
+                yield Start(node, kind, _shown(node, kind, self._read(value, kind)))
+            elif not (memory_of(value) in saved or _is_global(value, kind)):
+                start = Start(node, kind, UNKNOWN, kind.mark(value, _most_bytes(node)))
+                if start.mark is not None or kind is kinds.RUNNING:
+                    if kind not in (kinds.TENSOR, kinds.ARRAY) or self._is_worth_a_copy(node):
+                        start.held = _copied(kind.read(value))
+                    self._earlier.amend(start)
+                    yield start
+
+    def _is_hidden(self, node: Node) -> bool:
+        """Whether it is in an attribute that cannot be state."""
+        while (parent := node.parent) is not None:
+            if node.step[0] == "." and _is_plain(node.value) and node.step != ".=":
+                slot = {node.step[1:]: None}
+                is_a_member = isinstance(parent.value, nn.Module) and isinstance(node.value, Tensor)
+                if not (is_a_member or caches.without_hidden(parent, dict(slot))):
+                    return True
+            if not _is_plain(parent.value):
+                break
+            node = parent
+        return False
+
+    def _is_worth_a_copy(self, node: Node) -> bool:
+        """A frozen parameter in the shape of a trained one may be its average."""
+        value = node.value
+        is_constant = node.in_data or (_is_frozen(value) and value.shape not in self._shapes)
+        return self._copies and (not is_constant or kinds.size_of(value) <= 2**20)
+
+    def changes(self, *, in_data: bool = False, contents: bool = True) -> list[Change]:
+        """What differs from the start: all of it, or only the data's side."""
+        found = []
+        for start in self._in_data if in_data else self.starts.values():
+            value, kind = start.node.value, start.kind
+            if isinstance(kind, Content):
+                if contents and not start.has_changed:
+                    start.has_changed = kind.mark(value, _most_bytes(start.node)) != start.mark
+                if contents and start.has_changed and kind.write:
+                    found.append(Change(start, kind.read(value)))
+            elif (
+                now := _difference(start, _shown(start.node, kind, kind.read(value)))
+            ) is not None:
+                found.append(Change(start, now))
+        return self._without_caches(found)
+
+    def _without_caches(self, found: list[Change]) -> list[Change]:
+        """Where loading fills a cache, the flags and counts beside it are left out too."""
+        nodes, datasets = self.graph.nodes.values(), set()
+        for start, now in [change for change in found if change.start.node.in_data]:
+            node = start.node
+            if start.kind is kinds.ATTRIBUTES:
+                empty = [name for name in now if start.held.get(name) is None]
+                if any(caches.is_filled_by_loading(node, n, [now[n]], nodes) for n in empty):
+                    datasets.add(id(node.value))
+            elif node.parent and start.kind in (kinds.ITEMS, kinds.SEQUENCE):
+                new = now.values() if start.kind is kinds.ITEMS else now
+                if caches.is_filled_by_loading(node.parent, node.step[1:], new, nodes):
+                    datasets.add(id(node.parent.value))
+        if not datasets:
+            return found
+
+        def is_of_loading(holder: Node | None, name: str) -> bool:
+            return bool(
+                holder and id(holder.value) in datasets and caches.is_private(holder, name, nodes)
+            )
+
+        kept = [
+            Change(start, {k: v for k, v in now.items() if not is_of_loading(start.node, k)})
+            if start.kind is kinds.ATTRIBUTES
+            else Change(start, now)
+            for start, now in found
+        ]
+        return [c for c in kept if not is_of_loading(c.start.node.parent, c.start.node.step[1:])]
+
+    def other_classes(self) -> list[Node]:
+        """The values whose class was replaced, as a parametrization does to a module."""
+        found = (
+            node
+            for key, node in self.graph.nodes.items()
+            if type(node.value) is not self._types[key]
+        )
+        return [
+            node
+            for node in found
+            if "Lazy" not in self._types[key_of(node.value)].__name__
+            and not isinstance(node.value, Tensor)
+        ]
+
+    def is_left_out(self, value: object) -> bool:
+        return any(value is each for each in self._without)
+
+    def start_of(self, value: object, kind: Kind) -> Start | None:
+        return self.starts.get((key_of(value), kind.name))
+
+    def reset(self, *, in_data: bool = False) -> list[Start]:
+        """Put back all that has changed. It returns the contents for which that was impossible."""
+        lost = []
+        for start, now in self.changes(in_data=in_data):
+            value, kind = start.node.value, start.kind
+            if isinstance(kind, Keyed):
+                write_slots(
+                    value, kind, {key: start.held.get(key, MISSING) for key in now}, start.held
+                )
+            elif isinstance(kind, Ordered):
+                kind.write(value, start.held)
+            elif kind is kinds.COUNT:
+                self._replace(start, itertools.count(*start.held))
+            elif start.held is UNKNOWN or not _puts_back(start):
+                lost.append(start)
+        return lost
+
+    def _replace(self, start: Start, new: object) -> None:
+        """Put another object wherever this one is held, as it cannot go back itself."""
+        old = start.node.value
+        for each in self.starts.values():
+            if isinstance(each.kind, Keyed):
+                for key in [key for key, item in each.held.items() if item is old]:
+                    each.held[key] = new
+                    each.kind.write(each.node.value, key, new)
+        start.node.value, start.has_changed = new, False
+        self.graph.nodes[id(new)] = self.graph.nodes.pop(id(old))
+        self.starts[id(new), start.kind.name] = self.starts.pop((id(old), start.kind.name))
+        self._types[id(new)] = type(new)
+
+
+@contextmanager
+def kept(*roots: object, data: object = None) -> Iterator[None]:
+    """On exit, all that the roots reach is as it was on entry."""
+    baseline = Baseline([("", root) for root in roots], data=[("", data)], copies=True)
+    try:
+        yield
+    finally:
+        baseline.reset()
+
+
+def write_slots(
+    value: object, kind: Keyed, slots: dict[Any, object], order: Iterable[object]
+) -> None:
+    for key, item in slots.items():
+        if item is not UNKNOWN:
+            kind.write(value, key, item)
+    if kind is kinds.ITEMS and (wanted := [*order]):
+        now = kind.read(value)
+        wanted = [key for key in wanted if key in now]
+        if not all(map(same, wanted, now)):
+            for key in wanted:
+                kind.write(value, key, MISSING)
+                kind.write(value, key, now[key])
+
+
+def same(one: Any, other: Any) -> bool:
+    """Whether a slot is unchanged: it has the same object, or an equal plain value."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if type(one) is tuple:
+        return len(one) == len(other) and all(map(same, one, other))
+    return (type(one) in ATOMS or isinstance(one, np.generic)) and repr(one) == repr(other)
+
+
+def memory_of(value: object) -> Hashable:
+    """What a tensor or array shares with its views, or `None`."""
+    if isinstance(value, np.ndarray):
+        return id(value if value.base is None else value.base)
+    if not isinstance(value, Tensor) or not kinds.has_values(value):
+        return None
+    own = ranks.local_part(value)
+    try:
+        return (own.device, own.untyped_storage().data_ptr() or id(value))
+    except RuntimeError:  # It is sparse, or a wrapper around other tensors.
+        return id(value)
+
+
+def _difference(start: Start, now: Any) -> Any:
+    held = start.held
+    if isinstance(start.kind, Ordered):
+        alike = len(now) == len(held) and (_identical(now, held) or all(map(same, now, held)))
+        return None if alike else now
+    if len(now) == len(held) and _identical(now.values(), held.values()) and _identical(now, held):
+        return None
+    slots = {key: MISSING for key in held if key not in now}
+    slots |= {key: item for key, item in now.items() if not same(item, held.get(key, MISSING))}
+    slots = {k: v for k, v in slots.items() if not (_is_managed(v) or _is_managed(held.get(k)))}
+    is_reordered = (
+        start.kind is kinds.ITEMS and now.keys() == held.keys() and not all(map(same, now, held))
+    )
+    return slots if slots or is_reordered else None
+
+
+def _identical(some: Iterable[object], others: Iterable[object]) -> bool:
+    return all(map(operator.is_, some, others))
+
+
+def _is_managed(value: Any) -> bool:
+    """fnloop adds and removes its own hooks, and FSDP swaps a module's parameters."""
+    if type(value) in (FunctionType, MethodType, functools.partial):
+        return is_ours(getattr(value, "func", value).__module__)
+    return ranks.is_sharded(value) and isinstance(value, nn.Parameter)
+
+
+def _shown(node: Node, kind: Kind, held: Any) -> Any:
+    return caches.without_hidden(node, held) if kind is kinds.ATTRIBUTES and held else held
+
+
+def _puts_back(start: Start) -> bool:
+    kind, value = start.kind, start.node.value
+    assert isinstance(kind, Content)
+    assert kind.write
+    try:
+        kind.write(value, start.held)
+    except ValueError:
+        return False
+    start.mark, start.has_changed = kind.mark(value, _most_bytes(start.node)), False
+    return True
+
+
+def _copied(content: object) -> object:
+    """A tensor's copy is on the host, so that the device has as much memory as without it."""
+    return content.to("cpu", copy=True) if isinstance(content, Tensor) else copy.deepcopy(content)
+
+
+def _is_plain(value: object) -> bool:
+    return issubclass(type(value), dict | list | set | tuple | Tensor | np.ndarray)
+
+
+def _is_frozen(value: object) -> bool:
+    return isinstance(value, nn.Parameter) and not value.requires_grad
+
+
+def _is_global(value: Any, kind: Kind) -> bool:
+    return kind is kinds.GENERATOR and randomness.is_global(value)
+
+
+def _most_bytes(node: Node) -> int:
+    return READ_IN_FULL_IF_CONSTANT if node.in_data or _is_frozen(node.value) else READ_IN_FULL
+
+
+def _needs_its_own_state(node: Node) -> bool:
+    """Whether it has a `state_dict`, and holds something that its attributes do not show."""
+    value, kind = node.value, type(node.value)
+    if node.is_listed or node.in_data:
+        return False
+    if wrapped.is_accelerator_type(kind):
+        return True
+    if not all(hasattr(kind, name) for name in ("state_dict", "load_state_dict")):
+        return False
+    if issubclass(kind, nn.Module | Optimizer | LRScheduler | DataLoader) or hasattr(
+        kind, "compute"
+    ):
+        return False
+    if role_of_class(kind) is Role.CARRIER:
+        return issubclass(kind, Iterator)
+    held = [type(each) for each in kinds.ATTRIBUTES.read(value).values()]
+    is_opaque = (
+        {*kinds.kinds_of(each)} <= {kinds.RUNNING} for each in held if each not in (*ATOMS, tuple)
+    )
+    return role_of_class(kind) > Role.OPAQUE and (
+        not held or issubclass(kind, Iterator) or any(is_opaque)
+    )
