@@ -27,7 +27,8 @@ def state_for(file: File, key: str, held: Stateful, *, named: bool) -> object:
     """The one entry that fits best. With `named`, the key may choose among several that do."""
     own_entry = file.contents.get(key)
     entries = [*_entries(key, own_entry)] or [*_entries("", file.contents)]
-    matches = [match for name, entry in entries for match in _matches(name, entry, held)]
+    live = None if isinstance(held, Optimizer) else state_of(held)
+    matches = [match for name, entry in entries for match in _matches(name, entry, held, live)]
     if isinstance(own_entry, Mapping) and not (matches and isinstance(held, nn.Module)):
         return own_entry
     best = max((match.score for match in matches), default=None)
@@ -65,23 +66,22 @@ def _entries(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Ma
             yield from _entries(f"{name}.{key}".lstrip("."), item, depth + 1)
 
 
-def _matches(name: str, entry: Mapping[Any, Any], held: Stateful) -> Iterator[_Match]:
+def _matches(name: str, entry: Mapping[Any, Any], held: Stateful, live: Any) -> Iterator[_Match]:
     if isinstance(held, nn.Module):
-        yield from _model_matches(name, entry, held)
+        yield from _model_matches(name, entry, live)
     elif isinstance(held, Optimizer):
         groups = entry.get("param_groups")
         if isinstance(groups, list):
             sizes = [[len(group["params"]) for group in g] for g in (groups, held.param_groups)]
             yield _Match(name, entry, (sizes[0] == sizes[1],))
-    elif isinstance(own := held.state_dict(), Mapping) and own:
+    elif isinstance(live, Mapping) and live:
         # A scheduler's state gains and loses a few keys between torch's versions.
-        shared = len(own.keys() & entry.keys())
-        if shared > len(own.keys() | entry.keys()) / 2:
+        shared = len(live.keys() & entry.keys())
+        if shared > len(live.keys() | entry.keys()) / 2:
             yield _Match(name, entry, (shared,))
 
 
-def _model_matches(name: str, entry: Mapping[Any, Any], model: nn.Module) -> Iterator[_Match]:
-    live: Any = state_of(model)
+def _model_matches(name: str, entry: Mapping[Any, Any], live: Any) -> Iterator[_Match]:
     saved = {bare_key(str(key), set()): value for key, value in entry.items()}
     in_file = [key for key, value in saved.items() if isinstance(value, Tensor)]
     # A prefix to drop from the file's keys, or one that the model has and the file lacks.

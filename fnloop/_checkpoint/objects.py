@@ -131,18 +131,20 @@ def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDi
     if keys.keys().isdisjoint(found):  # Another library may have saved the DDP wrapper.
         found = {key.removeprefix("module."): value for key, value in found.items()}
     found |= {k: live[keys[k]] for k in keys.keys() - found if nn.parameter.is_lazy(live[keys[k]])}
-    misfits = {key: "is not in the model" for key in found if key not in keys}
+    misfits = {key: "not in the model" for key in found if key not in keys}
     # torch fills in this count for a file from before batch norm had it.
     counts = [key for key in keys if key.endswith("num_batches_tracked")]
     known = {*found, *(frozen_digests(saved) or ()), *counts * (not compat.module_versions(saved))}
-    misfits |= {key: "is not in the file" for key in keys if key not in known}
+    misfits |= {key: "not in the file" for key in keys if key not in known}
+    details = {key: f"is {kind}" for key, kind in misfits.items()}
     for key in [each for each in keys if each in found]:
         ours, theirs = live[keys[key]], found[key]
         comparable = isinstance(ours, Tensor) and not nn.parameter.is_lazy(ours)
         if comparable and isinstance(theirs, Tensor) and ours.shape != theirs.shape:
-            misfits[key] = f"was {tuple(theirs.shape)} and is now {tuple(ours.shape)}"
+            misfits[key] = "of another shape"
+            details[key] = f"was {tuple(theirs.shape)} and is now {tuple(ours.shape)}"
     if misfits and (strict or misfits.keys() >= found.keys()):
-        listed = "; ".join(f"{key} {how}" for key, how in [*misfits.items()][:4])
+        listed = "; ".join(f"{key} {how}" for key, how in [*details.items()][:4])
         frozen = {bare_key(k, wrappers) for k, p in model.named_parameters() if not p.requires_grad}
         partial = "If it has only an adapter, load it into fl.trainable(model). "
         raise ValueError(
@@ -166,8 +168,8 @@ def _fitted(where: str, model: nn.Module, saved: Any, strict: bool) -> OrderedDi
 def _grouped(misfits: Mapping[str, str]) -> str:
     """The first few keys of each kind of misfit."""
     kinds: dict[str, list[str]] = {}
-    for key, how in misfits.items():
-        kinds.setdefault("of another shape" if how[:3] == "was" else how[3:], []).append(key)
+    for key, kind in misfits.items():
+        kinds.setdefault(kind, []).append(key)
     return "; ".join(
         f"{kind}: {', '.join(keys[:8])}{', ...' * (len(keys) > 8)}" for kind, keys in kinds.items()
     )

@@ -19,7 +19,7 @@ from fnloop._language.filters import Filter, Reads, never, require_filter
 from fnloop._language.moments import Moment
 from fnloop._language.plan import AnyPlan, Handler, Plan, Stage, plan
 from fnloop._language.primitives import on
-from fnloop._signals import require_catchable
+from fnloop._process.signals import require_catchable
 
 _SECONDS_BETWEEN_SAVES: Final = 600.0
 
@@ -118,6 +118,10 @@ class _Saving:
 
     def __call__(self, moment: Moment) -> Save:
         return Save(self.spec)
+
+
+def asks_for_saves(part: AnyPlan) -> bool:
+    return isinstance(part, Handler) and isinstance(part.fn, _Saving)
 
 
 def has_a_fallback(part: AnyPlan) -> bool:

@@ -13,6 +13,7 @@ from fnloop._checkpoint.format import codec
 from fnloop._checkpoint.specs import CheckpointSpec
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.stores.protocol import Store
+from fnloop._checkpoint.stores.timeouts import TimedStore
 from fnloop._data import sources
 from fnloop._distributed import collectives, ddp
 from fnloop._interpreter.config import RunConfig
@@ -25,8 +26,8 @@ from fnloop._torch.nested import walk
 
 def require_ready(store: Store) -> None:
     """Once the scopes are open, for a shipped store that writes through one."""
-    if ranks.world()[0] == 0 and (check := getattr(store, "_require_ready", None)):
-        check()
+    if ranks.world()[0] == 0 and isinstance(store, TimedStore):
+        store.require_ready()
 
 
 def require_savable(spec: CheckpointSpec, snapshot: Snapshot, data: object) -> None:

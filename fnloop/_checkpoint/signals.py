@@ -14,7 +14,7 @@ from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Ending
 from fnloop._language.clock import Status
-from fnloop._signals import SignalHandlers, hang_up, pending
+from fnloop._process.signals import SignalHandlers, hang_up, pending
 
 
 class SignalService(Service):

@@ -1,14 +1,17 @@
 """The guard under which measuring a model cannot change its training."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import attrs
 import torch
 from torch import nn
 
 from fnloop._data.sources import FIXED
 from fnloop._distributed import ddp
+from fnloop._language.commands import Publish
+from fnloop._language.moments import Moment
 from fnloop._state.traversal import Traversal
 from fnloop._torch import ranks
 from fnloop._torch.models import Model, module_of
@@ -19,6 +22,16 @@ from fnloop._torch.randomness import (
     is_global,
     kept_random_state,
 )
+
+
+@attrs.frozen(eq=False)
+class Evaluation:
+    """The function of `evaluate`'s handler, which a rehearsal calls early."""
+
+    run: Callable[[Moment], Publish | None]
+
+    def __call__(self, moment: Moment) -> Publish | None:
+        return self.run(moment)
 
 
 def modules_of(models: Model | Iterable[Model]) -> tuple[nn.Module, ...]:

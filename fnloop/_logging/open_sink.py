@@ -9,7 +9,6 @@ import numpy as np
 from fnloop import _arguments as arguments
 from fnloop import _scratch as scratch
 from fnloop import _secrets as secrets
-from fnloop._deadlines import Deadline
 from fnloop._logging.records import (
     Histogram,
     Image,
@@ -21,8 +20,9 @@ from fnloop._logging.records import (
     Text,
     plain,
 )
-from fnloop._logging.sink import Context, Entry, Outcome, Sink
+from fnloop._logging.sink import Context, Entry, InMemory, Outcome, Sink
 from fnloop._logging.writer_thread import WriterThread
+from fnloop._process.deadlines import Deadline
 from fnloop._torch.digests import digest
 from fnloop._torch.randomness import kept_random_state
 
@@ -69,7 +69,7 @@ class _Rehearsed:
 class OpenSink:
     def __init__(self, sink: Sink, saved: Saved | None, warn: Callable[[str], None]) -> None:
         self._blank = blank(sink)
-        if scratch.current() and not getattr(sink, "_stays_in_memory", False):
+        if scratch.current() and not isinstance(sink, InMemory):
             sink = _Rehearsed()
         start = saved or self._blank
         self._latest = dict(start["latest"])

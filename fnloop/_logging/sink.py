@@ -1,5 +1,6 @@
 """What a sink is, for those that ship and for users' own."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
@@ -51,6 +52,18 @@ class Writer(Protocol[C_co]):
         """
 
     def close(self, outcome: Outcome, /) -> None: ...
+
+
+class Uploading(ABC):
+    """A shipped writer that may upload many files in one batch, or as it closes."""
+
+    @abstractmethod
+    def files_sent(self) -> int:
+        """While this rises, the end of a run goes on waiting."""
+
+
+class InMemory:
+    """A shipped sink that a rehearsal leaves as it is, as the script may read it afterwards."""
 
 
 class Sink(Hashable, Protocol[C_co]):

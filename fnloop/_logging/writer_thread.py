@@ -4,12 +4,12 @@ import copy
 import threading
 import time
 from collections import deque
+from functools import partial
 from typing import Final
 
-from fnloop import _deadlines as deadlines
-from fnloop import _signals as signals
 from fnloop._logging.batch import Batch, Row, count
-from fnloop._logging.sink import Context, Outcome, Writer
+from fnloop._logging.sink import Context, Outcome, Uploading, Writer
+from fnloop._process import background, deadlines, signals
 
 CAPACITY: Final = 250_000
 """In the weight of scalars, of at most 200 bytes each."""
@@ -40,7 +40,8 @@ class WriterThread:
         self._overdue = 0
         """The weight that a flush waited for in vain."""
         self._error: str | None = None
-        self._troubled = self._abandoned = self._closed = False
+        self._troubled = self._abandoned = False
+        self._closed = threading.Event()
         self._outcome: Outcome | None = None
         self._wake = threading.Event()
         self._progress = threading.Condition()
@@ -70,10 +71,9 @@ class WriterThread:
         if self._direct or self._weight_out < self._overdue:
             return
         self._wake.set()
+        stored = partial(self._progress.wait_for, lambda: self._weight_out >= goal or self._error)
         with self._progress:
-            if not self._progress.wait_for(
-                lambda: self._weight_out >= goal or self._error, SECONDS_TO_FLUSH
-            ):
+            if not background.wait(stored, SECONDS_TO_FLUSH):
                 self._overdue = goal
         if self._weight_out >= goal:  # The writer rests, and may have notes from outside a batch.
             self.notes = copy.copy(self._context.notes)
@@ -87,43 +87,42 @@ class WriterThread:
             self._close(outcome)
 
     def join(self) -> None:
+        began, stuck_for = self._batch_began, time.monotonic() - self._batch_began
+
+        def seconds() -> float:
+            is_urgent = self._batch and self._batch_began == began and signals.pending()
+            least = max(SECONDS_TO_FLUSH, SECONDS_TO_RECOVER - stuck_for)
+            return least if is_urgent else SECONDS_TO_RECOVER
+
         try:
-            with self._progress:
-                while not self._closed and self._progressed():
-                    pass
+            background.wait(self._closed.wait, seconds, self._done_so_far)
         finally:
             self._abandoned = True
             self._wake.set()
         if self._error:  # It is between tries, and can still mark the run as ended.
-            with self._progress:
-                self._progress.wait_for(lambda: self._closed, SECONDS_TO_FLUSH)
+            background.wait(self._closed.wait, SECONDS_TO_FLUSH)
         lost = self._records_in - self._records_stored
-        if not self._closed:
+        if not self._closed.is_set():
             # A client that took every record may only be slow, so it gets more time at exit.
             dead = bool(self._batch) or signals.pending() is not None
-            seconds = deadlines.SECONDS_TO_CLEAN_UP if dead else deadlines.timeout()
-            deadlines.give_up(self._label, deadlines.stack_of(self._thread), seconds)
+            at_exit = deadlines.SECONDS_TO_CLEAN_UP if dead else deadlines.timeout()
+            deadlines.give_up(self._label, deadlines.stack_of(self._thread), at_exit)
         if lost:
             why = f" The last error was {self._error}." if self._error else ""
             self._context.warn(
                 f"{self._label} dropped {lost} of {self._records_in} records.{why} "
                 "Check that the tracker answers and accepts them, or log less often."
             )
-        elif not self._closed:
+        elif not self._closed.is_set():
             self._context.warn(
                 f"{self._label} is slow to close, and does so in the background. "
                 "If its run stays open, end it in the tracker. At exit it gets up to "
                 f"{deadlines.timeout():g} seconds more, which {deadlines.VARIABLE} sets."
             )
 
-    def _progressed(self) -> bool:
-        def done() -> tuple[int, int]:  # One batch, or closing, may upload many files.
-            return self._records_stored, getattr(self._writer, "_files_sent", 0)
-
-        before, seconds = done(), SECONDS_TO_RECOVER
-        if self._batch and signals.pending():  # The time that it has been stuck counts.
-            seconds = max(SECONDS_TO_FLUSH, seconds - (time.monotonic() - self._batch_began))
-        return self._progress.wait_for(lambda: self._closed or done() > before, seconds)
+    def _done_so_far(self) -> tuple[int, int]:
+        writer = self._writer
+        return self._records_stored, writer.files_sent() if isinstance(writer, Uploading) else 0
 
     def _serve(self) -> None:
         first, longest = SECONDS_BETWEEN_TRIES
@@ -205,8 +204,7 @@ class WriterThread:
                 "If it stays open, end it in the tracker."
             )
         finally:
-            self._closed = True
-            self._announce()
+            self._closed.set()
 
     def _announce(self) -> None:
         with self._progress:

@@ -14,7 +14,7 @@ from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Ending
 from fnloop._language.events import Event, Trigger
 from fnloop._language.moments import Moment
-from fnloop._signals import require_catchable
+from fnloop._process.signals import require_catchable
 
 _PREFIX: Final = "on_signal "
 

@@ -13,6 +13,7 @@ from fnloop._data.cursor import DataCursor
 from fnloop._interpreter.protocols import Service
 from fnloop._interpreter.run import Run
 from fnloop._language.plan import Plan, ServiceSpec
+from fnloop._process import background
 
 STATUS: Final = 124
 """The exit status, which is also that of the `timeout` command."""
@@ -75,20 +76,15 @@ class Watchdog(Service):
             faulthandler.cancel_dump_traceback_later()
 
     def _watch(self, seconds: float) -> None:
-        interval, stalled, before = min(seconds / 10, 1), 0.0, None
-        # Looks are counted rather than timed, so that a short sleep of the machine is no hang.
-        while not self._done.wait(interval):
+        def progress() -> object:
             # This thread cannot run while a hung call holds the GIL, but faulthandler's can.
             faulthandler.dump_traceback_later(2 * seconds + 5, exit=True, file=_STDERR)
-            clocks = self._cursor.clocks()
-            now = (
-                [(id(each), each.epoch.number, each.batches) for each in clocks],
-                self._cursor.runs,
-            )
-            stalled = 0 if now != before or self._is_saving() else stalled + interval
-            before = now
-            if stalled >= seconds:
-                self._exit(seconds, ", in an inner run at ".join(each.where() for each in clocks))
+            places = [(id(each), each.epoch.number, each.batches) for each in self._cursor.clocks()]
+            return object() if self._is_saving() else (places, self._cursor.runs)
+
+        if not background.wait(self._done.wait, seconds, progress):
+            places = (each.where() for each in self._cursor.clocks())
+            self._exit(seconds, ", in an inner run at ".join(places))
 
     def _exit(self, seconds: float, where: str) -> None:
         info = self._run.clock.epoch.run

@@ -11,10 +11,12 @@ import attrs
 
 from fnloop import _scratch as scratch
 from fnloop._checkpoint.manager import CheckpointManager
+from fnloop._checkpoint.plans import asks_for_saves
 from fnloop._checkpoint.specs import Rollback
 from fnloop._checkpoint.unlisted import functions_of
 from fnloop._checks.metrics import MetricCheck, needed_by
 from fnloop._data import sharing, sources
+from fnloop._distributed.evaluating import Evaluation
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
@@ -35,7 +37,7 @@ from fnloop._language.plan import (
     joined_unchecked,
     triggers_of,
 )
-from fnloop._language.primitives import Span, observe, on, scope
+from fnloop._language.primitives import on, scope
 from fnloop._language.schedules import after, per_epoch
 from fnloop._rehearsal import records, variables
 from fnloop._rehearsal.records import Cut, Instructions, Place, When
@@ -63,7 +65,7 @@ class RehearsedRun(MetricCheck):
         self._folder, self._parts, self._number = attempt.folder, parts, run
         self._instructions = Instructions.read(attempt.folder)
         self._named = {str(stand_in): place for place, stand_in in attempt.places.items()}
-        self._fired: set[tuple[str, object]] = set()
+        self._fired: set[AnyPlan] = set()
         self._is_cut = False
         self._start: tuple[int, int] | None = None
         """The epochs and iterations before the run, which a rollback does not change."""
@@ -88,7 +90,10 @@ class RehearsedRun(MetricCheck):
         epochs, iterations = start = self._start
         more_epochs, length = (1, size.batches) if self._number is None else (size.epochs, 0)
         length = length or size.iterations * (size.epochs if limits.epochs == epochs + 1 else 1)
-        added: list[AnyPlan] = [observe(lambda moment: nullcontext(self._note_span), label=_OWN)]
+        added: list[AnyPlan] = [
+            on(triggers_of(part)[0], _Noting(self._fired, part), label=_OWN, commands=False)
+            for part in self._watched_parts()
+        ]
         if sources.is_one_shot(config.data) and not (limits.epochs or config.epoch_length):
             most = iterations + length * more_epochs  # This run would have no epoch's end.
             limits = attrs.evolve(limits, iterations=min(limits.iterations or most, most))
@@ -128,7 +133,7 @@ class RehearsedRun(MetricCheck):
             history = {f"history/{name}": points for name, points in result.history.items()}
             self._is_cut = False
             self._record(result, "run end", {}, {"status": result.status.value, **history})
-        fired = {part: self._has_fired(part) for part in self._watched_parts()}
+        fired = {part: part in self._fired for part in self._watched_parts()}
         self._note("handlers", fired={repr(part): value for part, value in fired.items()})
         if all(value or needed_by(part) for part, value in fired.items()):
             super().finish(result)
@@ -183,25 +188,28 @@ class RehearsedRun(MetricCheck):
                 "variables", run=self._number, at=at, values=variables.summaries(roots, config.data)
             )
 
-    def _note_span(self, span: Span) -> None:
-        if span.kind == "handler":
-            self._fired.add((span.name, span.event))
-
     def _watched_parts(self) -> Iterator[AnyPlan]:
         for part in self._parts:
             if isinstance(part, Handler | Fold | During) and not _is_an_evaluation(part):
                 on_failure = [*triggers_of(part)[0].events] == [Events.FAILED]
-                if not on_failure and part.label != "checkpoint":  # The cuts take checkpoints.
+                if not on_failure and not asks_for_saves(part):  # The cuts take checkpoints.
                     yield part
-
-    def _has_fired(self, part: AnyPlan) -> bool:
-        label = getattr(part, "label", "")
-        return any((label, event) in self._fired for event in triggers_of(part)[0].events)
 
     def _note(self, kind: str, **fields: object) -> None:
         # A loop with distributed=False is still one of several processes.
         rank = ranks.world()[0] or int(os.environ.get("RANK", 0))
         records.append(self._folder, rank, kind, **fields)
+
+
+@attrs.frozen(eq=False)
+class _Noting:
+    """Fires whenever the part does."""
+
+    fired: set[AnyPlan]
+    part: AnyPlan
+
+    def __call__(self, moment: Moment) -> None:
+        self.fired.add(self.part)
 
 
 def _end_the_epoch(moment: Moment) -> EndEpoch | None:
@@ -210,5 +218,4 @@ def _end_the_epoch(moment: Moment) -> EndEpoch | None:
 
 
 def _is_an_evaluation(part: AnyPlan) -> bool:
-    is_measuring = isinstance(part, Handler) and part.stage is Stage.MEASURE
-    return is_measuring and getattr(part, "label", "").startswith("evaluate ")
+    return isinstance(part, Handler) and isinstance(part.fn, Evaluation)

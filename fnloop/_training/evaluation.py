@@ -9,7 +9,7 @@ from torch import nn
 from fnloop import _arguments as arguments
 from fnloop._data import sources
 from fnloop._distributed import ddp
-from fnloop._distributed.evaluating import evaluating, modules_of
+from fnloop._distributed.evaluating import Evaluation, evaluating, modules_of
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events, Trigger
 from fnloop._language.moments import Moment
@@ -94,7 +94,9 @@ def evaluate(
         return [f"{name}/{key}" for key in (*loop.plan.publishes, *loop.attached.publishes)]
 
     label = f"evaluate {name}"
-    parts = plan(held, on(when, run, label=label, stage=Stage.MEASURE, publishes=declared))
+    parts = plan(
+        held, on(when, Evaluation(run), label=label, stage=Stage.MEASURE, publishes=declared)
+    )
     if not any(map(_has_one_place, sources.pieces(data))):
         return parts
 

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, BinaryIO, Final, NamedTuple, Protocol, cast
 from fnloop import _arguments as arguments
 from fnloop._checkpoint import retention
 from fnloop._checkpoint.stores.folder import Folder
-from fnloop._checkpoint.stores.protocol import in_use
+from fnloop._checkpoint.stores.protocol import OnAServer, in_use
 from fnloop._checkpoint.stores.remote import downloads
 from fnloop.sinks import _clearml as sink
 from fnloop.sinks import _clearml_compat as compat
@@ -51,7 +51,7 @@ class AnyTask(Protocol):
     def upload_artifact(self) -> Callable[..., object]: ...
 
 
-class ClearMLStore:
+class ClearMLStore(OnAServer):
     """Checkpoints as artifacts of a ClearML task, in slots that are used again.
 
     Args:

@@ -2,20 +2,17 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import ClassVar
 
 import attrs
 
 from fnloop._logging.records import Record, Scalar
-from fnloop._logging.sink import Context, Entry, Outcome, Writer
+from fnloop._logging.sink import Context, Entry, InMemory, Outcome, Writer
 
 
 @attrs.frozen(eq=False)
-class Memory:
+class Memory(InMemory):
     """Keeps all that its runs log, at once. Unlike other sinks, each is equal only to itself."""
 
-    _stays_in_memory: ClassVar[bool] = True
-    """A rehearsal need not redirect it, and the script may read it afterwards."""
     records: list[tuple[int, Record]] = attrs.field(init=False, factory=list, repr=False)
     """Steps and records, oldest first."""
     outcomes: list[Outcome] = attrs.field(init=False, factory=list, repr=False)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from functools import partial
@@ -13,7 +12,8 @@ from typing import TYPE_CHECKING, Final
 import attrs
 
 from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Table, Text
-from fnloop._logging.sink import Context, Entry, Outcome, Writer
+from fnloop._logging.sink import Context, Entry, Outcome, Uploading, Writer
+from fnloop._process import background
 from fnloop.sinks import _mlflow_compat as compat
 from fnloop.sinks import _trackers as trackers
 from fnloop.sinks._trackers import Call, Calls, Options
@@ -74,7 +74,7 @@ class MLflow:
         return _RunWriter(self, context)
 
 
-class _RunWriter(Calls):
+class _RunWriter(Calls, Uploading):
     def __init__(self, sink: MLflow, context: Context) -> None:
         import mlflow
 
@@ -98,6 +98,9 @@ class _RunWriter(Calls):
         # MLflow cannot delete points, so those that it has from after the save are not sent again.
         stored = data.to_proto().metrics if self._id == earlier else ()
         self._stored = {metric.key: metric.step for metric in stored}
+
+    def files_sent(self) -> int:
+        return self._files_sent
 
     def _from_the_environment(self, sink: MLflow) -> str | None:
         """The run that `mlflow run` or a scheduler has made, unless the sink describes another."""
@@ -197,19 +200,9 @@ class _RunWriter(Calls):
         if len(self._late) >= _MOST_LATE_FILES and not self._one_more_settles():
             self._drop(record.tag, "no answer in time")
             return
-        upload: Future[None] = Future()
-
-        def attempt() -> None:
-            try:
-                self._upload_or_drop(entry, record)
-            except Exception as error:
-                upload.set_exception(error)
-            else:
-                upload.set_result(None)
-
-        # The client retries for minutes, and an executor's thread would keep the process alive.
-        threading.Thread(target=attempt, name="fnloop MLflow file", daemon=True).start()
-        if wait([upload], _SECONDS_FOR_A_FILE).done:
+        worker = background.Worker("fnloop MLflow file")
+        upload = worker.submit(partial(self._upload_or_drop, entry, record))
+        if _one_ends([upload], _SECONDS_FOR_A_FILE):
             upload.result()
         else:
             self._late[upload] = record.tag
@@ -217,7 +210,7 @@ class _RunWriter(Calls):
     def _one_more_settles(self) -> bool:
         """A slow store is waited for, but one that has stalled is not waited for again."""
         seconds = 0 if self._stalled else _SECONDS_FOR_LATE_FILES
-        self._stalled = not wait(self._late, seconds, FIRST_COMPLETED).done
+        self._stalled = not _one_ends(self._late, seconds)
         self._settle_late_files()
         return not self._stalled
 
@@ -270,6 +263,10 @@ class _RunWriter(Calls):
             pass
         for tag in self._late.values():
             self._drop(tag, "no answer in time")
+
+
+def _one_ends(uploads: Iterable[Future[None]], seconds: float) -> bool:
+    return background.wait(lambda tick: wait(uploads, tick, FIRST_COMPLETED).done, seconds)
 
 
 def _key(tag: str) -> str:

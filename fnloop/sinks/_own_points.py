@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Final
+from weakref import WeakKeyDictionary
 
 from fnloop.sinks._tensorboard_compat import watch_summaries
 
+_by_client: Final[WeakKeyDictionary[object, OwnPoints]] = WeakKeyDictionary()
+
 
 class OwnPoints:
-    """The highest step that users wrote. It stays on its writer, for points between runs."""
+    """The highest step that users wrote. It outlasts a run, for points between runs."""
 
     def __init__(self, client: Any) -> None:
         self._idle = {"theirs": "-1"}
         self._notes = self._idle
         watch_summaries(client, self._note)
-        client._fnloop_points = self
+        _by_client[client] = self
 
     @staticmethod
     def of(client: object) -> OwnPoints:
-        return getattr(client, "_fnloop_points", None) or OwnPoints(client)
+        return _by_client.get(client) or OwnPoints(client)
 
     def begin(self, notes: dict[str, str]) -> None:
         """Keep their highest step in a run's notes, as `"theirs"`."""

@@ -16,7 +16,7 @@ import attrs
 
 from fnloop import _arguments as arguments
 from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Text
-from fnloop._logging.sink import Context, Entry, Outcome, Writer
+from fnloop._logging.sink import Context, Entry, Outcome, Uploading, Writer
 from fnloop.sinks import _polyaxon_compat as compat
 from fnloop.sinks import _trackers as trackers
 from fnloop.sinks._files import png
@@ -67,7 +67,7 @@ class Polyaxon:
         return _RunWriter(self, context)
 
 
-class _RunWriter(Calls):
+class _RunWriter(Calls, Uploading):
     def __init__(self, sink: Polyaxon, context: Context) -> None:
         from polyaxon import settings
         from traceml import tracking
@@ -94,8 +94,7 @@ class _RunWriter(Calls):
             self._reopen()
         self._uploader = take_over(self.client, context.warn)
 
-    @property
-    def _files_sent(self) -> int:
+    def files_sent(self) -> int:
         return self._uploader.files_sent if self._uploader else 0
 
     def _reopen(self) -> None:

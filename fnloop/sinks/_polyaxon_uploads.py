@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
+from fnloop._process import background
 from fnloop.sinks import _polyaxon_compat as compat
 
 if TYPE_CHECKING:
@@ -46,8 +47,10 @@ class Uploader:
         self._run = run
         self._folder = Path(run.get_artifacts_path() or "").absolute()
         self._sent: dict[Path, tuple[int, int]] = {}
-        self._thread = threading.Thread(target=self._serve, name="fnloop uploads", daemon=True)
-        self._thread.start()
+        self._reported = False
+        self._thread = background.repeat(
+            "fnloop uploads", SECONDS_BETWEEN_UPLOADS, self._update_or_warn, self.closed
+        )
 
     def is_alive(self) -> bool:
         return self._thread.is_alive()
@@ -66,15 +69,13 @@ class Uploader:
                 f"Send the run's files with: polyaxon ops upload {command}"
             )
 
-    def _serve(self) -> None:
-        reported = False
-        while not self.closed.wait(SECONDS_BETWEEN_UPLOADS):
-            if (errors := self._update()) and not reported:
-                reported = True
-                self.warn(
-                    f"Polyaxon failed to upload: {errors[0]!r:.200}. Training goes on, and it "
-                    "tries again. Check that its server can be reached."
-                )
+    def _update_or_warn(self) -> None:
+        if (errors := self._update()) and not self._reported:
+            self._reported = True
+            self.warn(
+                f"Polyaxon failed to upload: {errors[0]!r:.200}. Training goes on, and it "
+                "tries again. Check that its server can be reached."
+            )
 
     def _update(self) -> list[Exception]:
         """The curves go first, and one file's error does not hold up the others."""

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Final, TypeVar
 import attrs
 
 from fnloop._logging.sink import Context
+from fnloop._process import background
 from fnloop.sinks import _events as events
 from fnloop.sinks import _tensorboard_compat as compat
 from fnloop.sinks._trackers import without_secrets
@@ -63,9 +64,8 @@ class EventUploader:
         self._stem = events.file_name(_at_the_start(lambda: compat.names_in(directory), directory))
         self._begin_file()
         _at_the_start(self._upload, directory)
-        threading.Thread(
-            target=self._serve, args=(seconds,), name="fnloop TensorBoard uploads", daemon=True
-        ).start()
+        pause = max(seconds, SHORTEST_INTERVAL)
+        background.repeat("fnloop TensorBoard uploads", pause, self._flush_quietly, self._finished)
 
     def write(self, encoded: Sequence[bytes]) -> None:
         """Take all of the events or, if too many wait and cannot be uploaded, none."""
@@ -111,10 +111,9 @@ class EventUploader:
     def close(self) -> None:
         self.flush()
 
-    def _serve(self, seconds: float) -> None:
-        while not self._finished.wait(max(seconds, SHORTEST_INTERVAL)):
-            with suppress(OSError):  # `finish` has begun, and tries again itself.
-                self.flush()
+    def _flush_quietly(self) -> None:
+        with suppress(OSError):  # `finish` has begun, and tries again itself.
+            self.flush()
 
     def _begin_file(self) -> None:
         self._files.append(_File(f"{self._stem}.{self._count:06}{self._suffix}"))

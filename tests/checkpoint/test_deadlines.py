@@ -16,8 +16,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 import fnloop as fl
 from fnloop import Events, sinks
-from fnloop import _deadlines as deadlines
 from fnloop._checkpoint.stores.folder import Folder
+from fnloop._process import deadlines
 
 LIMIT = 0.5
 REMEDY = "Check that its server is running and can be reached. To wait longer, set FNLOOP_TIMEOUT"
@@ -191,7 +191,7 @@ def test_only_the_clients_exit_handlers_are_cut_short(tmp_path):
 import atexit, sys, time
 import client
 import fnloop as fl
-from fnloop import _deadlines as deadlines
+from fnloop._process import deadlines
 from fnloop._logging import writer_thread
 
 class Sink:

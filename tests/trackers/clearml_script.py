@@ -10,8 +10,8 @@ import psutil
 
 import fnloop as fl
 from fnloop import Events, probes, sinks
-from fnloop import _deadlines as deadlines
 from fnloop._logging import writer_thread
+from fnloop._process import deadlines
 
 OPTIONS = {
     "auto_connect_frameworks": {"detect_repository": False},

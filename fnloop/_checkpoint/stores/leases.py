@@ -12,6 +12,8 @@ from typing import ClassVar
 
 import psutil
 
+from fnloop._process import background
+
 HEARTBEAT_SECONDS = 5.0
 
 
@@ -64,22 +66,19 @@ class Lease:
         done, process = threading.Event(), os.getpid()
 
         def beat() -> None:
-            while not done.wait(HEARTBEAT_SECONDS):
-                with suppress(Exception):  # An outage or a loss shows in the next write.
-                    self.require_own(None)
-                    self._renew()
+            with suppress(Exception):  # An outage or a loss shows in the next write.
+                self.require_own(None)
+                self._renew()
 
         self._renew()
-        heart = threading.Thread(target=beat, name="fnloop-lease", daemon=True)
-        if renewed:
-            heart.start()
+        heart = renewed and background.repeat("fnloop-lease", HEARTBEAT_SECONDS, beat, done)
         self._live.add(self._run)
         try:
             yield
         finally:
             self._live.discard(self._run)
             done.set()
-            if renewed:
+            if heart:
                 heart.join()
             with suppress(Exception):  # A lease that stays behind only costs the next run a wait.
                 self.require_own(None)

@@ -1,5 +1,6 @@
 """What a store must offer, whether it ships with fnloop or is a user's own."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -25,6 +26,17 @@ class Store(Protocol):
         """A local file with that content."""
 
     def remove(self, name: str, /) -> None: ...
+
+
+class OnAServer(ABC):
+    """A shipped store whose transfers may take any time while its server answers."""
+
+    @abstractmethod
+    def _probe(self) -> None:
+        """Return if the server answers. Another thread calls this during a transfer."""
+
+    def _require_ready(self) -> None:  # noqa: B027 - Most stores are always ready.
+        """Raise if it cannot take files, now that the run's scopes are open."""
 
 
 def in_use(store: object) -> RuntimeError:

@@ -16,7 +16,7 @@ from fnloop import _arguments as arguments
 from fnloop import _scratch as scratch
 from fnloop._checkpoint.stores.folder import PARTIAL, Folder
 from fnloop._checkpoint.stores.leases import Lease
-from fnloop._checkpoint.stores.protocol import Store, in_use
+from fnloop._checkpoint.stores.protocol import OnAServer, Store, in_use
 from fnloop._checkpoint.stores.timeouts import TimedStore
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def downloads() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="fnloop-")
 
 
-class Remote:
+class Remote(OnAServer):
     def __init__(self, url: str) -> None:
         from fsspec.core import url_to_fs
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import BinaryIO, Final, TypeVar, cast
 
 from fnloop import _arguments as arguments
-from fnloop import _deadlines as deadlines
-from fnloop._checkpoint.stores.protocol import Store
-from fnloop._deadlines import Deadline
+from fnloop._checkpoint.stores.protocol import OnAServer, Store
+from fnloop._process import deadlines
+from fnloop._process.deadlines import Deadline
 
 T = TypeVar("T")
 
@@ -22,13 +22,12 @@ TIMEOUTS_TO_FETCH: Final = 12
 class TimedStore:
     """A store whose calls raise `TimeoutError` when its service has stopped answering.
 
-    A shipped store has a `_probe` method, and its transfers may take any time while that answers.
-    A user's store may not be safe to call from two threads, so it gets a generous time instead.
+    A user's store may not be safe to probe from a second thread, so it gets a generous time.
     """
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._probe: Callable[[], object] | None = getattr(store, "_probe", None)
+        self._probe = store._probe if isinstance(store, OnAServer) else None
 
     def __str__(self) -> str:
         return str(self._store)
@@ -72,9 +71,9 @@ class TimedStore:
     def remove(self, name: str, /) -> None:
         self._call(f"removing {name}", lambda: self._store.remove(name))
 
-    def _require_ready(self) -> None:
-        if check := getattr(self._store, "_require_ready", None):
-            self._call("being checked", check)
+    def require_ready(self) -> None:
+        if isinstance(self._store, OnAServer):
+            self._call("being checked", self._store._require_ready)
 
     def _call(self, task: str, fn: Callable[[], T]) -> T:
         return self._answer(Deadline(str(self), task), fn)

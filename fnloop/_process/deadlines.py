@@ -12,15 +12,12 @@ import signal
 import sys
 import threading
 import traceback
-import weakref
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from contextlib import suppress
-from queue import SimpleQueue
 from types import FrameType
 from typing import Final, NamedTuple, TypeVar
 
-from fnloop import _signals as signals
+from fnloop._process import background, signals
 
 T = TypeVar("T")
 
@@ -65,12 +62,12 @@ class Deadline:
     ) -> None:
         self._service, self._task, self._probe = service, task, probe
         self._seconds = min(seconds, timeout())
-        self._waited = self._alive_at = self._extra = 0.0
+        self._signs_of_life, self._extra = 0, 0.0
         self._done = threading.Event()
 
     def extend(self, seconds: float = 0.0) -> None:
         """Note a sign of life, and allow so much more silence from now on."""
-        self._alive_at = self._waited
+        self._signs_of_life += 1
         self._extra += seconds
 
     def call(self, fn: Callable[[], T], *, in_this_thread: bool = False) -> T:
@@ -99,7 +96,9 @@ class Deadline:
             watchdog.thread.join()
 
     def _call_in_helper(self, fn: Callable[[], T]) -> T:
-        helper = _local.helper = getattr(_local, "helper", None) or _Helper()
+        # One helper makes all calls for a thread, so that a store's connection can last.
+        helper = getattr(_local, "helper", None) or background.Worker("fnloop-store")
+        _local.helper = helper
         result = helper.submit(fn)
         result.add_done_callback(lambda _: self._done.set())
         if self._expires():
@@ -110,60 +109,28 @@ class Deadline:
 
     def _expires(self) -> bool:
         """Wait until the call is done or its time is up."""
-        tick = min(0.5, self._seconds / 10)
         if self._probe:
-            threading.Thread(target=self._keep_probing, args=[self._probe], daemon=True).start()
-        # Ticks are counted instead of reading a clock, which runs on while a job is suspended.
-        while not self._done.wait(tick):
-            self._waited += tick
-            limit = min(self._seconds, SECONDS_AFTER_A_SIGNAL if signals.pending() else math.inf)
-            if self._waited - self._alive_at > limit + self._extra:
-                return True
-        return False
+            pause = min(_SECONDS_BETWEEN_PROBES, self._seconds / 10)
+            background.repeat("fnloop-probe", pause, self._look_for_life, self._done)
+        return not background.wait(self._done.wait, self._limit, lambda: self._signs_of_life)
 
-    def _keep_probing(self, probe: Callable[[], object]) -> None:
-        while not self._done.wait(min(_SECONDS_BETWEEN_PROBES, self._seconds / 10)):
-            with suppress(Exception):  # An error is no sign of life, and the call reports its own.
-                probe()
-                self.extend()
+    def _limit(self) -> float:
+        most = SECONDS_AFTER_A_SIGNAL if signals.pending() else math.inf
+        return min(self._seconds, most) + self._extra
+
+    def _look_for_life(self) -> None:
+        assert self._probe
+        with suppress(Exception):  # An error is no sign of life, and the call reports its own.
+            self._probe()
+            self.extend()
 
     def _give_up(self, stack: Iterable[FrameType]) -> TimeoutError:
         give_up(self._service, stack, SECONDS_TO_CLEAN_UP)
         return TimeoutError(
-            f"{self._service} gave no answer for {self._waited - self._alive_at:.3g} seconds while "
+            f"{self._service} gave no answer for {self._limit():.3g} seconds while "
             f"{self._task}. Check that its server is running and can be reached. To wait longer, "
             f"set {VARIABLE} to a number of seconds."
         )
-
-
-class _Helper:
-    """Makes all calls for one thread, so that a store's connection can last from call to call."""
-
-    def __init__(self) -> None:
-        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self.thread = threading.Thread(
-            target=self._serve, args=[self._calls], name="fnloop-store", daemon=True
-        )
-        self.thread.start()
-        weakref.finalize(self, self._calls.put, None)
-
-    def submit(self, fn: Callable[[], T]) -> Future[T]:
-        result: Future[T] = Future()
-
-        def call() -> None:
-            try:
-                result.set_result(fn())
-            except BaseException as error:
-                result.set_exception(error)
-
-        self._calls.put(call)
-        return result
-
-    @staticmethod
-    def _serve(calls: SimpleQueue[Callable[[], None] | None]) -> None:
-        while call := calls.get():
-            call()
-            del call  # It refers to a checkpoint's tensors.
 
 
 _local: Final = threading.local()
@@ -237,8 +204,8 @@ def _exit_limit() -> Callable[[], None]:
 
     def wait() -> bool:
         exiting.wait()
-        limits = [client.seconds for client in given_up.values()]
-        return not never.wait(min([threading.TIMEOUT_MAX, *limits]))
+        seconds = min((client.seconds for client in given_up.values()), default=math.inf)
+        return not background.wait(never.wait, seconds)
 
     def interrupt(number: int, frame: FrameType | None) -> None:
         # Only the outermost package counts, as a user's handler may call the same libraries.

@@ -1,0 +1,1 @@
+"""What a process has one of: signal handlers, background threads and its exit."""
