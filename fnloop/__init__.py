@@ -9,5 +9,5 @@ import lazy_loader
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 if rehearsal := os.environ.get("FNLOOP_REHEARSAL"):  # This reaches a script's spawned ranks too.
-    importlib.import_module("fnloop._rehearsal.protection").protect_this_process(rehearsal)
+    importlib.import_module("fnloop._debug.rehearsal.protection").protect_this_process(rehearsal)
 del importlib, os, rehearsal

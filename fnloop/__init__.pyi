@@ -1,18 +1,20 @@
 from . import probes, sinks
 from ._arguments import LoopWarning
-from ._checkpoint.exporting import export_checkpoint
-from ._checkpoint.inspecting import diff_checkpoints, inspect_checkpoints
 from ._checkpoint.plans import before_save, checkpoint, keep_best
-from ._checkpoint.reading import best_checkpoint, latest_checkpoint, load_checkpoint
-from ._checkpoint.since import since
+from ._checkpoint.resuming.since import since
+from ._checkpoint.signal_events import on_signal
 from ._checkpoint.specs import Rollback, Save
 from ._checkpoint.stores.protocol import Store
 from ._data.cycling import cycle
 from ._data.loader import loader
 from ._data.skipping import skip_batches
 from ._data.wrappers import epochwise, grouped, replayed
-from ._fingerprints.comparing import Difference, first_difference
-from ._fingerprints.plans import fingerprint
+from ._debug.fingerprints.comparing import Difference, first_difference
+from ._debug.fingerprints.plans import fingerprint
+from ._debug.watchdog import watchdog
+from ._interop.exporting import export_checkpoint
+from ._interop.inspecting import diff_checkpoints, inspect_checkpoints
+from ._interop.reading import best_checkpoint, latest_checkpoint, load_checkpoint
 from ._interpreter.handles import Handle
 from ._interpreter.result import Point, Result
 from ._language.clock import Clock, Limits, RolledBack, Status, Tick
@@ -45,29 +47,27 @@ from ._language.schedules import (
 )
 from ._logging.log import log
 from ._loop import Loop
-from ._monitoring.signal_events import on_signal
-from ._monitoring.watchdog import watchdog
+from ._metrics.averages import mean, smoothed
+from ._metrics.collect import collect
+from ._metrics.derived import derived
+from ._metrics.evaluation import eval_mode, evaluate
+from ._metrics.metric_objects import metric
+from ._metrics.step_metrics import step_metrics
+from ._metrics.throughput import throughput
 from ._presets import Trainer, trainer
 from ._preview import Forecast, Preview, preview
-from ._torch.stateful import Stateful
-from ._torch.trainable import trainable
-from ._training.averages import mean, smoothed
-from ._training.collect import collect
-from ._training.derived import derived
+from ._state.objects.stateful import Stateful
+from ._state.objects.trainable import trainable
 from ._training.ema import ema
-from ._training.evaluation import eval_mode, evaluate
 from ._training.forward import Supervised, on_device, supervised
 from ._training.lr_finder import find_lr, lr_finder
-from ._training.metric_objects import metric
 from ._training.non_finite import find_non_finite
 from ._training.profile import Profile, profile
 from ._training.progress import progress
 from ._training.recovery import recover
 from ._training.scheduling import schedule, schedule_value
-from ._training.step_metrics import step_metrics
 from ._training.stopping import early_stop, require_finite, time_limit
 from ._training.sweep import Sweep
-from ._training.throughput import throughput
 from ._training.torch_profile import torch_profile
 from ._training.train_step import train_step
 from .probes._grad_hooks import log_grad_histograms

@@ -19,11 +19,11 @@ from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
 from fnloop._logging.log import log
 from fnloop._loop import Loop
+from fnloop._metrics.evaluation import evaluate
 from fnloop._state.traversal import trainers_in
 from fnloop._tables import Table
 from fnloop._torch.models import Model
 from fnloop._torch.ranks import DataParallel
-from fnloop._training.evaluation import evaluate
 from fnloop._training.progress import progress
 from fnloop._training.train_step import TrainStep
 from fnloop.sinks._numbered_tensorboard import TensorBoard

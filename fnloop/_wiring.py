@@ -9,18 +9,21 @@ import attrs
 import torch
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint.experiments import why_over
-from fnloop._checkpoint.generators import GeneratorService
+from fnloop._checkpoint.contents.generators import GeneratorService
 from fnloop._checkpoint.manager import CheckpointManager
 from fnloop._checkpoint.plans import has_a_fallback
-from fnloop._checkpoint.rollback import Pending
+from fnloop._checkpoint.resuming.experiments import why_over
+from fnloop._checkpoint.resuming.rollback import Pending
+from fnloop._checkpoint.resuming.start import Found, Start
+from fnloop._checkpoint.signal_events import SignalEvents
 from fnloop._checkpoint.signals import SignalService
 from fnloop._checkpoint.specs import CheckpointSpec
-from fnloop._checkpoint.start import Found, Start
 from fnloop._checks import hints, metrics, triggers
 from fnloop._checks.data import require_enough
 from fnloop._data.cursor import DataCursor
 from fnloop._data.sharing import SharedData
+from fnloop._debug.rehearsal.run import RehearsedRun, rehearsed
+from fnloop._debug.watchdog import Watchdog
 from fnloop._distributed.coordinator import RankCoordinator
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.handles import Attachments
@@ -28,12 +31,9 @@ from fnloop._interpreter.protocols import Coordinator
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
 from fnloop._language.plan import AnyPlan, Fold, active, joined_unchecked
-from fnloop._monitoring.signal_events import SignalEvents
-from fnloop._monitoring.watchdog import Watchdog
-from fnloop._rehearsal.run import RehearsedRun, rehearsed
+from fnloop._state.objects.stateful import Updater
 from fnloop._state.traversal import reached
 from fnloop._torch import ranks
-from fnloop._torch.stateful import Updater
 
 
 def run_with_rollbacks(config: RunConfig, start: Start, attachments: Attachments) -> Result:

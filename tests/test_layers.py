@@ -34,7 +34,8 @@ def trees(*places):
 
 SHIPPED = trees(
     "_training/*.py",
-    "_fingerprints/*.py",
+    "_metrics/*.py",
+    "_debug/fingerprints/*.py",
     "_logging/*.py",
     "ignite/*.py",
     "probes/*.py",

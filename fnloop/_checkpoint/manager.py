@@ -11,14 +11,16 @@ from typing import Final
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import discovery, experiments, per_rank, preflight, restore, rollback, save
-from fnloop._checkpoint.finiteness import NotFiniteError
+from fnloop._checkpoint.contents import discovery, per_rank
+from fnloop._checkpoint.contents.unlisted import Unlisted
+from fnloop._checkpoint.resuming import experiments, restore, rollback
+from fnloop._checkpoint.resuming.start import Found, Start, find_start
+from fnloop._checkpoint.saving import preflight, save
+from fnloop._checkpoint.saving.finiteness import NotFiniteError
+from fnloop._checkpoint.saving.writer import AsyncWriter
 from fnloop._checkpoint.specs import BeforeSave, CheckpointSpec, Rollback, Save, specs_in
-from fnloop._checkpoint.start import Found, Start, find_start
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects
-from fnloop._checkpoint.unlisted import Unlisted
-from fnloop._checkpoint.writer import AsyncWriter
 from fnloop._data import replay
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
@@ -31,9 +33,9 @@ from fnloop._language.clock import Status, Tick
 from fnloop._language.filters import never
 from fnloop._language.plan import AnyPlan
 from fnloop._language.schedules import every
+from fnloop._state.objects.state_dicts import original_of
+from fnloop._state.objects.stateful import Stateful
 from fnloop._torch import ranks
-from fnloop._torch.state_dicts import original_of
-from fnloop._torch.stateful import Stateful
 
 _ROLLBACK: Final = 1
 """The lowest bit of a request. Each higher one is a target's."""

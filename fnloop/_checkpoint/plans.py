@@ -10,7 +10,7 @@ import attrs
 from fnloop import _arguments as arguments
 from fnloop import _scratch as scratch
 from fnloop._arguments import Mode
-from fnloop._checkpoint import configs, objects
+from fnloop._checkpoint.contents import configs, objects
 from fnloop._checkpoint.specs import BeforeSave, Changes, CheckpointSpec, Ranking, Save
 from fnloop._checkpoint.stores.remote import Place, store_to_write
 from fnloop._language.clock import Clock

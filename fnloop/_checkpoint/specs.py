@@ -13,7 +13,7 @@ from fnloop._language.clock import Clock
 from fnloop._language.commands import Request
 from fnloop._language.filters import Filter, never
 from fnloop._language.plan import Plan, ServiceSpec
-from fnloop._torch.stateful import Stateful
+from fnloop._state.objects.stateful import Stateful
 
 Changes: TypeAlias = Literal["refuse", "ignore", "apply"]
 

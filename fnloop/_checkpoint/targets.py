@@ -11,23 +11,18 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from fnloop._checkpoint import (
-    experiments,
-    finiteness,
-    gradients,
-    retention,
-    schedules,
-    settings,
-    visibility,
-)
+from fnloop._checkpoint.contents import gradients
 from fnloop._checkpoint.format import files, snapshots
+from fnloop._checkpoint.resuming import experiments, schedules, settings
+from fnloop._checkpoint.saving import finiteness, retention
 from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._checkpoint.stores import visibility
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._distributed import collectives
+from fnloop._state.objects.state_dicts import original_of
+from fnloop._state.objects.stateful import Stateful
+from fnloop._state.objects.wrapped import inner_optimizer
 from fnloop._torch import compat, ranks
-from fnloop._torch.state_dicts import original_of
-from fnloop._torch.stateful import Stateful
-from fnloop._torch.wrapped import inner_optimizer
 
 
 class CheckpointTarget:

@@ -10,7 +10,7 @@ from fnloop._terminal import printable
 
 
 def text(found: Mapping[str, Any]) -> str:
-    from fnloop._checkpoint.configs import flattened
+    from fnloop._checkpoint.contents.configs import flattened
 
     clock = found["progress"]
     progress = [f"iteration {clock['iteration']:,}", f"epoch {clock['epoch']}"]

@@ -13,7 +13,7 @@ import attrs
 
 import fnloop as fl
 from fnloop._cli import display
-from fnloop._rehearsal.records import Size
+from fnloop._debug.rehearsal.records import Size
 from fnloop._terminal import printable
 
 _SIZES: Final = {
@@ -94,7 +94,7 @@ def _export(options: argparse.Namespace) -> int:
 
 
 def _rehearse(options: argparse.Namespace) -> int:
-    from fnloop._rehearsal.processes import rehearse
+    from fnloop._debug.rehearsal.processes import rehearse
 
     for name in ("SIGTERM", "SIGHUP"):  # These too must end the script and remove the files.
         if hasattr(signal, name):
@@ -115,7 +115,7 @@ def _inspect(options: argparse.Namespace) -> int:
 
 
 def _diff(options: argparse.Namespace) -> int:
-    from fnloop._fingerprints.files import last_iteration, ranks_in
+    from fnloop._debug.fingerprints.files import last_iteration, ranks_in
 
     if ranks_in(Path(options.a)) and ranks_in(Path(options.b)):
         if difference := fl.first_difference(options.a, options.b):

@@ -19,8 +19,8 @@ from fnloop._interpreter.clock import RunClock
 from fnloop._interpreter.protocols import Coordinator
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Phase
+from fnloop._state.objects.stateful import Stateful
 from fnloop._torch.randomness import NO_DRAWS, RandomState, kept_random_state
-from fnloop._torch.stateful import Stateful
 
 _END: Final = object()
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset, Sampler
 
 from fnloop._data import sources
 from fnloop._state.libraries import is_local
-from fnloop._torch.stateful import is_stateful
+from fnloop._state.objects.stateful import is_stateful
 
 
 def within(data: object) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from torch.utils.data import DataLoader, IterableDataset
 from fnloop import _arguments as arguments
 from fnloop._data import sources
 from fnloop._data.generators import generators_of
+from fnloop._state.objects.stateful import is_stateful
 from fnloop._terminal import is_live
 from fnloop._torch import ranks
 from fnloop._torch.digests import digest
 from fnloop._torch.randomness import NO_DRAWS, RandomState, seed_globals
-from fnloop._torch.stateful import is_stateful
 
 SECONDS_UNSHOWN: Final = 1.0
 """A replay that is over sooner shows no bar."""

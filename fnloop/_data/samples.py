@@ -13,8 +13,8 @@ from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 from fnloop._data import sources
 from fnloop._data.orders import Draw, Order
 from fnloop._state import code, traversal
+from fnloop._state.objects.stateful import is_stateful
 from fnloop._torch.randomness import GlobalsWatch, RandomState, is_generator_type, seed_globals
-from fnloop._torch.stateful import is_stateful
 
 _OWN: Final = frozenset({"_source", "_collate", "_stacks", "_epoch", "_reader"})
 _READS_THE_SEED: Final = frozenset(

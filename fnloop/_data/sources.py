@@ -8,8 +8,8 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset,
 
 from fnloop import _arguments as arguments
 from fnloop._state import traversal
+from fnloop._state.objects.stateful import Stateful, is_stateful
 from fnloop._torch import compat
-from fnloop._torch.stateful import Stateful, is_stateful
 
 FIXED = (list, tuple, range)
 """Data that runs no code of the user's as it is read."""

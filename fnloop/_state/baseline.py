@@ -22,9 +22,10 @@ from fnloop._state import caches, kinds
 from fnloop._state.kinds import ATOMS, MISSING, Content, Keyed, Kind, Ordered
 from fnloop._state.leftovers import UNKNOWN, Leftovers
 from fnloop._state.libraries import Role, is_ours, role_of_class
+from fnloop._state.objects import wrapped
+from fnloop._state.objects.stateful import parameters_of
 from fnloop._state.traversal import Links, Node, Traversal, is_looked_into, key_of
-from fnloop._torch import randomness, ranks, wrapped
-from fnloop._torch.stateful import parameters_of
+from fnloop._torch import randomness, ranks
 
 READ_IN_FULL: Final = 2**28
 """A tensor or array of more bytes is compared by its version and a sample of its values."""
@@ -296,9 +297,12 @@ def _identical(some: Iterable[object], others: Iterable[object]) -> bool:
 
 
 def _is_managed(value: Any) -> bool:
-    """fnloop adds and removes its own hooks, and FSDP swaps a module's parameters."""
+    """fnloop and FSDP add and remove their own hooks, and FSDP swaps a module's parameters."""
+    if callable(value) and role_of_class(type(value)) is Role.FRAMEWORK:
+        value = kinds.ATTRIBUTES.read(value).get("__wrapped__", value)  # torch wraps some hooks.
     if type(value) in (FunctionType, MethodType, functools.partial):
-        return is_ours(getattr(value, "func", value).__module__)
+        module = str(getattr(getattr(value, "func", value), "__module__", ""))
+        return is_ours(module) or module.startswith("torch.distributed.fsdp")
     return ranks.is_sharded(value) and isinstance(value, nn.Parameter)
 
 

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from fnloop._state.code import Global
 from fnloop._state.libraries import Role, by_class, role_of, role_of_class
-from fnloop._torch import compat, randomness, ranks, wrapped
+from fnloop._state.objects import wrapped
+from fnloop._torch import compat, randomness, ranks
 from fnloop._torch.digests import digest, digests_of_samples, digests_of_tensors
 
 MISSING: Final = object()

@@ -35,12 +35,12 @@ _ROLES: Final = {
         torch._C torch._dynamo torch._inductor torch._ops torch.autograd torch.amp.autocast_mode
         torch.cuda torch.distributed torch.fx torch.profiler torch.utils.tensorboard
         fnloop.sinks fnloop._logging fnloop._interpreter fnloop._checkpoint.stores fnloop._state
-        fnloop._language.moments fnloop._fingerprints fnloop._rehearsal
+        fnloop._language.moments fnloop._debug
         """,
     Role.CARRIER: """
         fnloop accelerate lightning.fabric lightning_fabric torchdata datasets grain litdata
         streaming webdataset ignite.engine torch.utils.data.dataloader torch.nn.parallel torch.jit
-        torch.distributed.optim fnloop._interpreter.config
+        torch.distributed.optim fnloop._interpreter.config fnloop._state.objects
         """,
     Role.FRAMEWORK: """
         torch torch.distributed.algorithms torch.distributed.fsdp._fully_shard._fully_shard

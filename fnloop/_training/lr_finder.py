@@ -20,11 +20,11 @@ from fnloop._language.plan import Plan, Stage
 from fnloop._language.primitives import alone, fold, on, scope
 from fnloop._loop import Loop
 from fnloop._state.baseline import kept
+from fnloop._state.objects.stateful import Stateful, require_stateful
 from fnloop._state.traversal import trainers_in
 from fnloop._torch.models import Model, module_of
 from fnloop._torch.outputs import Amount, WithLoss, amount, loss_of
 from fnloop._torch.randomness import kept_random_state
-from fnloop._torch.stateful import Stateful, require_stateful
 from fnloop._training.sweep import Sweep, rate_setter
 from fnloop._training.train_step import require_optimizer
 

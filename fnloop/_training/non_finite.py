@@ -12,7 +12,8 @@ from fnloop._language.filters import Filter, always
 from fnloop._language.moments import BeforeStep, Moment
 from fnloop._language.plan import Plan
 from fnloop._language.primitives import during
-from fnloop._torch import ranks, state_dicts
+from fnloop._state.objects import state_dicts
+from fnloop._torch import ranks
 from fnloop._torch.models import Model, module_of
 from fnloop._torch.nested import walk
 

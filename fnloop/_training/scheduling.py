@@ -11,8 +11,8 @@ from fnloop._language.events import Events, Trigger, published
 from fnloop._language.moments import Moment, Published
 from fnloop._language.plan import Plan, Resource, Stage, plan
 from fnloop._language.primitives import fold, on, scope
+from fnloop._state.objects.wrapped import inner_scheduler
 from fnloop._state.traversal import reached
-from fnloop._torch.wrapped import inner_scheduler
 from fnloop._training.cells import Cell, cell
 from fnloop._training.train_step import TrainStep
 

@@ -16,13 +16,13 @@ from fnloop import _arguments as arguments
 from fnloop._distributed import collectives, ddp
 from fnloop._distributed.collectives import Sizes
 from fnloop._language.groups import Group
+from fnloop._state.objects.stateful import Updater, is_stateful, parameters_of, saved_buffers
 from fnloop._state.traversal import reached
 from fnloop._torch import compat, ranks
 from fnloop._torch.models import Model, module_of
 from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import WithLoss, joined, loss_of
 from fnloop._torch.sizes import default_size
-from fnloop._torch.stateful import Updater, is_stateful, parameters_of, saved_buffers
 from fnloop._training.forward import Supervised
 from fnloop._training.update import Scheduler, Update
 

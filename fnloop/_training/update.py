@@ -10,8 +10,8 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from fnloop._distributed import collectives
+from fnloop._state.objects.stateful import Stateful, parameters_of
 from fnloop._torch import ranks
-from fnloop._torch.stateful import Stateful, parameters_of
 
 
 class Scheduler(Stateful, Protocol):

@@ -11,7 +11,7 @@ from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, BeforeStep, Failure, Moment
 from fnloop._language.plan import Plan, plan
 from fnloop._language.primitives import on, scope
-from fnloop._state import metric_attributes
+from fnloop._state.objects import metric_attributes
 from fnloop._torch.randomness import kept_random_state
 from fnloop.ignite._engine import Engine, MirroredState, StandIn
 from fnloop.ignite._engine import Events as Theirs

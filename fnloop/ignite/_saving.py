@@ -8,10 +8,11 @@ from ignite.handlers import Checkpoint, ConcatScheduler, EMAHandler
 from torch import nn
 
 from fnloop import _arguments as arguments
-from fnloop._state import libraries, metric_attributes, traversal
-from fnloop._state.metric_attributes import Attributes
+from fnloop._state import libraries, traversal
+from fnloop._state.objects import metric_attributes
+from fnloop._state.objects.metric_attributes import Attributes
+from fnloop._state.objects.stateful import is_stateful
 from fnloop._torch.digests import digest
-from fnloop._torch.stateful import is_stateful
 from fnloop.ignite._engine import StandIn
 
 _WITH_STATE: Final = ("ignite.metrics.", "ignite.handlers.")

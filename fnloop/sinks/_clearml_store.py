@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Final, NamedTuple, Protocol, cast
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import retention
+from fnloop._checkpoint.saving import retention
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.stores.protocol import OnAServer, in_use
 from fnloop._checkpoint.stores.remote import downloads

@@ -1,7 +1,7 @@
 """Testing your filters, plans and scripts. Strategies and `check_filter` need hypothesis."""
 
-from fnloop._rehearsal.processes import rehearse
-from fnloop._rehearsal.verdict import Rehearsal
+from fnloop._debug.rehearsal.processes import rehearse
+from fnloop._debug.rehearsal.verdict import Rehearsal
 from fnloop.testing._laws import check_filter
 from fnloop.testing._rehearsing import check_resume
 from fnloop.testing._sink_contract import check_sink

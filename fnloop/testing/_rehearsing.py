@@ -7,9 +7,9 @@ from pathlib import Path
 
 from fnloop import _arguments as arguments
 from fnloop import _scratch as scratch
-from fnloop._rehearsal import driver, launch
-from fnloop._rehearsal.protection import protected
-from fnloop._rehearsal.records import Attempt, Cut, Instructions, Size
+from fnloop._debug.rehearsal import driver, launch
+from fnloop._debug.rehearsal.protection import protected
+from fnloop._debug.rehearsal.records import Attempt, Cut, Instructions, Size
 
 
 def check_resume(

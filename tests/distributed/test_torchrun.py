@@ -25,7 +25,7 @@ def torchrun(*arguments, status=0, ranks=2):
     command = [
         sys.executable,
         "-m",
-        "fnloop._rehearsal.torchrun",
+        "fnloop._debug.rehearsal.torchrun",
         f"--nproc-per-node={ranks}",
         *map(str, arguments),
     ]

@@ -188,7 +188,7 @@ def test_unfreezing_and_a_non_persistent_buffer_are_undone(tmp_path):
         fl.Loop(step).run(data, fl.since(STEP(at(3)), unfreeze), saving, plan)
         return model.state_dict()
 
-    with warned("only modes, frozen parameters and added parameter groups are undone"):
+    with warned("The run went back to iteration 0"):
         rolled = train(tmp_path / "a", fl.recover())
     assert_identical(rolled, train(tmp_path / "b", fl.skip_batches(5)))
 

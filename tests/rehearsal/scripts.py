@@ -60,9 +60,7 @@ LEAKS = {
     ),
     "a generator that is left out": (
         (
-            "def draws(rng):\n"
-            " while True: yield rng.random()\n"
-            "noise = draws(random.Random(0))\n"
+            "noise = (1 / n for n in range(1, 99))\n"
             "scale = lambda batch: next(noise)\n"
             "options['unsaved'] = [noise]"
         ),

@@ -137,7 +137,7 @@ def test_a_large_file_needs_neither_memory_nor_the_users_classes(tmp_path):
     state = {"model": torch.nn.Linear(5000, 5000)}
     fl.Loop(echo).run([1], holding, fl.checkpoint(tmp_path, state, resume=True))
     program = """
-import sys, fnloop as fl, fnloop._checkpoint.inspecting as module
+import sys, fnloop as fl, fnloop._interop.inspecting as module
 pages = lambda: int(open("/proc/self/statm").read().split()[1])
 before, describe = pages(), module._description
 module._description = lambda file: print(pages() - before) or describe(file)
@@ -149,7 +149,7 @@ print(fl.inspect_checkpoints(sys.argv[1])["objects"]["model"]["bytes"])
 
 
 def test_help_and_version_do_not_load_torch():
-    program = "import sys, fnloop._cli.main, fnloop._rehearsal.processes\n"
+    program = "import sys, fnloop._cli.main, fnloop._debug.rehearsal.processes\n"
     program += "assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
     script = pathlib.Path(sys.executable).with_name("fnloop")

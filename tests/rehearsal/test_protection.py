@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 
 import fnloop as fl
 from fnloop import testing
-from fnloop._rehearsal.protection import protected
+from fnloop._debug.rehearsal.protection import protected
 
 ONES = torch.ones(2)
 

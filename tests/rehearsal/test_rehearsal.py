@@ -16,8 +16,8 @@ from rehearsal.scripts import LEAKS, SAVED, written
 
 import fnloop as fl
 from fnloop import testing
-from fnloop._rehearsal import driver
-from fnloop._rehearsal.records import Size
+from fnloop._debug.rehearsal import driver
+from fnloop._debug.rehearsal.records import Size
 from fnloop._torch.randomness import RandomState
 from fnloop.testing._rehearsing import _attempt
 
@@ -98,7 +98,7 @@ def test_it_notices_when_generators_are_not_saved(tmp_path, monkeypatch, which):
     script = written(tmp_path, f"{setup}\noptions['unsaved'] = [rng]")
     checked(script)
     monkeypatch.setattr(RandomState, which, lambda *called, **named: [])
-    expected = "first in random/torch" if which == "restore" else "rng had changed"
+    expected = "first in random/torch" if which == "restore" else "first in random/"
     assert expected in report_on(script)
 
 
@@ -129,7 +129,7 @@ def test_a_script_may_write_into_the_runs_folder_itself(tmp_path):
         ),
         (
             "seen = []\nplans.append(fl.on(Events.STARTED, lambda m: seen.append(1)))\n"
-            "scale = lambda batch: seen[0]",
+            "scale = lambda batch: seen[0]\noptions['unsaved'] = [seen]",
             "fails when it is resumed.*Cut: after iteration 2.*in iteration 3.*IndexError",
         ),
         ("limits = {'iterations': 1}", "too short to be cut"),
@@ -154,7 +154,8 @@ def test_each_of_several_runs_is_cut_and_the_rest_are_left_out():
             seen.append(fold)
             calls = []
             loop = fl.Loop(lambda b, c=calls, f=fold: c.append(b) or len(c) * (f == leaky))
-            loop.run(range(99), fl.checkpoint(folder / str(fold), {}, resume=True), epochs=9)
+            saving = fl.checkpoint(folder / str(fold), {}, resume=True, unsaved=[calls])
+            loop.run(range(99), saving, epochs=9)
 
     testing.check_resume(lambda folder: folds(None, folder))
     assert max(seen) == 5
@@ -185,6 +186,7 @@ def test_a_leak_on_one_of_two_ranks(tmp_path):
 torch.distributed.init_process_group("gloo")
 model, seen = nn.parallel.DistributedDataParallel(model), []
 scale = lambda batch: seen.append(1) or 1 + len(seen) * torch.distributed.get_rank()
+options["unsaved"] = [seen]
 """
     script = written(tmp_path, setup, "torch.distributed.destroy_process_group()")
     result = testing.rehearse(script, nproc=2)

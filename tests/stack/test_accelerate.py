@@ -80,9 +80,13 @@ def test_a_run_resumes_inside_accumulate(two, tmp_path, kind):
         assert_identical(resumed, whole)
 
 
+def test_the_accelerator_need_not_be_listed(tmp_path):
+    accumulate(tmp_path / "cut", "ours", pause(2), listed=False)
+    resumed = accumulate(tmp_path / "cut", "ours", listed=False)
+    assert_identical(resumed, accumulate(tmp_path / "whole", "ours"))
+
+
 def test_what_cannot_resume_is_told(tmp_path):
-    with warned("accelerator, a Accelerator, has changed"):
-        accumulate(tmp_path / "a", "ours", pause(2), listed=False)
     accumulate(tmp_path / "b", "augmenting", pause(2))
     with warned("may not resume bit for bit"):
         accumulate(tmp_path / "b", "augmenting")

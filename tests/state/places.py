@@ -226,3 +226,31 @@ def hidden_behind_a_state_dict(model):
             return next(self.items)
 
     return Stream()
+
+
+class Lookahead(torch.optim.Optimizer):
+    """Its state has none of an optimizer's usual keys but the groups."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups, inner.defaults)
+        self.inner = inner
+
+    def state_dict(self):
+        inner = self.inner.state_dict()
+        return {"fast_state": inner["state"], "param_groups": inner["param_groups"]}
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict({"state": state["fast_state"], **state})
+
+
+@place
+def wrapped_optimizer(model):
+    temperature = nn.Parameter(torch.ones(()))
+    optimizer = Lookahead(torch.optim.Adam([temperature], 0.1))
+
+    def use():
+        temperature.grad = temperature.detach() ** 2
+        optimizer.inner.step()
+        return temperature.item()
+
+    return use

@@ -14,7 +14,8 @@ from torch.optim import SGD, lr_scheduler
 from torch.utils.data import DataLoader
 
 from fnloop._data import sources
-from fnloop._torch import compat, torchmetrics_compat
+from fnloop._state.objects import torchmetrics_compat
+from fnloop._torch import compat
 
 
 def test_tensors():

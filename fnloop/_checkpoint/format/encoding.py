@@ -373,6 +373,9 @@ class Encoder:
             for each in own
             if isinstance(each, Keyed | Ordered)
         }
+        wrapped = kinds.ATTRIBUTES.read(value).get("__wrapped__")
+        if wrapped is not None and self._encode(wrapped) == GONE:
+            return GONE  # A wrapper is of no use without its function.
         extra = getattr(value, "maxlen", None) if kind.__name__ == "deque" else None
         if issubclass(kind, defaultdict):
             extra = value.default_factory

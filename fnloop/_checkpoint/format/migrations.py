@@ -19,18 +19,18 @@ from torch import Tensor, nn
 from torch.optim import lr_scheduler
 
 from fnloop import _secrets as secrets
-from fnloop._checkpoint import schedules
-from fnloop._checkpoint.devices import Moves
+from fnloop._checkpoint.contents.devices import Moves
 from fnloop._checkpoint.format import codec
 from fnloop._checkpoint.format.codec import Note
+from fnloop._checkpoint.resuming import schedules
 from fnloop._data import sources
 from fnloop._data.cursor import DataPosition
 from fnloop._data.generators import generators_of
 from fnloop._interpreter.snapshot import Snapshot
 from fnloop._language.plan import AnyPlan, Handler
-from fnloop._state import metric_attributes
+from fnloop._state.objects import metric_attributes, state_dicts
 from fnloop._state.traversal import search
-from fnloop._torch import compat, state_dicts
+from fnloop._torch import compat
 from fnloop._torch.randomness import PrivateGenerator, RandomState, kept_random_state
 
 _MODULES: Final = {

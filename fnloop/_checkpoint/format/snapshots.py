@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint import devices
+from fnloop._checkpoint.contents import devices
 from fnloop._checkpoint.format import codec
 from fnloop._data.cursor import DataPosition, DataState
 from fnloop._interpreter.channel import EventCount

@@ -1,0 +1,33 @@
+"""The service that puts the random generators' states into snapshots, and restores them."""
+
+import torch
+
+from fnloop._checkpoint.contents.unlisted import functions_of
+from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._data.generators import generators_of
+from fnloop._interpreter.protocols import Service
+from fnloop._interpreter.run import Run
+from fnloop._torch.randomness import Generators, RandomState
+
+
+class GeneratorService(Service):
+    def open(self, run: Run) -> None:
+        self._run = run
+        saved = run.config.start.services.get("random")
+        if isinstance(saved, RandomState):
+            saved.restore(self._find())
+
+    def state(self) -> dict[str, object]:
+        inner = self._run.config.parent is not None
+        if inner and not torch.is_grad_enabled() and not self._specs():
+            return {}  # An evaluation's draws are undone anyway.
+        # The search is made each time, as a handler may have replaced a generator.
+        return {"random": RandomState.capture(self._find())}
+
+    def _specs(self) -> list[CheckpointSpec]:
+        return [spec for spec in self._run.plans.specs if isinstance(spec, CheckpointSpec)]
+
+    def _find(self) -> Generators:
+        config, specs = self._run.config, self._specs()
+        listed = [item for spec in specs for item in spec.objects.items()]
+        return generators_of(config.data, [*listed, *functions_of(config, self._run.plans.parts())])

@@ -1,0 +1,142 @@
+"""Going back to a checkpoint within one call of `run`, to go on without some batches.
+
+The run ends without a save. A new one then resumes, exactly as a new process would, from the file
+that `go_back` chooses. It first deletes what came after that file, and saves the file again with
+the batches to skip. After a kill before that save, the run only meets the same trouble again.
+"""
+
+from collections.abc import Mapping, Sequence
+from itertools import count, islice
+from typing import NamedTuple
+
+import attrs
+
+from fnloop import _arguments as arguments
+from fnloop._checkpoint.contents.unlisted import Unlisted, functions_of
+from fnloop._checkpoint.format.files import File, identity_in
+from fnloop._checkpoint.resuming import restore, start
+from fnloop._checkpoint.specs import CheckpointSpec, Rollback
+from fnloop._checkpoint.targets import CheckpointTarget
+from fnloop._data import sources
+from fnloop._distributed import collectives
+from fnloop._interpreter.config import RunConfig
+from fnloop._interpreter.run import Run
+from fnloop._language.clock import RolledBack
+from fnloop._language.plan import AnyPlan, Handler
+from fnloop._state.objects.stateful import Stateful
+from fnloop._state.traversal import Traversal
+from fnloop._torch import ranks
+
+_ADD_A_PLAN = (
+    "Add fl.checkpoint(folder, state, resume=True), for it to have somewhere to go back to."
+)
+
+
+class Pending(NamedTuple):
+    """A rollback that the ranks have agreed on."""
+
+    record: RolledBack
+    """Until the file is chosen, its `returned_to` is the latest iteration that would do."""
+    earlier: tuple[RolledBack, ...]
+    unlisted: Unlisted | None
+    objects: Mapping[CheckpointSpec, Mapping[str, Stateful]]
+    """Those that each plan had, which must not be found anew."""
+    uptime: float
+    identity: str
+
+
+def is_expected(config: RunConfig, parts: Sequence[AnyPlan], *, saves: bool) -> bool:
+    """Whether to keep what a rollback needs. An undeclared handler may still reach the class."""
+    if declared := [part for part in parts if isinstance(part, Handler) and part.rolls_back]:
+        if not saves:
+            raise ValueError(f"The plan {declared[0].label} may roll the run back. {_ADD_A_PLAN}")
+        return True
+    roots = functions_of(config, parts)[1:] if saves else []
+    return any(
+        node.value is Rollback or type(node.value) is Rollback
+        for node in Traversal(roots).nodes.values()
+    )
+
+
+def agreed(
+    run: Run,
+    own: Sequence[Rollback],
+    targets: Sequence[CheckpointTarget],
+    unlisted: Unlisted | None,
+) -> Pending:
+    """Join the ranks' commands. If there is no way back, raise while `FAILED` can still fire."""
+    latest = [target for target in targets if not target.spec.ranking]
+    gone = [name for t in latest if t.retention for name in t.retention.drop_vanished()]
+    saved = [entry.iteration for target in latest for entry in target.entries]
+    rows = collectives.gather(([(each.skip, each.reason) for each in own], saved))
+    skip, reason = max((each for commands, _ in rows for each in commands), key=lambda c: c[0])
+    clock, oldest = run.clock, min(rows[0][1], default=None)
+    where = f"At {clock.where()}, {reason}, but the run cannot roll back"
+    if not latest:
+        raise ValueError(f"{where}. {_ADD_A_PLAN}")
+    if not (skip := min(skip, clock.iteration)):
+        raise ValueError(f"{where}: it has had no batch to skip. Return fl.Stop(...) instead.")
+    if oldest is None or oldest > clock.iteration - skip:
+        if gone:
+            raise FileNotFoundError(f"{where}: {_vanished(latest)}")
+        raise ValueError(
+            f"{where}: it has no checkpoint from before its last {skip} batch(es). Raise keep= in "
+            "fl.checkpoint. A handler of your own also needs fl.on(..., rolls_back=True)."
+        )
+    skipped = set(clock.skipped)
+    numbers = islice((n for n in count(clock.batches, -1) if n not in skipped), skip)
+    record = RolledBack(reason, clock.iteration, clock.iteration - skip, tuple(sorted(numbers)))
+    objects = {target.given: target.spec.objects for target in targets}
+    uptime = clock.now().seconds + clock.epoch.run.uptime_offset
+    identity = collectives.gather(run.config.start.identity)[0]
+    return Pending(record, run.config.start.rollbacks, unlisted, objects, uptime, identity)
+
+
+def go_back(
+    targets: Sequence[CheckpointTarget],
+    config: RunConfig,
+    parts: Sequence[AnyPlan],
+    pending: Pending,
+) -> start.Found:
+    latest = [target for target in targets if not target.spec.ranking]
+    for retention in [target.retention for target in latest if target.retention]:
+        retention.set_aside(pending.record.returned_to)
+    files = start.newest_files(latest, latest, None)
+    file = next(iter(files.values()), None)
+    if file is None or identity_in(file.ours) != pending.identity:
+        raise FileNotFoundError(f"The run cannot roll back: {_vanished(latest)}")
+    record = pending.record._replace(returned_to=file.ours["iteration"])
+    result = restore.resume(
+        file, files, config, parts, lambda identity: pending.unlisted, in_this_run=True
+    )
+    # Best files go last. Until then, a run that is restarted would write them again anyway.
+    for target in sorted(targets, key=lambda each: bool(each.spec.ranking)):
+        if target.retention:
+            target.retention.remove_after(record.returned_to)
+    start.take_over(targets, files, file)
+    for target in latest:
+        target.pending_score = 0.0
+    snapshot = attrs.evolve(result._snapshot, rollbacks=(*pending.earlier, record), stopping=None)
+    if ranks.world()[0] == 0:
+        arguments.warn(" ".join([f"{record}.", *_caveats(targets, file, config)]))
+    return start.Found(attrs.evolve(result, snapshot=snapshot))
+
+
+def _vanished(latest: Sequence[CheckpointTarget]) -> str:
+    return (
+        f"its checkpoints have vanished from {latest[0].spec.store}. Put them back and start it "
+        "again, and delete no files while it runs."
+    )
+
+
+def _caveats(targets: Sequence[CheckpointTarget], file: File, config: RunConfig) -> list[str]:
+    caveats = []
+    there = {entry.name for target in targets for entry in target.entries}
+    if gone := [name for name in file.ours["best"] if name not in there]:
+        caveats.append(
+            f"{gone[0]} had been replaced by a file that is now dropped. To keep such files, give "
+            "the handler fl.on(..., rolls_back=True)."
+        )
+    if sources.is_one_shot(config.data) and sources.stateful(config.data) is None:
+        caveats.append("The data can be read only once, so the batches in between are lost too.")
+    return caveats

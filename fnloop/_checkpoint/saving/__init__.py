@@ -1,0 +1,1 @@
+"""Taking a checkpoint: checking, copying and writing it, and removing older ones."""

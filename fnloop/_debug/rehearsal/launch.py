@@ -1,0 +1,55 @@
+"""The main module of an attempt's process. It seeds the generators and runs the user's script."""
+
+import os
+import runpy
+import sys
+import traceback
+from pathlib import Path
+
+from fnloop import _scratch as scratch
+from fnloop._debug.rehearsal.records import Cut, Instructions
+
+
+def seed(number: int) -> None:
+    import torch
+
+    from fnloop._torch.randomness import seed_globals
+
+    seed_globals(number)
+    torch.manual_seed(2**40 + number)  # It is as large as the seed of an unseeded process.
+
+
+def traceback_of(error: BaseException) -> str:
+    """Its text, from the first frame of the user's on."""
+    trace, own = error.__traceback__, ("runpy", "fnloop.")
+    while trace and trace.tb_next and str(trace.tb_frame.f_globals.get("__name__")).startswith(own):
+        trace = trace.tb_next
+    return "".join(traceback.format_exception(type(error), error, trace)).rstrip()
+
+
+def main() -> None:
+    folder, rank = Path(os.environ[scratch.VARIABLE]), int(os.environ.get("RANK", 0))
+    (folder / f"{os.getpid()}.pid").touch()
+    kind, temporary, *sys.argv = sys.argv[1:]
+    os.environ["TMPDIR"] = temporary  # torchrun was given one that goes with the rehearsal.
+    seed(Instructions.read(folder).seed * 1000 + rank)
+    try:
+        if kind == "module":
+            runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+        else:
+            sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+            runpy.run_path(sys.argv[0], run_name="__main__")
+    except Cut:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        if "RANK" in os.environ:
+            os._exit(0)  # A process group that was not destroyed may abort an orderly exit.
+    except Exception as error:
+        # Sorted by name, the first file is of the rank that failed first.
+        name = f"error-{len([*folder.glob('error-*')]):05}-{rank}"
+        (folder / name).write_text(traceback_of(error), "utf-8", "replace")
+        raise
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""Keeping a rehearsed script away from the user's files and trackers."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from fnloop._debug.rehearsal.file_functions import FileFunctions
+from fnloop._debug.rehearsal.overlay import Overlay
+from fnloop._debug.rehearsal.patching import Patches, patched
+
+_until_the_exit = ExitStack()
+"""It is never closed, as the script's exit handlers may write too."""
+
+
+def protect_this_process(attempt: str) -> None:
+    _until_the_exit.enter_context(protected(Path(attempt).parent))
+
+
+@contextmanager
+def protected(lineage: Path) -> Iterator[None]:
+    """Attempts that resume one another share the folder `lineage`, and so see the same files."""
+    database = f"sqlite:///{lineage / 'mlflow.db'}"
+    switches = {
+        "WANDB_MODE": "disabled",
+        "CLEARML_OFFLINE_MODE": "1",
+        "POLYAXON_NO_OP": "true",
+        "MLFLOW_TRACKING_URI": database,
+        "COMET_START_ONLINE": "0",
+        "NEPTUNE_MODE": "debug",
+    }
+
+    def start_wandb(original: Any, /, *args: Any, **options: Any) -> object:
+        return original(*args, **options | {"mode": "disabled"})
+
+    # A script's own arguments would win over the switches.
+    clients: Patches = {
+        "wandb": {"init": start_wandb},
+        "mlflow": {"set_tracking_uri": lambda original, uri: original(database)},
+    }
+    with (
+        mock.patch.dict(os.environ, switches),
+        patched(FileFunctions(Overlay(lineage)).patches() | clients),
+    ):
+        os.environ.pop("MLFLOW_RUN_ID", None)
+        os.environ.pop("MLFLOW_EXPERIMENT_ID", None)
+        yield

@@ -1,0 +1,1 @@
+"""Reading any library's files; inspecting, comparing and exporting ours."""

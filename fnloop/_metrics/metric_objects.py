@@ -1,0 +1,189 @@
+"""Metrics that are objects with `update`, `compute` and `reset`, such as torchmetrics'."""
+
+import copy
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, Literal, Protocol, TypeVar, overload
+
+import torch
+from torch import Tensor, nn
+
+from fnloop import _arguments as arguments
+from fnloop._language.commands import Publish
+from fnloop._language.events import Events
+from fnloop._language.moments import AfterStep, Moment
+from fnloop._language.plan import Plan, Stage, plan
+from fnloop._language.primitives import on, scope
+from fnloop._metrics import metric_states
+from fnloop._metrics.ignite_metrics import Feeder
+from fnloop._state.objects import metric_attributes
+from fnloop._torch.nested import map_tensors
+from fnloop._torch.outputs import selector
+
+B = TypeVar("B")
+O = TypeVar("O")
+
+
+class MetricObject(Protocol):
+    @property
+    def update(self) -> Callable[..., object]: ...
+    def compute(self) -> object: ...
+    def reset(self) -> object: ...
+
+
+@overload
+def metric(
+    name: str, prototype: MetricObject, fn: Callable[[O], tuple[object, ...]]
+) -> Plan[object, O]: ...
+@overload
+def metric(
+    name: str,
+    prototype: MetricObject,
+    fn: Callable[[B, O], tuple[object, ...]],
+    *,
+    with_batch: Literal[True],
+) -> Plan[B, O]: ...
+def metric(
+    name: str, prototype: MetricObject, fn: Callable[..., object], *, with_batch: bool = False
+) -> Plan[Any, Any]:
+    """Feed `update(*fn(output))` each iteration, and publish `compute()` when the epoch ends.
+
+    Each run works on a fresh copy of the prototype, on the device of its inputs. There is no
+    running value, as `compute` may be slow. With `with_batch=True`, `fn` gets `(batch, output)`.
+
+    Returns:
+        A plan.
+
+    Raises:
+        TypeError: The prototype lacks `update`, `compute` or `reset`.
+
+    Example:
+        >>> from torchmetrics import MaxMetric
+        >>> fl.Loop(float).run([1, 3], fl.metric("most", MaxMetric(), lambda out: (out,))).metrics
+        {'most': 3.0}
+    """
+    example = 'fl.metric("f1", MulticlassF1Score(10), lambda out: (out.prediction, out.target))'
+    select = selector(name, fn, with_batch, example)
+    methods = (getattr(prototype, method, None) for method in ("update", "compute", "reset"))
+    if isinstance(prototype, type) or not all(map(callable, methods)):
+        raise TypeError(
+            f"The metric {name!r} needs an object with update, compute and reset, got "
+            f"{arguments.shown(prototype)}. For example: {example}"
+        )
+    held = scope(lambda moment: nullcontext(_Meter(name, prototype)), name=name)
+
+    def measure(moment: Moment) -> Publish | None:
+        meter = moment.resource(held)
+        if not isinstance(moment, AfterStep):
+            return meter.final(moment)
+        for part in moment.parts:
+            inputs = select(part.batch, part.output)
+            if not isinstance(inputs, tuple):
+                raise TypeError(
+                    f"The function of {name!r} must return a tuple of the arguments of update(), "
+                    f"got {arguments.shown(inputs)}. For one, write lambda out: (out.loss,)."
+                )
+            meter.update(moment.epoch, inputs)
+        return None
+
+    when = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
+    return plan(
+        held, on(when, measure, label=name, stage=Stage.MEASURE, publishes=name, commands=False)
+    )
+
+
+class _Meter:
+    """One run's copy of a metric object."""
+
+    def __init__(self, name: str, prototype: MetricObject) -> None:
+        self._name = name
+        self._prototype = prototype
+        self._metric = self._fresh()
+        attaches = metric_attributes.is_ignites(prototype)
+        self._feeder = Feeder(name, self._metric) if attaches else None
+        self._epoch: int | None = None
+        self._device: torch.device | None = None
+        self._unpublished = False
+        self._settings: metric_attributes.Attributes | None = None
+        """The simple attributes after the first reset. They are saved only if they change."""
+
+    def _fresh(self) -> MetricObject:
+        metric = copy.deepcopy(self._prototype)
+        metric_states.keep_to_itself(metric)
+        return metric
+
+    def _reset(self) -> None:
+        if self._feeder:
+            self._feeder.begin_epoch()
+        else:
+            self._metric.reset()
+        if self._settings is None:
+            found = self._attributes().items()
+            self._settings = {k: v for k, v in found if type(v) in metric_attributes.SIMPLE}
+
+    def _attributes(self) -> metric_attributes.Attributes:
+        own = metric_states.has_own_state(self._metric)
+        return metric_attributes.of(self._metric) if own else {}
+
+    def update(self, epoch: int, inputs: tuple[object, ...]) -> None:
+        tensors: list[Tensor] = []
+
+        def detached(tensor: Tensor) -> Tensor:
+            tensors.append(tensor)
+            return tensor.detach()
+
+        inputs = map_tensors(detached, inputs)
+        # Publishing does not reset it, as an epoch that a limit cut short may be resumed.
+        if epoch != self._epoch:
+            self._epoch = epoch
+            self._reset()
+        if self._device is None and tensors and isinstance(self._metric, nn.Module):
+            self._device = tensors[0].device
+            self._metric.to(self._device)
+        (self._feeder or self._metric).update(*inputs)
+        self._unpublished = True
+
+    def final(self, moment: Moment) -> Publish | None:
+        unpublished, self._unpublished = self._unpublished, False
+        metric = self._metric
+        if moment.world_size > 1 and metric_states.can_merge(metric):
+            own = metric_states.state_of(metric) if unpublished else None
+            states = [
+                state for state in moment.gather(own, data_parallel=True) if state is not None
+            ]
+            if unpublished := bool(states):
+                metric = self._fresh()
+                metric.reset()
+                metric_states.merge(metric, states)
+                if isinstance(metric, nn.Module):
+                    metric.to(self._device or "cpu")
+        elif moment.world_size > 1 and len(moment.gather(None, data_parallel=True)) > 1:
+            arguments.warn(
+                f"The metric {self._name!r} is no torchmetrics object, so its value is each rank's "
+                "own, unless its compute() joins them. Use torchmetrics or fl.fold(merge=)."
+            )
+        return Publish({self._name: metric.compute()}) if unpublished else None
+
+    def state_dict(self) -> dict[str, object]:
+        settings = self._settings or {}
+        attributes = {
+            path: value
+            for path, value in (self._attributes().items() if self._settings is not None else ())
+            if path not in settings
+            or type(value) is not type(settings[path])
+            or value != settings[path]
+        }
+        ignites = metric_attributes.is_ignites(self._metric)
+        return {
+            "epoch": self._epoch,
+            "unpublished": self._unpublished,
+            "metric": None if ignites else metric_states.state_of(self._metric),
+            "attributes": attributes,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._epoch, self._unpublished = state["epoch"], state["unpublished"]
+        self._reset()
+        if state["metric"] is not None:
+            metric_states.restore(self._metric, state["metric"])
+        metric_attributes.restore(self._metric, state.get("attributes", {}))

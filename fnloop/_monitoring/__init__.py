@@ -1,1 +1,0 @@
-"""Services that watch a live run from outside: for hangs, and for signals."""

@@ -1,0 +1,1 @@
+"""Objects that give their state whole, through a `state_dict`."""
