@@ -1,5 +1,6 @@
 from . import probes, sinks
 from ._arguments import LoopWarning
+from ._attachments import Handle
 from ._checkpoint.plans import before_save, checkpoint, keep_best
 from ._checkpoint.resuming.since import since
 from ._checkpoint.signal_events import on_signal
@@ -15,7 +16,6 @@ from ._debug.watchdog import watchdog
 from ._interop.exporting import export_checkpoint
 from ._interop.inspecting import diff_checkpoints, inspect_checkpoints
 from ._interop.reading import best_checkpoint, latest_checkpoint, load_checkpoint
-from ._interpreter.handles import Handle
 from ._interpreter.result import Point, Result
 from ._language.clock import Clock, Limits, RolledBack, Status, Tick
 from ._language.commands import Detach, Emit, EndEpoch, Publish, Reply, Stop, Suspend

@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, Final, Generic, Self, TypeVar, cast
 import attrs
 
 from fnloop import _arguments as arguments
+from fnloop._attachments import Attachments, Handle
 from fnloop._checks.metrics import refuse_misspelt
 from fnloop._interpreter.config import Clocked, RunConfig
-from fnloop._interpreter.handles import Attachments, Handle
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.snapshot import Snapshot
 from fnloop._language.clock import Clock, limits_from

@@ -9,6 +9,7 @@ import attrs
 import torch
 
 from fnloop import _arguments as arguments
+from fnloop._attachments import Attachments
 from fnloop._checkpoint.contents.generators import GeneratorService
 from fnloop._checkpoint.manager import CheckpointManager
 from fnloop._checkpoint.plans import has_a_fallback
@@ -26,7 +27,6 @@ from fnloop._debug.rehearsal.run import RehearsedRun, rehearsed
 from fnloop._debug.watchdog import Watchdog
 from fnloop._distributed.coordinator import RankCoordinator
 from fnloop._interpreter.config import RunConfig
-from fnloop._interpreter.handles import Attachments
 from fnloop._interpreter.protocols import Coordinator
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
@@ -100,7 +100,11 @@ class _Wiring(NamedTuple):
                 ]
                 with SharedData(cursor, config.parent):
                     run = Run(actual, cursor, self.coordinator, services)
-                    result = run.execute(self.attachments)
+                    self.attachments.unfinished = None
+                    try:
+                        result = run.execute(self.attachments.serve)
+                    finally:
+                        self.attachments.unfinished = run.unfinished
                 return checkpoints.rollback or result
             except BaseException as error:
                 hints.add_to(error, config.data)

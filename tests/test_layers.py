@@ -16,6 +16,7 @@ HELPERS = {"chosen_iterations", "is_better", "is_under"}
 CORE = (
     "fnloop._language",
     "fnloop._interpreter",
+    "fnloop._attachments",
     "fnloop._loop",
     "fnloop._wiring",
     "fnloop._checks",

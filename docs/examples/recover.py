@@ -50,10 +50,9 @@ def train(folder: Path, epochs: int, bad: dict[int, float], *, recovers: bool) -
     often = Events.ITERATION_COMPLETED(every(20)) | Events.COMPLETED
     loop = fl.Loop(fl.train_step(forward, model, optimizer)).using(
         fl.evaluate("val", evaluator, fl.loader(digits()[1], 512), model=model, when=often),
-        fl.checkpoint(folder, {"model": model, "optimizer": optimizer}, resume=True),
     )
-    if recovers:
-        loop = loop.using(fl.recover())
+    if recovers:  # With a checkpoint alone, the run would raise once its weights are NaN.
+        loop = loop.using(fl.checkpoint(folder, resume=True), fl.recover())
     return loop.run(Batches(bad), epochs=epochs)
 
 

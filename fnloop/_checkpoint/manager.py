@@ -108,7 +108,7 @@ class CheckpointManager(Service):
     def open(self, run: Run) -> None:
         self._run, self._looked_at = run, run.clock.iteration
         if self.unlisted:
-            self.unlisted.after_the_scopes()
+            self.unlisted.after_the_scopes(run)
         for target in self._targets:
             self._prepare(target)
         if (

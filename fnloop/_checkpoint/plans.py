@@ -8,7 +8,6 @@ from typing import Final, get_args
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop import _scratch as scratch
 from fnloop._arguments import Mode
 from fnloop._checkpoint.contents import configs, objects
 from fnloop._checkpoint.specs import BeforeSave, Changes, CheckpointSpec, Ranking, Save
@@ -19,6 +18,7 @@ from fnloop._language.filters import Filter, Reads, never, require_filter
 from fnloop._language.moments import Moment
 from fnloop._language.plan import AnyPlan, Handler, Plan, Stage, plan
 from fnloop._language.primitives import on
+from fnloop._process import scratch
 from fnloop._process.signals import require_catchable
 
 _SECONDS_BETWEEN_SAVES: Final = 600.0

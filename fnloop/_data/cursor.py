@@ -231,7 +231,9 @@ class DataCursor:
             return
         goes_on = position.random is not None and (in_epoch or self._is_continuous())
         with kept_random_state(generators_of(data)):
-            now = self.side and self.side.data_side()
+            # Without a record of the changes, what `set_epoch` and a replay do must stay.
+            is_recorded = position.changes_at_start or position.changes_at_set_epoch
+            now = self.side.data_side() if self.side and is_recorded else None
             at_start = (
                 position.changes_at_start if goes_on and not self._keeps_its_place() else None
             )

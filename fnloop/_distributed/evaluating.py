@@ -43,6 +43,8 @@ def modules_of(models: Model | Iterable[Model]) -> tuple[nn.Module, ...]:
 class Reach(NamedTuple):
     models: list[nn.Module]
     """The outermost ones. A dataset's transforms are left as they are."""
+    modules: list[nn.Module]
+    """All within those, parents first."""
     generators: Generators
 
 
@@ -52,7 +54,8 @@ def reach_of(data: object, *roots: object) -> Reach:
     inner = {id(child) for module in modules for child in module.children()}
     own = (n.value for n in nodes if is_generator_type(type(n.value)) and not is_global(n.value))
     outer = [module for module in modules if id(module) not in inner]
-    return Reach(outer, {str(number): each for number, each in enumerate(own)})
+    within = [module for model in outer for module in model.modules()]
+    return Reach(outer, within, {str(number): each for number, each in enumerate(own)})
 
 
 @contextmanager
@@ -73,10 +76,9 @@ def evaluating(
 @contextmanager
 def undisturbed(reach: Reach, watch: GlobalsWatch | None) -> Iterator[None]:
     """The models are in eval mode. Afterwards their modes and the random states are as before."""
-    models = reach.models
-    modes = [(module, module.training) for model in models for module in model.modules()]
+    modes = [(module, module.training) for module in reach.modules]
     try:
-        for model in models:
+        for model in reach.models:
             model.eval()
         with kept_random_state(reach.generators, watch):
             yield

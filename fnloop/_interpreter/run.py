@@ -1,7 +1,7 @@
 """One run of a plan around a step: its phases, and the boundaries between them."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -11,7 +11,6 @@ from fnloop._interpreter.clock import RunClock
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.dispatch import Dispatcher
 from fnloop._interpreter.errors import note
-from fnloop._interpreter.handles import Attachments
 from fnloop._interpreter.plans import ActivePlans
 from fnloop._interpreter.protocols import Coordinator, Cursor, Decision, Service
 from fnloop._interpreter.result import Result
@@ -35,6 +34,7 @@ class Run:
         start = config.start
         self.config = config
         self.phase = start.phase
+        self.unfinished: Result | None = None
         self._cursor, self._ranks, self._services = cursor, ranks, [*services]
         self._scopes = Scopes(config.parent, start.scopes)
         self._reader = Reader(config.flatten)
@@ -50,14 +50,14 @@ class Run:
             config, self.clock, self.bus, self._dispatcher, cursor, ranks, self._services
         )
 
-    def execute(self, attachments: Attachments) -> Result:
-        attachments.unfinished = None
+    def execute(self, serve: Callable[[ActivePlans, RunConfig], Callable[[], None]]) -> Result:
+        """`serve` admits the plans, and returns what to call when the run is over."""
         with ExitStack() as stack:
             # The services refer to the run, and a cycle would keep the model in memory.
             stack.callback(self._services.clear)
             stack.callback(self.plans.close)
-            stack.callback(attachments.serve(self.plans, self.config))
-            stack.push(partial(self._note_unfinished, attachments))
+            stack.callback(serve(self.plans, self.config))
+            stack.push(self._note_unfinished)
             stack.enter_context(self._scopes)
             for service in reversed(self._services):
                 stack.push(partial(_close, service))
@@ -166,9 +166,7 @@ class Run:
         self._scopes.call_on_end(*end)
         return result
 
-    def _note_unfinished(
-        self, attachments: Attachments, kind: object, error: BaseException | None, trace: object
-    ) -> None:
+    def _note_unfinished(self, kind: object, error: BaseException | None, trace: object) -> None:
         """Keep what was measured before an error, but no position, as a step may be half done."""
         if error is None:
             return
@@ -180,7 +178,7 @@ class Run:
         view: dict[object, object] = dict(state.finals().items())
         reason = f"it was ended by {type(error).__name__}"
         readings = self._reader.readings(view)
-        attachments.unfinished = Result(Status.SUSPENDED, reason, snapshot, view, readings)
+        self.unfinished = Result(Status.SUSPENDED, reason, snapshot, view, readings)
 
     def snapshot(self) -> Snapshot:
         """All that the run knows. It is complete only at a boundary."""

@@ -14,6 +14,7 @@ import attrs
 from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
+from fnloop._distributed.evaluating import Reach
 from fnloop._interpreter.result import Result
 from fnloop._language.clock import Status
 from fnloop._language.events import Events
@@ -124,6 +125,8 @@ class SinkGroup:
     members: Sequence[OpenSink]
     nested: bool
     has_peers: bool
+    reach: dict[int, Reach] = attrs.Factory(dict)
+    """What the probes' functions reach, under the number of the latest epoch."""
 
     def hold(self, step: int, points: Sequence[Scalar], stem: str) -> None:
         for each in self.members:

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 from fnloop import _arguments as arguments
 from fnloop._data.sharing import notes_of_the_outer_run
-from fnloop._distributed.evaluating import evaluating, modules_of, reach_of, undisturbed
+from fnloop._distributed.evaluating import Reach, evaluating, modules_of, reach_of, undisturbed
 from fnloop._language.events import Events, Trigger, published
 from fnloop._language.moments import AfterStep, BeforeStep, Moment, Published
 from fnloop._language.plan import Plan, Stage, plan
@@ -125,11 +125,19 @@ def log(
         if group.members and any(probe.selects(moment.name) for probe in metrics):
             group.write(step_of(moment), [Scalar(moment.name, moment.value)], stem, None)
 
+    def reach(moment: Moment) -> Reach:
+        """It is found once an epoch, as a probe may well run at every step."""
+        known = moment.resource(held).reach
+        if moment.epoch not in known:
+            known.clear()
+            known[moment.epoch] = reach_of((), own)
+        return known[moment.epoch]
+
     def measure_guarded(moment: Moment) -> None:
         with (
             evaluating(models, (), own, watch=watch)
             if models
-            else undisturbed(reach_of((), own), watch)
+            else undisturbed(reach(moment), watch)
         ):
             measure(moment)
 

@@ -7,7 +7,6 @@ from typing import Final, TypedDict
 import numpy as np
 
 from fnloop import _arguments as arguments
-from fnloop import _scratch as scratch
 from fnloop import _secrets as secrets
 from fnloop._logging.records import (
     Histogram,
@@ -22,6 +21,7 @@ from fnloop._logging.records import (
 )
 from fnloop._logging.sink import Context, Entry, InMemory, Outcome, Sink
 from fnloop._logging.writer_thread import WriterThread
+from fnloop._process import scratch
 from fnloop._process.deadlines import Deadline
 from fnloop._torch.digests import digest
 from fnloop._torch.randomness import kept_random_state

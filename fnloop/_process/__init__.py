@@ -1,1 +1,1 @@
-"""What a process has one of: signal handlers, background threads and its exit."""
+"""What a process has one of: signal handlers, threads, its exit, and a rehearsal around it."""

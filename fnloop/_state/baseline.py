@@ -59,6 +59,7 @@ class Baseline:
         saved: The memory of tensors that are saved otherwise, and so need no watching.
         copies: Whether to copy what `reset` needs. A large frozen model is still left out.
         earlier: What an earlier run in this process has left of its own start.
+        one_shot: Whether the data is an iterator, whose position the run finds by reading it.
     """
 
     def __init__(
@@ -71,12 +72,13 @@ class Baseline:
         saved: Collection[Hashable] = (),
         copies: bool = False,
         earlier: Leftovers | None = None,
+        one_shot: bool = False,
     ) -> None:
         self._earlier, self._copies = earlier or Leftovers(()), copies
         self._held: dict[tuple[Hashable, str], Any] = {}
-        self._without = [*without]
+        self._without = {id(each): each for each in without}
         self.graph = Traversal(
-            roots, data=data, listed=listed, read=self._read, without=self._without
+            roots, data=data, listed=listed, read=self._read, without=self._without.values()
         )
         nodes = self.graph.nodes.values()
         optimizers = [node.value for node in nodes if issubclass(type(node.value), Optimizer)]
@@ -86,6 +88,7 @@ class Baseline:
             (key, start.kind.name): start
             for key, node in self.graph.nodes.items()
             for start in self._starts_of(node, saved)
+            if not (one_shot and node.in_data and start.kind in (kinds.COUNT, kinds.ITERATOR))
         }
         self._in_data = [start for start in self.starts.values() if start.node.in_data]
         self._types = {key: type(node.value) for key, node in self.graph.nodes.items()}
@@ -135,8 +138,15 @@ class Baseline:
 
     def changes(self, *, in_data: bool = False, contents: bool = True) -> list[Change]:
         """What differs from the start: all of it, or only the data's side."""
+        return self._changes(self._in_data if in_data else self.starts.values(), contents)
+
+    def slots_outside_the_data(self) -> list[Change]:
+        """This is quick however large the data and the tensors are."""
+        return self._changes([s for s in self.starts.values() if not s.node.in_data], False)
+
+    def _changes(self, starts: Iterable[Start], contents: bool) -> list[Change]:
         found = []
-        for start in self._in_data if in_data else self.starts.values():
+        for start in starts:
             value, kind = start.node.value, start.kind
             if isinstance(kind, Content):
                 if contents and not start.has_changed:
@@ -193,7 +203,11 @@ class Baseline:
         ]
 
     def is_left_out(self, value: object) -> bool:
-        return any(value is each for each in self._without)
+        return id(value) in self._without
+
+    def values(self) -> list[object]:
+        """All that it has found or left out."""
+        return [*self._without.values(), *(node.value for node in self.graph.nodes.values())]
 
     def start_of(self, value: object, kind: Kind) -> Start | None:
         return self.starts.get((key_of(value), kind.name))
@@ -267,6 +281,12 @@ def memory_of(value: object) -> Hashable:
     """What a tensor or array shares with its views, or `None`."""
     if isinstance(value, np.ndarray):
         return id(value if value.base is None else value.base)
+    if (
+        isinstance(value, Tensor)
+        and ranks.is_sharded(value)
+        and not ranks.local_part(value).numel()
+    ):
+        return "an empty shard"
     if not isinstance(value, Tensor) or not kinds.has_values(value):
         return None
     own = ranks.local_part(value)

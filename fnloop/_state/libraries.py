@@ -35,7 +35,7 @@ _ROLES: Final = {
         torch._C torch._dynamo torch._inductor torch._ops torch.autograd torch.amp.autocast_mode
         torch.cuda torch.distributed torch.fx torch.profiler torch.utils.tensorboard
         fnloop.sinks fnloop._logging fnloop._interpreter fnloop._checkpoint.stores fnloop._state
-        fnloop._language.moments fnloop._debug
+        fnloop._language.moments fnloop._attachments fnloop._debug
         """,
     Role.CARRIER: """
         fnloop accelerate lightning.fabric lightning_fabric torchdata datasets grain litdata
@@ -72,6 +72,12 @@ def role_of(module: str) -> Role:
     return Role.OPAQUE if is_standard or "lib-dynload" in str(path) else Role.USER
 
 
+def by_class(fn: Callable[P, T]) -> Callable[P, T]:
+    """Remember the answers for classes. mypy does not take a class for hashable."""
+    return cast("Callable[P, T]", functools.lru_cache(maxsize=4096)(fn))
+
+
+@by_class
 def role_of_class(kind: type) -> Role:
     role = role_of(str(kind.__module__))
     return max(role, Role.FRAMEWORK) if issubclass(kind, _PLAIN_HOLDERS) else role
@@ -86,8 +92,3 @@ def is_local(module: str) -> bool:
     """Whether a module is part of the script, and not installed."""
     path = getattr(sys.modules.get(module), "__file__", None)
     return role_of(module) is Role.USER and "-packages" not in str(path)
-
-
-def by_class(fn: Callable[P, T]) -> Callable[P, T]:
-    """Remember the answers for classes. mypy does not take a class for hashable."""
-    return cast("Callable[P, T]", functools.lru_cache(maxsize=4096)(fn))

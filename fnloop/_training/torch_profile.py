@@ -8,13 +8,13 @@ from pathlib import Path
 import torch.profiler
 
 from fnloop import _arguments as arguments
-from fnloop import _scratch as scratch
 from fnloop._language.clock import Tick
 from fnloop._language.events import Events, Trigger, chosen_iterations
 from fnloop._language.filters import Filter, always, never
 from fnloop._language.moments import BeforeStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
+from fnloop._process import scratch
 
 
 def torch_profile(

@@ -6,10 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from fnloop import _arguments as arguments
-from fnloop import _scratch as scratch
 from fnloop._debug.rehearsal import driver, launch
 from fnloop._debug.rehearsal.protection import protected
 from fnloop._debug.rehearsal.records import Attempt, Cut, Instructions, Size
+from fnloop._process import scratch
 
 
 def check_resume(

@@ -4,7 +4,7 @@ import pytest
 import torch
 from checkpoint.pausing import DATASET, Tally, X, Y, assert_resumes, fit, pause
 from kit import STEP, warned
-from models import echo, linear
+from models import assert_identical, echo, linear
 from torch.optim import SGD, Adam, lr_scheduler
 from torch.utils.data import DataLoader, SubsetRandomSampler, default_collate, random_split
 
@@ -44,12 +44,12 @@ class Collator:
 
 
 @LOADERS
-def test_a_collator_that_a_handler_had_changed_gets_a_warning(tmp_path, load):
+def test_a_collator_that_a_handler_had_changed_is_restored(tmp_path, load):
     collate = Collator()
     stop = fl.on(Events.EPOCH_STARTED(fl.at(2)), lambda m: setattr(collate, "mixes", False))
     fit(tmp_path, linear(), stop, data=load(DATASET, 4, collate_fn=collate), epochs=2)
-    with warned("had changed the data's Collator.mixes"):
-        fit(tmp_path, linear(), data=load(DATASET, 4, collate_fn=Collator()))
+    fit(tmp_path, linear(), data=load(DATASET, 4, collate_fn=(fresh := Collator())))
+    assert fresh.mixes is False
 
 
 class Scaled:
@@ -65,15 +65,15 @@ class Scaled:
 
 @LOADERS
 @PLACES
-def test_a_dataset_that_a_handler_had_changed_gets_a_warning(tmp_path, load, plans):
-    def train(*plans, epochs):
-        dataset = Scaled()
+def test_a_dataset_that_a_handler_had_changed_is_restored(tmp_path, load, plans):
+    def train(folder, *plans, epochs):
+        dataset, model = Scaled(), linear()
         grow = fl.on(Events.EPOCH_STARTED(fl.at(2)), lambda m: setattr(dataset, "scale", 2))
-        fit(tmp_path, linear(), grow, *plans, data=load(dataset, 4), epochs=epochs)
+        fit(folder, model, grow, *plans, data=load(dataset, 4), epochs=epochs)
+        return model.state_dict()
 
-    train(*plans, epochs=2)
-    with warned("had changed the data's Scaled.scale"):
-        train(epochs=3)
+    train(tmp_path / "cut", *plans, epochs=2)
+    assert_identical(train(tmp_path / "cut", epochs=3), train(tmp_path / "whole", epochs=3))
 
 
 class Growing(Scaled):
@@ -171,7 +171,7 @@ def rates(folder, setting, length, iterations, **options):
     fl.Loop(step).run(
         range(4),
         fl.schedule(scheduler, STEP),
-        fl.checkpoint(folder, state, resume=True, **options),
+        fl.checkpoint(folder, state, resume=True, unsaved=[seen], **options),
         iterations=iterations,
     )
     return seen

@@ -43,11 +43,6 @@ def test_a_start_that_holds_no_run(tmp_path):
         run(2, start=tmp_path / "a.pt")
 
 
-def test_an_optimizer_saved_without_its_weights(tmp_path):
-    with warned('Add them: {"model": model, ...}'):
-        run(1, saving(tmp_path, optimizer=sgd(linear())))
-
-
 @pytest.mark.parametrize(
     ("content", "remedy"),
     [

@@ -72,7 +72,7 @@ def test_a_plan_whose_files_are_gone_gets_a_warning(tmp_path):
     crashed(tmp_path, 9)
     shutil.rmtree(tmp_path / "b")
     with warned("has no file of that iteration"):
-        assert train(tmp_path) == (18, 10, 18)
+        assert train(tmp_path) == (18, 18, 18)  # A plain attribute is in the other file too.
 
 
 def test_copying_the_folder_keeps_its_lock(tmp_path):

@@ -37,7 +37,7 @@ def test_data_that_can_be_read_only_once(tmp_path):
 
 class CountsPasses:
     def __init__(self):
-        self.passes = count()
+        self.passes = map(int, count())  # A checkpoint cannot see into a `map`.
 
     def __iter__(self):
         return iter([torch.tensor(next(self.passes))] * 6)

@@ -3,6 +3,7 @@
 import itertools
 import random
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -72,8 +73,13 @@ def test_a_run_resumes_without_loading_what_it_skips(tmp_path, kind):
     assert whole == train(num_workers=1)[0] != train(seed=1)[0]
     assert (kind == "weighted") == all(value >= 1 for batch in whole for value in batch)
     saving = fl.checkpoint(tmp_path, {}, resume=True)
-    first, (second, loads) = train(saving, pause(9))[0], train(saving)
-    assert (first + second, loads) == (whole, sum(map(len, second)))
+    train(saving, pause(9))
+    # The list of batches is restored. So is the dataset's count, but not this one.
+    with mock.patch.object(
+        Counting, "__getitem__", autospec=True, side_effect=Counting.__getitem__
+    ) as load:
+        assert train(saving)[0] == whole
+    assert load.call_count == sum(map(len, whole[9:]))
 
 
 def on_ranks(kind):

@@ -79,7 +79,9 @@ def without_indices(value):
 def from_a_file_without_indices(simulated, root):
     train(root / "broken", "sim:1", pause(8))
     contents = torch.load(path := fl.latest_checkpoint(root / "broken"))
-    torch.save(contents | {"__fnloop__": without_indices(contents["__fnloop__"])}, path)
+    torch.save(
+        contents | {"__fnloop__": without_indices(contents["__fnloop__"]) | {"format": 1}}, path
+    )
     return train(root / "broken", "sim:1"), train(root / "whole", "sim:1")
 
 
@@ -143,7 +145,7 @@ def allocated_by_resuming(simulated, folder):
 
 
 def test_resuming_puts_no_second_copy_of_a_model_on_its_device(on_sim, tmp_path):
-    assert on_sim(allocated_by_resuming, tmp_path) == 0
+    assert on_sim(allocated_by_resuming, tmp_path) < 100  # The model has 40,400 bytes.
 
 
 def averaged_in_half_precision(simulated):

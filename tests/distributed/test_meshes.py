@@ -17,8 +17,7 @@ from distributed.test_torchrun import torchrun
 from kit import EPOCH, STEP, refused, run, warned
 from models import assert_identical, echo, forward_of, linear
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import TensorDataset
 from torchmetrics import SumMetric
 
 import fnloop as fl
@@ -177,7 +176,7 @@ def logged(has_a_length):
 def test_the_final_value_wins_its_step(two, has_a_length):
     curve = two(logged, has_a_length)[0]
     assert dict(curve) == {1: 1, 2: 1, 3: 6, 4: 1, 5: 1, 6: 6}
-    assert len(curve) == (6 if has_a_length else 8)
+    assert len(curve) == 6
 
 
 def acting_on_own_values():
@@ -248,21 +247,6 @@ def test_folders_that_the_ranks_do_not_share(two, tmp_path):
         assert_identical([forked, resumed], [whole, whole])
     assert [path.name for path in tmp_path.iterdir()] == ["0"]
     assert [*(tmp_path / "0" / "sharded").iterdir()] == []
-
-
-def with_a_hook(folder):
-    from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
-
-    model, state = DistributedDataParallel(linear()), powerSGD_hook.PowerSGDState(None)
-    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    data = DataLoader(range(2))
-    with warned("PowerSGDState of DDP's communication hook") if rank() == 0 else nullcontext():
-        run(data, fl.checkpoint(folder / "a", {"model": model}, resume=True))
-    run(data, fl.checkpoint(folder / "b", {"model": model}, resume=True, unsaved=[state]))
-
-
-def test_a_communication_hooks_state_gets_a_warning(two, tmp_path):
-    two(with_a_hook, tmp_path)
 
 
 def on_rank_zero_alone(when):

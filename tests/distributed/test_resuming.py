@@ -71,7 +71,9 @@ def test_a_run_resumes_bit_for_bit_on_every_rank(cluster, tmp_path, kind, sample
 def orders(folder, epochs):
     seen = []
     data = DataLoader(range(12), 3, sampler=DistributedSampler(range(12)))
-    fl.Loop(seen.append).run(data, fl.checkpoint(folder, {}, resume=True), epochs=epochs)
+    fl.Loop(seen.append).run(
+        data, fl.checkpoint(folder, {}, resume=True, unsaved=[seen]), epochs=epochs
+    )
     return torch.cat(seen).tolist()
 
 
@@ -150,7 +152,7 @@ def samples_seen(folder, pause_at):
     seen = []
     fl.Loop(lambda batch: seen.extend(batch.tolist())).run(
         fl.loader(range(47), 3, shuffle=True),
-        fl.checkpoint(folder, {}, resume=True),
+        fl.checkpoint(folder, {}, resume=True, unsaved=[seen]),
         fl.on(EACH, lambda m: fl.Suspend() if m.iteration == pause_at else None),
     )
     return seen

@@ -3,6 +3,7 @@
 from contextlib import nullcontext
 
 import pytest
+import torch
 from kit import EPOCH, STEP, nothing, reply, run
 from models import linear
 
@@ -29,11 +30,13 @@ def test_a_handler_that_promises_no_command_may_give_one_only_outside_iterations
         run(3, reply(STEP, fl.Stop(), commands=False))
 
 
-def test_what_a_handler_updates_must_be_in_a_checkpoint(tmp_path):
-    updating = fl.on(STEP, nothing, updates=[teacher := linear()])
-    with pytest.raises(ValueError, match="uses a Linear that is not in the state"):
-        run(1, updating, fl.checkpoint(tmp_path, {}, resume=True))
-    assert run(1, updating, fl.checkpoint(tmp_path, {"t": teacher}, resume=True)).iteration == 1
+def test_what_a_handler_updates_has_a_key_in_a_checkpoint(tmp_path):
+    teacher = linear().requires_grad_(False)
+    updating = fl.on(STEP, lambda moment: teacher and None, updates=[teacher])
+    run(1, updating, fl.checkpoint(tmp_path, resume=True))
+    assert torch.equal(
+        torch.load(fl.latest_checkpoint(tmp_path))["model"]["weight"], teacher.weight
+    )
     with pytest.raises(TypeError, match=r"updates=\[teacher\]"):
         fl.on(STEP, nothing, updates=teacher)
 

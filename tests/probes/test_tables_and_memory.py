@@ -83,4 +83,4 @@ def test_logging_a_sample_does_not_change_the_training():
         return model.state_dict()
 
     assert_identical(trained(True, model=True), trained(False))
-    assert not torch.equal(trained(True)["0.weight"], trained(False)["0.weight"])
+    assert_identical(trained(True), trained(False))

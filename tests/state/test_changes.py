@@ -13,7 +13,7 @@ import tempfile
 import time
 import warnings
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -481,3 +481,53 @@ def test_a_communication_hook_and_each_ranks_own_state(two, tmp_path):
     assert_identical(
         two(compressed, tmp_path / "paused", 0), two(compressed, tmp_path / "whole", 0)
     )
+
+
+@pytest.mark.parametrize("name", [None, "totals"])
+@pytest.mark.parametrize("cut", ["suspension", "rollback"])
+def test_a_value_that_a_scope_has_made(tmp_path, name, cut):
+    def train(folder, *plans):
+        made = fl.scope(lambda m: nullcontext({"seen": [], "sum": torch.zeros(())}), name=name)
+
+        def add(moment):
+            moment.resource(made)["seen"].append(moment.batch)
+            moment.resource(made)["sum"] += moment.batch
+
+        saving = fl.checkpoint(folder, {}, resume=True, when=STEP(every(2)))
+        return fl.Loop(abs).run(range(1, 7), made, fl.on(STEP, add), saving, *plans).resource(made)
+
+    if cut == "suspension":
+        train(tmp_path, pause(3))
+        assert train(tmp_path) == {"seen": [1, 2, 3, 4, 5, 6], "sum": 21}
+    else:
+        with pytest.warns(fl.LoopWarning, match="went back to iteration 2"):
+            assert train(tmp_path, rolling_back(4)) == {"seen": [1, 2, 3, 5, 6], "sum": 17}
+
+
+def test_an_optimizer_that_is_listed_without_its_model(tmp_path):
+    def train(folder, *plans):
+        optimizer = Adam((model := linear()).parameters())
+        saving = fl.checkpoint(folder, {"optimizer": optimizer}, resume=True)
+        step = fl.train_step(forward_of(model), model, optimizer)
+        fl.Loop(step).run(batches(4, 4, 4), saving, *plans)
+        return model.state_dict()
+
+    train(tmp_path / "cut", pause(2))
+    assert_identical(train(tmp_path / "cut"), train(tmp_path / "whole"))
+
+
+@pytest.mark.filterwarnings("ignore:.*can be read again")
+@pytest.mark.parametrize(
+    "make",
+    [
+        itertools.count,
+        lambda: iter([*range(9)]),
+        lambda: (n for n in itertools.count()),
+        lambda: (n for n in [*range(9)]),
+    ],
+)
+def test_data_that_is_an_iterator_is_not_moved_twice(tmp_path, make):
+    for plans in ([pause(2)], []):
+        seen, saving = [], fl.checkpoint(tmp_path, {}, resume=True)
+        fl.Loop(seen.append).run(make(), saving, *plans, iterations=5)
+    assert seen == [0, 1, 2, 3, 4]

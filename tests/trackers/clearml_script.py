@@ -33,7 +33,9 @@ def train(steps, task_id=None, own_task=False, then=None):
     fl.Loop(lambda n: taken.append(n) or (then and then(n))).run(
         range(1, 13),
         *([] if task_id else [fl.log(step, tracker, records)]),
-        fl.checkpoint(fl.ClearMLStore(task_id or tracker), {}, resume=True, when=step),
+        fl.checkpoint(
+            fl.ClearMLStore(task_id or tracker), {}, resume=True, when=step, unsaved=[taken]
+        ),
         fl.on(step(fl.at(steps)), lambda moment: fl.Suspend()),
     )
     if task:

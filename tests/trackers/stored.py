@@ -35,7 +35,9 @@ def job(to, *plans, resume=True):
     )
     if to is not None:
         loop = loop.using(
-            fl.checkpoint(to, {"model": model, "optimizer": optimizer}, resume=resume),
+            fl.checkpoint(
+                to, {"model": model, "optimizer": optimizer}, resume=resume, unsaved=[steps]
+            ),
             fl.keep_best(to, {"model": model}, "score", mode="min", keep=2),
         )
     loop.run(DataLoader(TensorDataset(*samples()), 8, shuffle=True), *plans, epochs=4)

@@ -12,12 +12,15 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fnloop._checkpoint.contents.devices import Moves
+from fnloop._checkpoint.contents.scope_values import baseline_of_scopes
 from fnloop._checkpoint.format import encoding
 from fnloop._checkpoint.format.decoding import Decoder
 from fnloop._checkpoint.format.encoding import Encoded, Encoder, Saved
 from fnloop._checkpoint.resuming.since import LastingChange
 from fnloop._checkpoint.specs import BeforeSave, CheckpointSpec
+from fnloop._data import sources
 from fnloop._interpreter.config import RunConfig
+from fnloop._interpreter.run import Run
 from fnloop._language.plan import AnyPlan, Fold, Handler, Resource
 from fnloop._state import kinds
 from fnloop._state.baseline import Baseline, Change, Start, memory_of, same, write_slots
@@ -72,12 +75,15 @@ class Unlisted:
             without=[each for spec in specs for each in spec.unsaved if type(each) not in ATOMS],
             saved=self._saved(only_models=True).memory,
             copies=may_go_back,
+            one_shot=sources.is_one_shot(config.data),
             earlier=_left[identity][1] if identity in _left else None,
         )
         self._moves, self._stores = Moves({}, {}), {str(spec.store) for spec in specs}
         self._by_scopes: dict[tuple[Start, Hashable], object] = {}
         """What the scopes changed as they opened, and so will change in a resumed run too."""
         self._before_scopes: dict[Start, Any] = {}
+        self._scopes: Baseline | None = None
+        self._for_scopes: Encoded | None = None
         self._last_modes: dict[Start, dict[str, object]] | None = None
 
     def _saved(self, *, only_models: bool = False) -> Saved:
@@ -90,12 +96,12 @@ class Unlisted:
 
     def before_the_scopes(self) -> None:
         self._by_scopes, self._last_modes = {}, None
-        self._before_scopes = dict(self.baseline.changes(contents=False))
+        self._before_scopes = dict(self.baseline.slots_outside_the_data())
 
-    def after_the_scopes(self) -> None:
+    def after_the_scopes(self, run: Run) -> None:
         """A plain value that was restored wins over what a scope has set it to."""
-        before, now = self._before_scopes, dict(self.baseline.changes(contents=False))
-        for start in [each for each in before | now if not each.node.in_data]:
+        before, now = self._before_scopes, dict(self.baseline.slots_outside_the_data())
+        for start in before | now:
             if not isinstance(kind := start.kind, Keyed):
                 self._by_scopes |= {} if start in before else {(start, None): (*now[start],)}
                 continue
@@ -107,7 +113,10 @@ class Unlisted:
                     restored[key], live.get(key, MISSING)
                 ):
                     kind.write(start.node.value, key, restored[key])
-        self._before_scopes = {}
+        self._scopes = baseline_of_scopes(run, self.baseline)
+        if self._scopes and self._for_scopes:
+            Decoder(self._scopes, self._for_scopes, self._moves.target).apply()
+        self._before_scopes, self._for_scopes = {}, None
 
     def end_of_training(self) -> None:
         """A longer run would not have the modes that handlers set on `COMPLETED`."""
@@ -145,10 +154,11 @@ class Unlisted:
     def capture(self, *, contents: bool = True) -> Encoded:
         """Without `contents` it reads no tensor that the run began with, and serves as a check."""
         self._refuse_running()
-        encoder = Encoder(self.baseline, self._saved())
-        for change in self._changes(contents=contents):
-            encoder.add(change)
-        return encoder.result()
+        saved, scopes = self._saved(), self._scopes
+        found = encoding.encoded(self.baseline, self._changes(contents=contents), saved)
+        if scopes:
+            found["scopes"] = encoding.encoded(scopes, scopes.changes(contents=contents), saved)
+        return found
 
     def digests(self) -> dict[str, int]:
         """A digest of each thing that has changed, by its name."""
@@ -193,7 +203,7 @@ class Unlisted:
     @contextmanager
     def restoring(self, saved: Encoded | None, moves: Moves) -> Iterator[None]:
         """Changes of structure are made on entry, so that the listed objects can load inside."""
-        self._moves = moves
+        self._moves, self._for_scopes = moves, saved["scopes"] if saved else None
         decoder = saved and Decoder(self.baseline, saved, moves.target)
         if decoder:
             decoder.apply()
@@ -220,10 +230,7 @@ class Unlisted:
 
     def data_side(self) -> object:
         """What has changed in the data, for the cursor to keep."""
-        encoder = Encoder(self.baseline, Saved())
-        for change in self.baseline.changes(in_data=True):
-            encoder.add(change)
-        return encoder.result()
+        return encoding.encoded(self.baseline, self.baseline.changes(in_data=True), Saved())
 
     def restore_data_side(self, saved: Any) -> None:
         if _summary(saved) != _summary(self.data_side()):

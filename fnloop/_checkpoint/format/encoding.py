@@ -57,6 +57,8 @@ class Encoded(TypedDict):
     """JSON with the `entries`, and the new `objects` that they refer to."""
     tensors: list[Tensor]
     others: tuple[list[object], codec.Note]
+    scopes: "Encoded | None"
+    """The same for the values that scopes have made."""
 
 
 class Saved(NamedTuple):
@@ -152,6 +154,7 @@ class Encoder:
             "text": json.dumps({"entries": entries, "objects": self._objects, "classes": classes}),
             "tensors": [each.to("cpu", copy=True) for each in packs],
             "others": codec.encode(self._others, ("A changed value",)),
+            "scopes": None,
         }
 
     def values(self) -> list[object]:
@@ -383,6 +386,13 @@ class Encoder:
         if (own_extra := self._encode(extra)) == GONE:
             return GONE
         return ["object", kind.__module__, kind.__qualname__, own_extra, parts]
+
+
+def encoded(baseline: Baseline, changes: Iterable[Change], saved: Saved) -> Encoded:
+    encoder = Encoder(baseline, saved)
+    for change in changes:
+        encoder.add(change)
+    return encoder.result()
 
 
 def can_be_built(kind: type) -> bool:

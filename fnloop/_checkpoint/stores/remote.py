@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, Final, TypeAlias
 
 from fnloop import _arguments as arguments
-from fnloop import _scratch as scratch
 from fnloop._checkpoint.stores.folder import PARTIAL, Folder
 from fnloop._checkpoint.stores.leases import Lease
 from fnloop._checkpoint.stores.protocol import OnAServer, Store, in_use
 from fnloop._checkpoint.stores.timeouts import TimedStore
+from fnloop._process import scratch
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem

@@ -12,7 +12,6 @@ from typing import Any
 import attrs
 
 from fnloop import _arguments as arguments
-from fnloop import _scratch as scratch
 from fnloop._debug.fingerprints import files
 from fnloop._debug.fingerprints.comparing import Difference, differing
 from fnloop._debug.fingerprints.parts import Fingerprinter
@@ -21,6 +20,7 @@ from fnloop._language.filters import Filter
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
+from fnloop._process import scratch
 from fnloop._state.objects import state_dicts
 from fnloop._state.objects.stateful import Stateful
 

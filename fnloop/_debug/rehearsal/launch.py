@@ -6,8 +6,8 @@ import sys
 import traceback
 from pathlib import Path
 
-from fnloop import _scratch as scratch
 from fnloop._debug.rehearsal.records import Cut, Instructions
+from fnloop._process import scratch
 
 
 def seed(number: int) -> None:

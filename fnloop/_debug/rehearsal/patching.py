@@ -94,6 +94,6 @@ class _Patcher:
 def _rebind(by_id: dict[int, object]) -> None:
     """Replace objects in every module, as `from os import remove` makes a binding of its own."""
     for name, module in [*sys.modules.items()]:
-        if isinstance(module, ModuleType) and name not in _BELOW_THE_IMPORT_SYSTEM:
+        if issubclass(type(module), ModuleType) and name not in _BELOW_THE_IMPORT_SYSTEM:
             held = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
             held.update({k: by_id[id(v)] for k, v in [*held.items()] if id(v) in by_id})

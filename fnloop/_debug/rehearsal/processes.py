@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Final
 
 from fnloop import _arguments as arguments
-from fnloop import _scratch as scratch
 from fnloop._debug.rehearsal import driver
 from fnloop._debug.rehearsal.records import Attempt, Instructions, Size
 from fnloop._debug.rehearsal.verdict import Rehearsal
+from fnloop._process import scratch
 
 _LAUNCH: Final = "fnloop._debug.rehearsal.launch"
 _SECONDS_TO_EXIT: Final = 3

@@ -9,7 +9,6 @@ from typing import Final
 
 import attrs
 
-from fnloop import _scratch as scratch
 from fnloop._checkpoint.contents.unlisted import functions_of
 from fnloop._checkpoint.manager import CheckpointManager
 from fnloop._checkpoint.plans import asks_for_saves
@@ -42,6 +41,7 @@ from fnloop._language.plan import (
 )
 from fnloop._language.primitives import on, scope
 from fnloop._language.schedules import after, per_epoch
+from fnloop._process import scratch
 from fnloop._state.traversal import trainers_in
 from fnloop._torch import ranks
 
