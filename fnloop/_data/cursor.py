@@ -243,8 +243,10 @@ class DataCursor:
             if goes_on and self._keeps_its_place():
                 self._read(iter(data))
             elif position.data_state and (holder := sources.stateful(data)) is not None:
-                self._restore(now)
-                now = None
+                # `fl.loader` draws its order again, from the sampler as it was when the pass began.
+                if not isinstance(holder, sources.Seekable):
+                    self._restore(now)
+                    now = None
                 self._load_state(holder, position.data_state, goes_on=goes_on)
             elif goes_on and position.random is not None:
                 seen = self._clock.batches - position.first_iteration

@@ -97,11 +97,24 @@ def test_a_distributed_sampler_is_not_sharded_again(two):
     assert sorted(int(x) for rank in two(on_ranks, "distributed") for (x,) in rank) == [*range(12)]
 
 
-def test_a_sampler_whose_order_depends_on_earlier_passes(tmp_path):
-    saving = fl.checkpoint(tmp_path, {}, resume=True)
-    batches_of(fl.loader(range(12), batch_sampler=Buckets(in_place=True)), saving, pause(9))
+@pytest.mark.parametrize("iteration", [6, 9, 12])
+def test_a_sampler_whose_order_depends_on_earlier_passes(tmp_path, iteration):
+    def train(*plans):
+        data = fl.loader(range(12), batch_sampler=Buckets(in_place=True))
+        return batches_of(data, *plans, epochs=3)
+
+    train(saving := fl.checkpoint(tmp_path, {}, resume=True), pause(iteration))
+    assert train(saving) == train()
+
+
+def test_such_a_sampler_gets_a_warning_if_it_is_left_out(tmp_path):
+    def train(*plans):
+        saving = fl.checkpoint(tmp_path, {}, resume=True, unsaved=[buckets := Buckets(True)])
+        batches_of(fl.loader(range(12), batch_sampler=buckets), saving, *plans)
+
+    train(pause(9))
     with warned("the sampler gave another order than before"):
-        batches_of(fl.loader(range(12), batch_sampler=Buckets(in_place=True)), saving)
+        train()
 
 
 def test_bad_samplers():
