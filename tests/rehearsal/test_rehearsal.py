@@ -98,9 +98,7 @@ def test_it_notices_when_generators_are_not_saved(tmp_path, monkeypatch, which):
     script = written(tmp_path, f"{setup}\noptions['unsaved'] = [rng]")
     checked(script)
     monkeypatch.setattr(RandomState, which, lambda *called, **named: [])
-    expected = (
-        "first in random/torch" if which == "restore" else "had changed, and was not restored"
-    )
+    expected = "first in random/torch" if which == "restore" else "first in the output"
     assert expected in report_on(script)
 
 
