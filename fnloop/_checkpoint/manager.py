@@ -20,7 +20,7 @@ from fnloop._checkpoint.saving.finiteness import NotFiniteError
 from fnloop._checkpoint.saving.writer import AsyncWriter
 from fnloop._checkpoint.specs import BeforeSave, CheckpointSpec, Rollback, Save, specs_in
 from fnloop._checkpoint.stores.folder import Folder
-from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects
+from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects, latest_of
 from fnloop._data import replay
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
@@ -215,7 +215,7 @@ class CheckpointManager(Service):
                     )
 
     def _latest(self) -> list[CheckpointTarget]:
-        return [target for target in self._targets if not target.spec.ranking]
+        return latest_of(self._targets)
 
     def _chosen(self, bits: int) -> list[CheckpointTarget]:
         return [target for index, target in enumerate(self._targets, 1) if bits >> index & 1]
@@ -316,7 +316,7 @@ class CheckpointManager(Service):
         first = self._with_companions(first)
         unsaved = [target for target in self._latest() if not target.entries]
         changes = None
-        if self.unlisted and any(not target.spec.ranking for target in (*first, *chosen)):
+        if self.unlisted and latest_of([*first, *chosen]):
             changes = per_rank.without_repeats(self.unlisted.capture())
         writes: list[Callable[[], object]] = []
         for target in dict.fromkeys([*first, *best, *chosen]):
@@ -377,7 +377,7 @@ class CheckpointManager(Service):
 
     def _with_companions(self, chosen: list[CheckpointTarget]) -> list[CheckpointTarget]:
         """Add the plans that have other objects, as a run resumes with all from one boundary."""
-        saving = [target for target in chosen if not target.spec.ranking]
+        saving = latest_of(chosen)
         for target in self._latest() if saving else ():
             if not have_all_objects(saving, [target]):
                 saving.append(target)

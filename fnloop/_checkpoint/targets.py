@@ -154,6 +154,11 @@ class CheckpointTarget:
         )
 
 
+def latest_of(targets: Iterable[CheckpointTarget]) -> list[CheckpointTarget]:
+    """Those that keep the latest files, and not the best."""
+    return [target for target in targets if not target.spec.ranking]
+
+
 def have_all_objects(some: Iterable[CheckpointTarget], every: Iterable[CheckpointTarget]) -> bool:
     """Whether the files of some plans hold the objects of every one."""
     held = [original_of(each) for target in some for each in target.spec.objects.values()]

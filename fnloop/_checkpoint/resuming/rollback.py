@@ -16,7 +16,7 @@ from fnloop._checkpoint.contents.unlisted import Unlisted, functions_of
 from fnloop._checkpoint.format.files import File, identity_in
 from fnloop._checkpoint.resuming import restore, start
 from fnloop._checkpoint.specs import CheckpointSpec, Rollback
-from fnloop._checkpoint.targets import CheckpointTarget
+from fnloop._checkpoint.targets import CheckpointTarget, latest_of
 from fnloop._data import sources
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
@@ -65,7 +65,7 @@ def agreed(
     unlisted: Unlisted | None,
 ) -> Pending:
     """Join the ranks' commands. If there is no way back, raise while `FAILED` can still fire."""
-    latest = [target for target in targets if not target.spec.ranking]
+    latest = latest_of(targets)
     gone = [name for t in latest if t.retention for name in t.retention.drop_vanished()]
     saved = [entry.iteration for target in latest for entry in target.entries]
     rows = collectives.gather(([(each.skip, each.reason) for each in own], saved))
@@ -98,7 +98,7 @@ def go_back(
     parts: Sequence[AnyPlan],
     pending: Pending,
 ) -> start.Found:
-    latest = [target for target in targets if not target.spec.ranking]
+    latest = latest_of(targets)
     for retention in [target.retention for target in latest if target.retention]:
         retention.set_aside(pending.record.returned_to)
     files = start.newest_files(latest, latest, None)

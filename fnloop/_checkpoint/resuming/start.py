@@ -12,7 +12,7 @@ from fnloop._checkpoint.format import files, migrations
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.resuming import forks, restore
 from fnloop._checkpoint.stores import visibility
-from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects
+from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects, latest_of
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.result import Result
@@ -43,7 +43,7 @@ def find_start(
     file = None if isinstance(start, Result | None) else files.read(visibility.start_file(start))
     begun = start.iteration if isinstance(start, Result) else None
     begun = file.ours.get("iteration", 0) if file else begun
-    latest = [target for target in targets if not target.spec.ranking]
+    latest = latest_of(targets)
     if later := newest_files([each for each in latest if each.spec.resume], latest, begun):
         file = next(iter(later.values()))
         begun = file.ours["iteration"]
