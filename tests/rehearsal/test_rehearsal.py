@@ -229,4 +229,5 @@ def test_a_pass_notes_what_a_real_restart_may_still_lose(tmp_path):
     assert result.status == 0
     assert "Not restored: best['score'] was 5 at the cut, and is 0 after it." in report
     assert "folder has another name at each start" in report
+    assert result.report.endswith("\n")
     assert [*tmp_path.rglob("final.txt")] == []
