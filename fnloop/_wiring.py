@@ -18,7 +18,7 @@ from fnloop._checkpoint.resuming.rollback import Pending
 from fnloop._checkpoint.resuming.start import Found, Start
 from fnloop._checkpoint.signal_events import SignalEvents
 from fnloop._checkpoint.signals import SignalService
-from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._checkpoint.specs import specs_in
 from fnloop._checks import hints, metrics, triggers
 from fnloop._checks.data import require_enough
 from fnloop._data.cursor import DataCursor
@@ -71,7 +71,7 @@ class _Wiring(NamedTuple):
     def run(
         self, config: RunConfig, parts: Sequence[AnyPlan], start: Start | Pending
     ) -> Result | Pending:
-        saved = any(isinstance(part, CheckpointSpec) for part in parts)
+        saved = bool(specs_in(parts))
         cursor = DataCursor(config.data, config.epoch_length, self.coordinator, saved=saved)
         if left_out := _steps_left_out(config.step, parts):
             config = attrs.evolve(config, steps_left_out=left_out)

@@ -66,7 +66,7 @@ class CheckpointManager(Service):
         self, config: RunConfig, parts: Sequence[AnyPlan], start: Start | rollback.Pending
     ) -> Found | None:
         """Reserve the stores, and load the objects if the run resumes from a file."""
-        specs = dict.fromkeys(part for part in parts if isinstance(part, CheckpointSpec))
+        specs = dict.fromkeys(specs_in(parts))
         if ranks.world()[1] > 1:
             # This also connects the ranks before anything can fail, so that all hear of it.
             counts = [int(count) for (count,) in collectives.exchange([len(specs)])]
@@ -229,7 +229,9 @@ class CheckpointManager(Service):
                 if not asked:
                     arguments.warn("fl.Save() saved nothing. Add fl.checkpoint(...) to the run.")
             else:
-                asked = [each for each in self._targets if each.given in specs_in(command.plan)]
+                asked = [
+                    each for each in self._targets if each.given in specs_in(command.plan.parts)
+                ]
             for target in asked:
                 target.pending_score = 0.0 if command.score is None else float(command.score)
 
@@ -279,7 +281,7 @@ class CheckpointManager(Service):
                 preflight.require_savable(target.spec, run.snapshot(), run.config.data)
 
     def _follow_attachments(self) -> None:
-        specs = [spec for spec in self._run.plans.specs if isinstance(spec, CheckpointSpec)]
+        specs = specs_in(self._run.plans.specs)
         for target in [target for target in self._targets if target.given not in specs]:
             self._writer.wait()
             self._targets.remove(target)

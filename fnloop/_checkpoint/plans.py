@@ -61,9 +61,6 @@ def checkpoint(
         config: The script's settings, to keep in the file: a dict, dataclass, attrs object,
             `Namespace` or OmegaConf node. Passwords, tokens and keys are hidden.
 
-    Returns:
-        A plan.
-
     Raises:
         FileExistsError: In the run, if the folder has another run's files.
         ValueError: In the run, if the script differs from the saved run's.
@@ -147,9 +144,6 @@ def keep_best(
         mode: Whether "min" or "max" is best. Of equal values, the earlier is better.
         keep: How many files to keep.
 
-    Returns:
-        A plan.
-
     Raises:
         FileExistsError: In the run, if the folder has another run's best files.
 
@@ -179,9 +173,6 @@ def before_save(fn: Callable[[Mapping[str, object], Clock], object]) -> Plan[obj
 
     `state` has the objects of the plan that is about to save. If `fn` raises, no file is written
     and the error ends the run.
-
-    Returns:
-        A plan.
 
     Example:
         >>> saying = fl.before_save(lambda state, clock: print(clock.iteration))

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any, Final
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._checkpoint.specs import specs_in
 from fnloop._interpreter.protocols import Service
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Ending
@@ -24,9 +24,6 @@ def on_signal(number: int) -> Trigger[Moment]:
 
     The run goes on. For example, with `when=Events.EPOCH_COMPLETED | fl.on_signal(signal.SIGUSR1)`
     a checkpoint or an evaluation can be asked for from outside.
-
-    Returns:
-        A trigger.
 
     Raises:
         ValueError: The signal cannot be caught; or in the run, if a checkpoint plan exits on it.
@@ -69,8 +66,7 @@ class SignalEvents(Service):
                 self._run.bus.emit(on_signal(number), None)
 
     def _install(self, number: signal.Signals) -> None:
-        specs = [spec for spec in self._run.plans.specs if isinstance(spec, CheckpointSpec)]
-        if any(number in spec.signals for spec in specs):
+        if any(number in spec.signals for spec in specs_in(self._run.plans.specs)):
             raise ValueError(
                 f"{number.name} makes fl.checkpoint save and exit, so on_signal cannot have it. "
                 "Use another, such as SIGUSR2."

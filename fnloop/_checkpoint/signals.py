@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from typing import Literal
 
-from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._checkpoint.specs import specs_in
 from fnloop._data import sources
 from fnloop._data.cursor import DataCursor
 from fnloop._distributed import collectives
@@ -64,7 +64,7 @@ class SignalService(Service):
         return "retry"
 
     def finish(self, result: Result) -> None:
-        if self._specs():  # A signal may have come during the last write.
+        if specs_in(self._run.plans.specs):  # A signal may have come during the last write.
             self._agreed = max(self._agreed, *self._ranks.gather(self._handlers.received))
 
     def close(self, error: BaseException | None) -> None:
@@ -81,13 +81,12 @@ class SignalService(Service):
         if error is None and self._handlers.received:  # It came while the scopes closed.
             raise _exit_for(self._handlers.received)
 
-    def _specs(self) -> list[CheckpointSpec]:
-        return [spec for spec in self._run.plans.specs if isinstance(spec, CheckpointSpec)]
-
     def _follow_plans(self) -> None:
         if self._handlers.received:
             return
-        if wanted := [number for spec in self._specs() for number in spec.signals]:
+        if wanted := [
+            number for spec in specs_in(self._run.plans.specs) for number in spec.signals
+        ]:
             self._handlers.install([*wanted, *hang_up()], self._run.bus.interrupt)
         else:
             self._handlers.uninstall()

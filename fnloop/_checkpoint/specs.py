@@ -1,7 +1,7 @@
 """The parts of a plan, and the commands, that checkpointing adds to the language."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Literal, NamedTuple, Never, TypeAlias
 
 import attrs
@@ -68,7 +68,7 @@ class Save(Request):
     score: float | None = None
 
     def __attrs_post_init__(self) -> None:
-        specs = specs_in(self.plan) if isinstance(self.plan, Plan) else []
+        specs = specs_in(self.plan.parts) if isinstance(self.plan, Plan) else []
         if self.plan is not None and not specs:
             raise TypeError(
                 f"Save takes a plan from fl.checkpoint or fl.keep_best, got "
@@ -99,5 +99,5 @@ class Rollback(Request):
         arguments.whole(self.skip, "skip", example)
 
 
-def specs_in(plan: Plan[Never, Never]) -> list[CheckpointSpec]:
-    return [part for part in plan.parts if isinstance(part, CheckpointSpec)]
+def specs_in(parts: Iterable[object]) -> list[CheckpointSpec]:
+    return [part for part in parts if isinstance(part, CheckpointSpec)]

@@ -20,9 +20,6 @@ def cycle(data: Iterable[B]) -> Iterator[B]:
     Each pass is a new epoch, with `set_epoch` and a new order. A checkpoint has its position, so it
     resumes as the run's own data does.
 
-    Returns:
-        An iterator, for `next`.
-
     Raises:
         ValueError: The data can be read only once, or is empty.
 

@@ -12,11 +12,14 @@ IN_DATA = " in the data"
 """The end of the key of a generator in a loader or dataset, which a pass may create anew."""
 
 
-def generators_of(data: object, others: Iterable[tuple[str, object]] = ()) -> Generators:
+def generators_of(
+    data: object, others: Iterable[tuple[str, object]] = (), without: Iterable[object] = ()
+) -> Generators:
     """Those of the data and of other named roots, under keys that an edit seldom changes."""
     generators: dict[str, PrivateGenerator] = {}
     in_data = [] if type(data) in sources.FIXED else [("", data)]
-    for node in Traversal(others, data=in_data).nodes.values() if in_data or others else ():
+    nodes = Traversal(others, data=in_data, without=without).nodes if in_data or others else {}
+    for node in nodes.values():
         if randomness.is_generator_type(type(node.value)) and not randomness.is_global(node.value):
             kind = randomness.kind_of(node.value) + IN_DATA * node.in_data
             keys = (f"{node.name} #{n} {kind}" for n in count(1))

@@ -53,9 +53,6 @@ def skip_batches(
             included. A group is one batch.
         where: For a group, it is asked about each batch, and one is enough.
 
-    Returns:
-        A plan.
-
     Raises:
         ValueError: In the run, if `where` holds for 10,000 batches in a row.
 

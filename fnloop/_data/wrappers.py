@@ -35,9 +35,6 @@ def grouped(data: Iterable[B], n: int) -> Iterable[Group[B]]:
 def epochwise(data_for: Callable[[int], Iterable[B]]) -> Iterable[B]:
     """Data that is `data_for(epoch)` in each epoch. Epochs count from 1, as in a moment.
 
-    Returns:
-        Data for `Loop.run`.
-
     Example:
         >>> fl.Loop(abs).run(fl.epochwise(lambda epoch: range(epoch)), epochs=3).iteration
         6
@@ -51,9 +48,6 @@ def replayed(data: Iterable[B]) -> Iterable[B]:
     """The same data, which resumes by reading its pass again, whatever `state_dict` it has.
 
     Use it where that state loses samples, as one that leaves out a shuffle buffer does.
-
-    Returns:
-        Data for `Loop.run`.
 
     Example:
         >>> [*fl.replayed(range(3))]

@@ -34,9 +34,6 @@ def watchdog(seconds: float) -> Plan[object, object]:
     It first prints where the run is and every thread's stack, and the exit status is 124. An
     iteration of the run or of an evaluation is progress, and so is the time spent on a save.
 
-    Returns:
-        A plan.
-
     Example:
         >>> result = fl.Loop(abs).run([1, 2], fl.watchdog(600))
     """

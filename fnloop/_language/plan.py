@@ -87,9 +87,6 @@ class Composite(Plan[B_contra, O_contra]):
 def plan(*parts: Plan[B, O]) -> Plan[B, O]:
     """Several plans as one. Composition is associative, and `plan()` is its identity.
 
-    Returns:
-        A plan.
-
     Raises:
         ValueError: Two parts have one name or metric.
 

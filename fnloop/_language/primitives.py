@@ -331,9 +331,6 @@ def during(
 def count_samples() -> Plan[object, object]:
     """Run the `samples` clock. It counts from a run's start, so add this before the run.
 
-    Returns:
-        A plan.
-
     Example:
         >>> fl.Loop(len).run(torch.zeros(10).split(4), fl.count_samples()).samples
         10
@@ -346,9 +343,6 @@ def alone(*plans: Plan[B, O]) -> Plan[B, O]:
 
     It takes effect in the runs that start while it is there.
 
-    Returns:
-        A plan.
-
     Example:
         >>> loop = fl.Loop(float).using(fl.mean("a", abs))
         >>> loop.run([1], fl.alone(fl.mean("b", abs))).metrics
@@ -360,9 +354,6 @@ def alone(*plans: Plan[B, O]) -> Plan[B, O]:
 
 def main_only(*plans: Plan[B, O]) -> Plan[B, O]:
     """These plans on rank 0 alone. Their metrics and inner runs involve no other rank.
-
-    Returns:
-        A plan.
 
     Example:
         >>> saying = fl.main_only(fl.on(Events.COMPLETED, lambda m: print("rank", m.rank)))

@@ -32,9 +32,6 @@ def every(
 ) -> Filter:
     """At counts n, 2n, 3n, ...; or when the seconds or samples have reached a new multiple.
 
-    Returns:
-        A filter.
-
     Raises:
         TypeError: It is given no period, or several.
 
@@ -57,9 +54,6 @@ def every(
 def at(*counts: int) -> Filter:
     """At exactly these counts.
 
-    Returns:
-        A filter.
-
     Example:
         >>> fl.at(4, 2).counts(5)
         (2, 4)
@@ -71,9 +65,6 @@ def at(*counts: int) -> Filter:
 def before(n: int, /) -> Filter:
     """While the count is below `n`.
 
-    Returns:
-        A filter.
-
     Example:
         >>> fl.before(3).counts(5)
         (1, 2)
@@ -84,9 +75,6 @@ def before(n: int, /) -> Filter:
 def after(n: int, /) -> Filter:
     """Once the count is above `n`.
 
-    Returns:
-        A filter.
-
     Example:
         >>> fl.after(3).counts(5)
         (4, 5)
@@ -96,9 +84,6 @@ def after(n: int, /) -> Filter:
 
 def between(first: int, last: int, /) -> Filter:
     """From count `first` to count `last`, both included.
-
-    Returns:
-        A filter.
 
     Raises:
         ValueError: `last` is below `first`.
@@ -115,9 +100,6 @@ def between(first: int, last: int, /) -> Filter:
 def geometric(start: int, factor: float) -> Filter:
     """At `start`, `start * factor`, `start * factor**2`, ..., rounded, each count once.
 
-    Returns:
-        A filter.
-
     Example:
         >>> fl.geometric(1, 2).counts(10)
         (1, 2, 4, 8)
@@ -130,9 +112,6 @@ def geometric(start: int, factor: float) -> Filter:
 
 def per_epoch(inner: Filter, /) -> Filter:
     """A count-only filter, counted from the start of each epoch.
-
-    Returns:
-        A filter.
 
     Raises:
         TypeError: The filter reads the clock.
@@ -150,9 +129,6 @@ def per_epoch(inner: Filter, /) -> Filter:
 
 def where(predicate: Callable[[Tick], bool], /) -> Filter:
     """Wherever a pure predicate of the tick holds. It is tested at every occurrence.
-
-    Returns:
-        A filter.
 
     Example:
         >>> fl.where(lambda tick: tick.count % 7 == 3)(fl.Tick(10))

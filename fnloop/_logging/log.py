@@ -71,9 +71,6 @@ def log(
         model: One or several that the probes run, as to generate a sample. They then do so as in
             `evaluate`: in eval mode, without gradients, and leaving the random state as it was.
 
-    Returns:
-        A plan.
-
     Raises:
         TypeError: There is no probe, or one needs an output that the event lacks.
 

@@ -44,9 +44,6 @@ def mean(
         with_batch: Call `fn(batch, output)`.
         per: The mean is final, and begins anew, whenever this fires, in place of each epoch.
 
-    Returns:
-        A plan.
-
     Example:
         >>> pairs = fl.mean("loss", abs, per=Events.ITERATION_COMPLETED(fl.every(2)))
         >>> [point.value for point in fl.Loop(float).run([1, 3, 5, 7], pairs).history["loss"]]
@@ -117,9 +114,6 @@ def smoothed(
         decay: The share of the average that each batch keeps. The default is 0.98.
         window: In place of a decay: the plain mean of the last so many batches.
         with_batch: Call `fn(batch, output)`.
-
-    Returns:
-        A plan.
 
     Raises:
         TypeError: It has both a decay and a window.

@@ -29,9 +29,6 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
     When the epoch ends or is cut short, `results[name]` is a list with one item for each batch,
     rank after rank. With `with_batch=True`, `fn` gets `(batch, output)`.
 
-    Returns:
-        A plan.
-
     Example:
         >>> fl.Loop(abs).run([-1, 2], fl.collect("all", lambda out: out)).results["all"]
         [1, 2]

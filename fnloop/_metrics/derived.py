@@ -13,9 +13,6 @@ from fnloop._language.primitives import on
 def derived(name: str, metric: str, fn: Callable[[float], object]) -> Plan[object, object]:
     """Publish `fn(value)` under `name`, for each final value of `metric`.
 
-    Returns:
-        A plan.
-
     Example:
         >>> root = fl.derived("rmse", "mse", lambda value: value**0.5)
         >>> fl.Loop(float).run([9], fl.mean("mse", abs), root).metrics["rmse"]

@@ -51,9 +51,6 @@ def evaluate(
 
     It runs under the guard of `eval_mode`, and at most once for one iteration of the outer loop.
 
-    Returns:
-        A plan.
-
     Raises:
         TypeError: The loop's step is a `train_step`.
         ValueError: The data is empty, or can be read only once.
@@ -112,9 +109,6 @@ def eval_mode(*models: Model) -> Plan[object, object]:
     """For a whole run: no gradients, and these models and all that the step reaches in eval mode.
 
     Afterwards each submodule's mode and the random state are as before.
-
-    Returns:
-        A plan.
 
     Example:
         >>> model = nn.Linear(2, 1)

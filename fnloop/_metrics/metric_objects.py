@@ -51,9 +51,6 @@ def metric(
     Each run works on a fresh copy of the prototype, on the device of its inputs. There is no
     running value, as `compute` may be slow. With `with_batch=True`, `fn` gets `(batch, output)`.
 
-    Returns:
-        A plan.
-
     Raises:
         TypeError: The prototype lacks `update`, `compute` or `reset`.
 

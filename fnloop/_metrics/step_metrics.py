@@ -20,9 +20,6 @@ def step_metrics() -> Plan[object, object]:
     that `skip_non_finite` or the scaler skipped. The loop's step must be a `train_step`, or call
     just one.
 
-    Returns:
-        A plan.
-
     Raises:
         TypeError: In the run, unless the step has exactly one `train_step`.
 

@@ -20,9 +20,6 @@ def throughput(*, samples: bool = True) -> Plan[object, object]:
 
     With `samples=False` the batches need no size.
 
-    Returns:
-        A plan.
-
     Example:
         >>> [*fl.Loop(abs).run([1, 2], fl.throughput()).metrics]
         ['throughput/iterations', 'throughput/samples']

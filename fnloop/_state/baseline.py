@@ -157,36 +157,7 @@ class Baseline:
                 now := _difference(start, _shown(start.node, kind, kind.read(value)))
             ) is not None:
                 found.append(Change(start, now))
-        return self._without_caches(found)
-
-    def _without_caches(self, found: list[Change]) -> list[Change]:
-        """Where loading fills a cache, the flags and counts beside it are left out too."""
-        nodes, datasets = self.graph.nodes.values(), set()
-        for start, now in [change for change in found if change.start.node.in_data]:
-            node = start.node
-            if start.kind is kinds.ATTRIBUTES:
-                empty = [name for name in now if start.held.get(name) is None]
-                if any(caches.is_filled_by_loading(node, n, [now[n]], nodes) for n in empty):
-                    datasets.add(id(node.value))
-            elif node.parent and start.kind in (kinds.ITEMS, kinds.SEQUENCE):
-                new = now.values() if start.kind is kinds.ITEMS else now
-                if caches.is_filled_by_loading(node.parent, node.step[1:], new, nodes):
-                    datasets.add(id(node.parent.value))
-        if not datasets:
-            return found
-
-        def is_of_loading(holder: Node | None, name: str) -> bool:
-            return bool(
-                holder and id(holder.value) in datasets and caches.is_private(holder, name, nodes)
-            )
-
-        kept = [
-            Change(start, {k: v for k, v in now.items() if not is_of_loading(start.node, k)})
-            if start.kind is kinds.ATTRIBUTES
-            else Change(start, now)
-            for start, now in found
-        ]
-        return [c for c in kept if not is_of_loading(c.start.node.parent, c.start.node.step[1:])]
+        return caches.without_caches(found, self.graph.nodes.values())
 
     def other_classes(self) -> list[Node]:
         """The values whose class was replaced, as a parametrization does to a module."""

@@ -35,9 +35,6 @@ def ema(
         decay: The share of the average that each update keeps. The default is 0.999.
         when: When to update.
 
-    Returns:
-        A plan.
-
     Raises:
         ValueError: The two models' parameters differ, or the average is narrower than float32.
 

@@ -25,9 +25,6 @@ def find_non_finite(
 
     It raises `FloatingPointError` there, before the update. Each check waits for an accelerator.
 
-    Returns:
-        A plan.
-
     Raises:
         FloatingPointError: In the run, with the module's name.
 

@@ -40,9 +40,6 @@ def progress(
         label: Shown in front.
         file: The default is `sys.stderr`.
 
-    Returns:
-        A plan.
-
     Example:
         >>> result = fl.Loop(float).run(range(9), fl.mean("loss", abs), fl.progress("loss"))
     """

@@ -49,9 +49,6 @@ def recover(
         factor: A spike is over this many times the window's highest loss, over six standard
             deviations above its mean, and over half of the run's first losses.
 
-    Returns:
-        A plan.
-
     Raises:
         ValueError: In the run, if it has no checkpoint plan.
         FloatingPointError: In the run, after `limit` tries at one place.

@@ -33,9 +33,6 @@ def schedule(
             metric has a new final value.
         name: Tells two schedules on the same metric apart.
 
-    Returns:
-        A plan.
-
     Raises:
         TypeError: `ReduceLROnPlateau` has no metric, or another scheduler has one.
 
@@ -111,9 +108,6 @@ def schedule_value(
     """Call `apply(value_at(clock))` whenever the trigger fires, and publish the value as a metric.
 
     A resumed run applies the latest value again before it goes on.
-
-    Returns:
-        A plan.
 
     Example:
         >>> ramp = fl.schedule_value("kl", lambda clock: clock.iteration / 4, print)

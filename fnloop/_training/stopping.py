@@ -36,9 +36,6 @@ def early_stop(
     A value is better if it beats the last better one by more than `min_delta`. The result's
     `reason` says what the best value was, and when. `name` tells two on one metric apart.
 
-    Returns:
-        A plan.
-
     Example:
         >>> stopping = fl.early_stop("loss", mode="min", patience=2)
         >>> fl.Loop(float).run([1], fl.mean("loss", abs), stopping, epochs=9).epoch
@@ -79,9 +76,6 @@ def early_stop(
 def time_limit(seconds: float) -> Plan[object, object]:
     """Suspend the run once it has gone on for this long. A resumed run gets the time anew.
 
-    Returns:
-        A plan.
-
     Example:
         >>> import time
         >>> fl.Loop(time.sleep).run([0.01], fl.time_limit(0.05), until_stopped=True).status.value
@@ -115,9 +109,6 @@ def require_finite(fn: Callable[[Any], Amount] = loss_of) -> Plan[object, Any]:
 
     No checkpoint follows an error. As a finite loss can have a gradient that is not, each
     checkpoint also checks its weights first. The check waits for an accelerator.
-
-    Returns:
-        A plan.
 
     Raises:
         FloatingPointError: In the run.

@@ -32,9 +32,6 @@ def torch_profile(
         to: A folder for Chrome traces, or a function that gets each finished profiler.
         profiler: Makes the profiler: `lambda: torch.profiler.profile(record_shapes=True)`.
 
-    Returns:
-        A plan.
-
     Example:
         >>> result = fl.Loop(torch.ones).run([1, 2, 3], fl.torch_profile(fl.at(2), "traces"))
     """

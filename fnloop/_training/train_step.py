@@ -197,9 +197,6 @@ def train_step(
         shard_gradients: Under FSDP2, shard the gradients after each batch of a group. `False`
             communicates only once for a group, but each rank then holds the whole gradients.
 
-    Returns:
-        A step for `Loop`.
-
     Raises:
         ValueError: An optimizer has none of the model's parameters, or a scheduler is another's.
         TypeError: The optimizer needs a closure, or the scheduler a metric.

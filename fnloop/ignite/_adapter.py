@@ -12,6 +12,7 @@ from fnloop._language.moments import AfterStep, BeforeStep, Failure, Moment
 from fnloop._language.plan import Plan, plan
 from fnloop._language.primitives import on, scope
 from fnloop._state.objects import metric_attributes
+from fnloop._state.objects.stateful import Host
 from fnloop._torch.randomness import kept_random_state
 from fnloop.ignite._engine import Engine, MirroredState, StandIn
 from fnloop.ignite._engine import Events as Theirs
@@ -51,7 +52,7 @@ def adapt(setup: Callable[[Engine], object], *, name: str | None = None) -> Plan
     return plan(held, on(when, lambda moment: moment.resource(held).fire(moment), label=label))
 
 
-class _Adapter:
+class _Adapter(Host):
     def __init__(self, setup: Callable[[Engine], object], moment: Moment) -> None:
         self._engine = engine = StandIn()
         self._first = moment
@@ -63,6 +64,10 @@ class _Adapter:
         setup(engine)
         self._added = [*engine.added]
         self._states = HandlerStates(engine)
+
+    def hosted(self) -> tuple[list[object], list[object]]:
+        handlers = [(handler, held) for _, handler, held in self._added]
+        return [*handlers], [self._engine, self._engine.state, *self._states.covered()]
 
     def fire(self, moment: Moment) -> _Commands:
         engine, state = self._engine, self._engine.state

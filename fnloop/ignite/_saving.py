@@ -38,6 +38,10 @@ class HandlerStates:
         self._at_first = {key: _digests(_attributes(each)) for key, each in self._objects.items()}
         self._changed: dict[str, set[tuple[Any, ...]]] = {key: set() for key in self._objects}
 
+    def covered(self) -> list[object]:
+        objects = self._objects.values()
+        return [*objects, *(part for each in objects for part in _stateful_parts(each).values())]
+
     def state(self) -> dict[str, object]:
         states: dict[str, object] = {}
         for key, each in self._objects.items():

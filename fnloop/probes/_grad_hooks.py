@@ -37,9 +37,6 @@ def log_grad_histograms(
     It works when the step zeroes its gradients at its end. They are taken as an optimizer's
     `step()` finds them, or else as the backward pass left them.
 
-    Returns:
-        A plan.
-
     Example:
         >>> model = nn.Linear(2, 1)
         >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -25,9 +25,6 @@ def hyperparameters(
         versions: Add those of Python and the libraries, as `versions/torch` and so on.
         device: Add this device's name, as `device_name`.
 
-    Returns:
-        A probe, for `log`.
-
     Example:
         >>> probe, memory = probes.hyperparameters({"adam": {"lr": 0.1}}), sinks.Memory()
         >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))

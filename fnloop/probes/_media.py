@@ -31,9 +31,6 @@ Array: TypeAlias = Tensor | np.ndarray[tuple[int, ...], np.dtype[np.generic]]
 def text(tag: str, source: str | Callable[[M], str | None]) -> OutputProbe[M]:
     """A string, or what a function of the moment gives. For `None` nothing is logged.
 
-    Returns:
-        A probe, for `log`.
-
     Example:
         >>> probe, memory = probes.text("note", "a baseline"), sinks.Memory()
         >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
@@ -46,9 +43,6 @@ def text(tag: str, source: str | Callable[[M], str | None]) -> OutputProbe[M]:
 
 def histogram(tag: str, fn: Callable[[M], Array | None], *, bins: int = 64) -> OutputProbe[M]:
     """The distribution of the finite values in `fn(moment)`. Others count as `tag/non_finite`.
-
-    Returns:
-        A probe, for `log`.
 
     Example:
         >>> probe, memory = probes.histogram("a", lambda m: torch.randn(99)), sinks.Memory()
@@ -67,9 +61,6 @@ def image(
 
     Floats run from 0 to 1 and integers to 255. There are 1, 3 or 4 channels, or no such dimension.
 
-    Returns:
-        A probe, for `log`.
-
     Example:
         >>> probe, memory = probes.image("a", lambda m: torch.rand(3, 8, 8)), sinks.Memory()
         >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
@@ -83,9 +74,6 @@ def image(
 
 def figure(tag: str, fn: Callable[[M], Figure | None], *, close: bool = True) -> OutputProbe[M]:
     """The matplotlib figure `fn(moment)`, as an image. With `close`, pyplot then forgets it.
-
-    Returns:
-        A probe, for `log`.
 
     Example:
         >>> from matplotlib.figure import Figure

@@ -17,9 +17,6 @@ def memory() -> Probe[Moment]:
     The tags are `memory/host` and `memory/host_peak`, and the same for `cuda` or another device.
     A loader's workers are other processes, and are not counted.
 
-    Returns:
-        A probe, for `log`.
-
     Example:
         >>> probe, memory = probes.memory(), sinks.Memory()
         >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))

@@ -44,9 +44,6 @@ def weights(
         select: Prefixes of the parameters' names, or a predicate of name and parameter.
         name: What the tags call the reduction. The default is the function's own name.
 
-    Returns:
-        A probe, for `log`.
-
     Raises:
         ValueError: No parameter has a prefix in `select`.
 
@@ -68,9 +65,6 @@ def grads(
 ) -> Probe[Moment]:
     """As `weights`, for each gradient that exists, and their joint norm as `grads_total_norm`.
 
-    Returns:
-        A probe, for `log`.
-
     Raises:
         ValueError: No parameter has a prefix in `select`.
 
@@ -90,9 +84,6 @@ def weight_histograms(
 ) -> Probe[Moment]:
     """A histogram of each parameter, tagged like `weights/fc/weight`.
 
-    Returns:
-        A probe, for `log`.
-
     Raises:
         ValueError: No parameter has a prefix in `select`.
 
@@ -107,9 +98,6 @@ def weight_histograms(
 
 def grad_histograms(model: Model, *, select: Select | None = None, bins: int = 64) -> Probe[Moment]:
     """A histogram of each gradient that exists, tagged like `grads/fc/weight`.
-
-    Returns:
-        A probe, for `log`.
 
     Raises:
         ValueError: No parameter has a prefix in `select`.

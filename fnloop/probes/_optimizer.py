@@ -20,9 +20,6 @@ class HasParamGroups(Protocol):
 def optimizer(optimizer: HasParamGroups, parameter: str = "lr") -> Probe[Moment]:
     """One setting of each parameter group, tagged `lr/group_0` and so on.
 
-    Returns:
-        A probe, for `log`.
-
     Raises:
         ValueError: The optimizer has no such setting.
 

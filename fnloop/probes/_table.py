@@ -29,9 +29,6 @@ def table(
         columns: The names for rows that have none. The default is `labels`, or else numbers.
         labels: The rows' names, such as a confusion matrix's classes.
 
-    Returns:
-        A probe, for `log`.
-
     Example:
         >>> table = probes.table("samples", lambda m: [{"prompt": "2 + 2", "answer": "4"}])
         >>> result = fl.Loop(abs).run([1], fl.log(Events.COMPLETED, sinks.Console(), table))

@@ -42,9 +42,6 @@ def metrics(*names: str, exclude: Iterable[str] = ()) -> Probe[Moment]:
     A name such as `"val"` also chooses all under it. One with `*`, `?` or `[` is a shell pattern.
     `exclude` leaves out what such names and patterns would choose.
 
-    Returns:
-        A probe, for `log`.
-
     Example:
         >>> logging = fl.log(Events.EPOCH_COMPLETED, sinks.Console(), probes.metrics("loss"))
         >>> result = fl.Loop(float).run([1, 2], fl.mean("loss", abs), logging)
@@ -60,9 +57,6 @@ def metrics(*names: str, exclude: Iterable[str] = ()) -> Probe[Moment]:
 def output(fn: Callable[[O], object]) -> OutputProbe[AfterStep[object, O]]:
     """`fn(output)`: a number, tensor or string, tagged `output`, or a nested dict of them.
 
-    Returns:
-        A probe, for `log`.
-
     Example:
         >>> probe, memory = probes.output(lambda out: {"loss": out}), sinks.Memory()
         >>> result = fl.Loop(float).run([1], fl.log(Events.ITERATION_COMPLETED, memory, probe))
@@ -77,9 +71,6 @@ def clock(
     *fields: Literal["iteration", "epoch", "epoch_iteration", "epoch_length", "seconds", "samples"],
 ) -> Probe[Moment]:
     """Fields of the clock, tagged by their names. One that is not known yet is left out.
-
-    Returns:
-        A probe, for `log`.
 
     Raises:
         ValueError: A field is not the clock's.
@@ -100,9 +91,6 @@ def clock(
 
 def fold(source: Fold[S, Never, Never], fn: Callable[[S], object] | None = None) -> Probe[Moment]:
     """A fold's state, or `fn(state)`, tagged by the fold's name and flattened like an output.
-
-    Returns:
-        A probe, for `log`.
 
     Example:
         >>> count = fl.fold("count", Events.ITERATION_COMPLETED, 0, lambda n, m: n + 1)

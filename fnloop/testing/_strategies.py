@@ -37,9 +37,6 @@ def _opaque(strategy: SearchStrategy[T]) -> SearchStrategy[T]:
 def ticks(*, max_count: int = 1_000_000) -> SearchStrategy[fl.Tick]:
     """Ticks of an iteration's event, with clocks that a run could have. Small counts are common.
 
-    Returns:
-        A hypothesis strategy.
-
     Example:
         >>> from hypothesis import find
         >>> find(testing.ticks(), lambda tick: tick.count > 2).count
@@ -84,9 +81,6 @@ def filters(*, count_only: bool = False, max_count: int = 30) -> SearchStrategy[
     Args:
         count_only: Leave out those that read the clock, the epoch or a predicate.
         max_count: The largest number that appears in them.
-
-    Returns:
-        A hypothesis strategy.
 
     Example:
         >>> from hypothesis import find
@@ -133,9 +127,6 @@ def triggers(
     *, count_only: bool = False, max_count: int = 30
 ) -> SearchStrategy[fl.Trigger[fl.Moment]]:
     """Unions of the events of a successful run, bare or under `filters` of these arguments.
-
-    Returns:
-        A hypothesis strategy.
 
     Example:
         >>> from hypothesis import find

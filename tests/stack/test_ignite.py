@@ -319,3 +319,23 @@ def test_habits_get_a_hint():
     with pytest.raises(AttributeError) as caught:
         run(1, fl.on(fl.Events.STARTED, lambda engine: engine.state.epoch))
     assert "read moment.epoch" in caught.value.__notes__[-1]
+
+
+def test_variables_of_the_setup_function_resume(tmp_path):
+    def setup(engine):
+        seen, total = [], 0
+
+        @engine.on(Events.ITERATION_COMPLETED)
+        def count(engine):
+            nonlocal total
+            seen.append(engine.state.output)
+            total += engine.state.output
+            engine.state.metrics.update(count=len(seen), total=total)
+
+    def train(*plans):
+        saving = fl.checkpoint(tmp_path, resume=True)
+        return fl.Loop(float).run(range(6), adapt(setup), saving, *plans).metrics
+
+    for stop in (2, 4):
+        train(fl.on(fl.Events.ITERATION_COMPLETED(fl.at(stop)), lambda moment: fl.Suspend()))
+    assert train() == {"count": 6, "total": 15}

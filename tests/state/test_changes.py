@@ -531,3 +531,16 @@ def test_data_that_is_an_iterator_is_not_moved_twice(tmp_path, make):
         seen, saving = [], fl.checkpoint(tmp_path, {}, resume=True)
         fl.Loop(seen.append).run(make(), saving, *plans, iterations=5)
     assert seen == [0, 1, 2, 3, 4]
+
+
+def test_an_unsaved_generator_begins_anew(tmp_path):
+    def last_draw(*plans):
+        generator = torch.Generator().manual_seed(0)
+        loop = fl.Loop(lambda batch: torch.rand((), generator=generator))
+        saving = fl.checkpoint(tmp_path, resume=True, unsaved=[generator])
+        return loop.run([1, 2], saving, fl.smoothed("draw", float, window=1), *plans).metrics[
+            "draw"
+        ]
+
+    first = last_draw(fl.on(fl.Events.ITERATION_COMPLETED, lambda moment: fl.Suspend()))
+    assert last_draw() == first

@@ -3,7 +3,7 @@
 import torch
 
 from fnloop._checkpoint.contents.unlisted import functions_of
-from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._checkpoint.specs import specs_in
 from fnloop._data.generators import generators_of
 from fnloop._interpreter.protocols import Service
 from fnloop._interpreter.run import Run
@@ -19,15 +19,13 @@ class GeneratorService(Service):
 
     def state(self) -> dict[str, object]:
         inner = self._run.config.parent is not None
-        if inner and not torch.is_grad_enabled() and not self._specs():
+        if inner and not torch.is_grad_enabled() and not specs_in(self._run.plans.specs):
             return {}  # An evaluation's draws are undone anyway.
         # The search is made each time, as a handler may have replaced a generator.
         return {"random": RandomState.capture(self._find())}
 
-    def _specs(self) -> list[CheckpointSpec]:
-        return [spec for spec in self._run.plans.specs if isinstance(spec, CheckpointSpec)]
-
     def _find(self) -> Generators:
-        config, specs = self._run.config, self._specs()
+        config, specs = self._run.config, specs_in(self._run.plans.specs)
         listed = [item for spec in specs for item in spec.objects.items()]
-        return generators_of(config.data, [*listed, *functions_of(config, self._run.plans.parts())])
+        roots = [*listed, *functions_of(config, self._run.plans.parts())]
+        return generators_of(config.data, roots, [each for s in specs for each in s.unsaved])

@@ -4,7 +4,7 @@ from fnloop._interpreter.run import Run
 from fnloop._language.plan import Scope
 from fnloop._state.baseline import Baseline
 from fnloop._state.libraries import is_ours
-from fnloop._state.objects.stateful import is_stateful
+from fnloop._state.objects.stateful import Host, is_stateful
 
 
 def baseline_of_scopes(run: Run, known: Baseline) -> Baseline | None:
@@ -18,4 +18,10 @@ def baseline_of_scopes(run: Run, known: Baseline) -> Baseline | None:
         and not is_ours(getattr(scope.factory, "__module__", None))
         and (scope.key is None or run.config.parent is None)  # It would be the outer run's.
     ]
-    return Baseline(roots, without=known.values()) if roots else None
+    covered: list[object] = []
+    for scope, value in run.state.live.items():
+        if isinstance(scope, Scope) and isinstance(value, Host):
+            handlers, saved = value.hosted()
+            roots.append((f"scope:{scope.name}", tuple(handlers)))
+            covered += saved
+    return Baseline(roots, without=[*known.values(), *covered]) if roots else None

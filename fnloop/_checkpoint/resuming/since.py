@@ -49,9 +49,6 @@ def since(
         fn: It takes no arguments, as a resumed run does not have the moment any more.
         name: Keys the saved state. The default is made of the trigger and the function's name.
 
-    Returns:
-        A plan.
-
     Example:
         >>> model = nn.Linear(2, 1)
         >>> freezing = fl.since(Events.EPOCH_STARTED(fl.at(2)), lambda: model.requires_grad_(False))

@@ -40,9 +40,6 @@ def fingerprint(
         state: The objects by name, as for `checkpoint`.
         when: The iterations to record. The others cost nothing.
 
-    Returns:
-        A plan.
-
     Example:
         >>> result = fl.Loop(abs).run([1, 2], fl.fingerprint("runs/a", {"model": nn.Linear(2, 1)}))
     """

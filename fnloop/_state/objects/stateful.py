@@ -31,6 +31,14 @@ class Updater:
         raise NotImplementedError
 
 
+class Host:
+    """The base of a scope's value of fnloop's that runs a user's handlers."""
+
+    def hosted(self) -> tuple[list[object], list[object]]:
+        """Those handlers, and the objects that its own `state_dict` covers."""
+        raise NotImplementedError
+
+
 def is_stateful(value: object) -> bool:
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
     return not isinstance(value, type) and all(map(callable, methods))
