@@ -7,7 +7,7 @@ import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any, Final, Generic, Self, TypeVar, cast
 
 import attrs
@@ -15,6 +15,7 @@ import attrs
 from fnloop import _arguments as arguments
 from fnloop._attachments import Attachments, Handle
 from fnloop._checks.metrics import refuse_misspelt
+from fnloop._data.sharing import calling_moment
 from fnloop._interpreter.config import Clocked, RunConfig
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.snapshot import Snapshot
@@ -25,7 +26,7 @@ from fnloop._language.plan import Plan, active, joined_unchecked, plan
 from fnloop._tables import Table, Tabular
 from fnloop._torch import ranks
 from fnloop._torch.scalars import leaves
-from fnloop._torch.sizes import default_size
+from fnloop._torch.sizes import are_given, default_size
 from fnloop._wiring import run_with_rollbacks
 
 B = TypeVar("B")
@@ -163,7 +164,7 @@ class Loop(Tabular, Generic[B, O]):
             until_stopped: Run without a limit.
             epoch_length: Cut one continuing stream into epochs of this many iterations.
             start: An earlier result, or a checkpoint file, to resume from.
-            parent: The outer loop's moment, if this run is part of another.
+            parent: The outer loop's moment. Inside a handler, the default is that handler's.
             continue_stopped: Go on from a run that `Stop` ended, which otherwise takes no step.
         """
         limits = limits_from(epochs, iterations, samples, until_stopped)
@@ -192,12 +193,14 @@ class Loop(Tabular, Generic[B, O]):
             limits=limits,
             epoch_length=epoch_length,
             start=Snapshot(),
-            parent=parent,
+            parent=parent or calling_moment(),
             default_size=default_size,
             flatten=leaves,
             continue_stopped=continue_stopped,
         )
-        with nullcontext() if self._distributed else ranks.Alone(), ranks.InRun(self._replicas):
+        with nullcontext() if self._distributed else ranks.Alone(), ExitStack() as stack:
+            stack.enter_context(ranks.InRun(self._replicas))
+            stack.callback(are_given.reset, are_given.set(self._size is not None))
             return run_with_rollbacks(config, start, self._attachments)
 
     if not TYPE_CHECKING:  # To a type checker it would allow any attribute.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, cast
+from typing import Literal, NamedTuple, cast
 
 import attrs
 import torch
@@ -21,7 +21,9 @@ from fnloop._checkpoint.signals import SignalService
 from fnloop._checkpoint.specs import specs_in
 from fnloop._checks import hints, metrics, triggers
 from fnloop._checks.data import require_enough
+from fnloop._data.changes import OtherData
 from fnloop._data.cursor import DataCursor
+from fnloop._data.group_outputs import StepService
 from fnloop._data.sharing import SharedData
 from fnloop._debug.rehearsal.run import RehearsedRun, rehearsed
 from fnloop._debug.watchdog import Watchdog
@@ -71,8 +73,6 @@ class _Wiring(NamedTuple):
     def run(
         self, config: RunConfig, parts: Sequence[AnyPlan], start: Start | Pending
     ) -> Result | Pending:
-        saved = bool(specs_in(parts))
-        cursor = DataCursor(config.data, config.epoch_length, self.coordinator, saved=saved)
         if left_out := _steps_left_out(config.step, parts):
             config = attrs.evolve(config, steps_left_out=left_out)
         with CheckpointManager() as checkpoints:
@@ -81,7 +81,20 @@ class _Wiring(NamedTuple):
                     snapshot = earlier.result._snapshot
                     stopping = None if config.continue_stopped else snapshot.stopping
                     config = attrs.evolve(config, start=attrs.evolve(snapshot, stopping=stopping))
+                    if earlier.saved_limits:
+                        config = attrs.evolve(config, epoch_length=earlier.epoch_length)
+                specs = specs_in(parts)
+                cursor = DataCursor(
+                    config.data, config.epoch_length, self.coordinator, saved=bool(specs)
+                )
                 cursor.side = checkpoints.unlisted
+                if any(spec.changes != "refuse" for spec in specs):
+                    cursor.on_other_data = OtherData("go on")
+                elif earlier:
+                    action: Literal["refuse", "warn"] = (
+                        "warn" if isinstance(start, Pending) else "refuse"
+                    )
+                    cursor.on_other_data = OtherData(action, earlier.seed)
                 actual = self.rehearsal.shortened(config, checkpoints) if self.rehearsal else config
                 if not isinstance(start, Pending):
                     if earlier and _is_over(earlier, actual):
@@ -92,6 +105,7 @@ class _Wiring(NamedTuple):
                     triggers.before_the_run([p for p in parts if not has_a_fallback(p)], config)
                 services = [
                     GeneratorService(),
+                    StepService(),
                     self.rehearsal or metrics.MetricCheck(),
                     Watchdog(cursor, lambda: checkpoints.is_saving),
                     checkpoints,
@@ -114,6 +128,9 @@ class _Wiring(NamedTuple):
                 else:
                     self.coordinator.abort(error)
                 raise
+            finally:
+                if isinstance(self.coordinator, RankCoordinator):
+                    self.coordinator.close()
 
 
 def _steps_left_out(step: object, parts: Sequence[AnyPlan]) -> Callable[[], int] | None:

@@ -24,7 +24,7 @@ class Batches:
     """The digits in batches, as from a pipeline that now and then delivers a broken one."""
 
     def __init__(self, bad: dict[int, float]) -> None:
-        self.source = fl.loader(digits()[0], 32, shuffle=True)
+        self.source = fl.loader(digits()[0], 32, shuffle=True, seed=0)
         self.bad = bad
         self.epoch = 0
 

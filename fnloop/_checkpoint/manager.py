@@ -14,7 +14,7 @@ from fnloop import _arguments as arguments
 from fnloop._checkpoint.contents import discovery, per_rank
 from fnloop._checkpoint.contents.unlisted import Unlisted
 from fnloop._checkpoint.resuming import experiments, restore, rollback
-from fnloop._checkpoint.resuming.start import Found, Start, find_start
+from fnloop._checkpoint.resuming.start import Found, Origin, Start, find_start
 from fnloop._checkpoint.saving import preflight, save
 from fnloop._checkpoint.saving.finiteness import NotFiniteError
 from fnloop._checkpoint.saving.writer import AsyncWriter
@@ -53,6 +53,7 @@ class CheckpointManager(Service):
         self._writer = AsyncWriter()
         self.unlisted: Unlisted | None = None
         self._identity: str | None = None
+        self._origins: list[Origin] = []
         self._awaits_a_step = False
         self._data_at_the_start: dict[str, object] | None = None
         self._expects_rollbacks = False
@@ -96,6 +97,7 @@ class CheckpointManager(Service):
             for target in self._latest() if self._expects_rollbacks else ():
                 if target.retention and not target.entries:
                     target.pending_score = 0.0
+        self._origins = [*found.origins] if found else []
         self._identity = (found.result._snapshot if found else config.start).identity
         if unlisted := self.unlisted or self._follow_unlisted(config, parts, self._identity):
             unlisted.before_the_scopes()
@@ -227,7 +229,7 @@ class CheckpointManager(Service):
             if command.plan is None:
                 asked = self._latest()
                 if not asked:
-                    arguments.warn("fl.Save() saved nothing. Add fl.checkpoint(...) to the run.")
+                    raise ValueError("fl.Save() has nowhere to save. Add fl.checkpoint(...).")
             else:
                 asked = [
                     each for each in self._targets if each.given in specs_in(command.plan.parts)
@@ -332,6 +334,7 @@ class CheckpointManager(Service):
                 "experiment": experiments.joined(
                     target.marks, experiments.marks_of(target.spec.objects)
                 ),
+                "origins": self._origins,
                 "settings": target.settings,
                 "schedules": target.schedules,
                 "best": [

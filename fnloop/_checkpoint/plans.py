@@ -54,9 +54,9 @@ def checkpoint(
             too, and keeps those files for good.
         signals: Those that save and exit, besides SIGTERM, SIGHUP and Ctrl-C.
         changes: What to do if the script differs from the saved run's: in the config, the
-            optimizer's settings, the keys or the data's length; or, once the run is over, in the
-            seed or a model. Both "ignore" and "apply" go on: with the saved settings, or the new.
-            A scheduler's changed settings get a warning in place of a refusal.
+            keys, the data, or the settings of an optimizer or scheduler; or, once the run is over,
+            in the seed or a model. "ignore" goes on with the saved settings, and "apply" with the
+            new ones.
         unsaved: Objects to leave out, with all that is reached only through them.
         config: The script's settings, to keep in the file: a dict, dataclass, attrs object,
             `Namespace` or OmegaConf node. Passwords, tokens and keys are hidden.

@@ -7,7 +7,6 @@ import threading
 from types import FrameType
 from typing import Any, Final
 
-from fnloop import _arguments as arguments
 from fnloop._checkpoint.specs import specs_in
 from fnloop._interpreter.protocols import Service
 from fnloop._interpreter.run import Run
@@ -72,8 +71,8 @@ class SignalEvents(Service):
                 "Use another, such as SIGUSR2."
             )
         if threading.current_thread() is not threading.main_thread():
-            arguments.warn("on_signal never fires here. Run the loop on the main thread.")
-        elif number not in self._earlier:
+            raise ValueError("on_signal would never fire here. Run the loop on the main thread.")
+        if number not in self._earlier:
             self._earlier[number] = signal.signal(number, self._handle)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:

@@ -9,11 +9,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from types import FunctionType
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, Literal, TypeAlias
 
+import attrs
 import numpy as np
 from torch import Tensor
 
+from fnloop import _arguments as arguments
 from fnloop._data import datasets, sources
 from fnloop._state import libraries
 from fnloop._torch.digests import digest, sample_of
@@ -27,6 +29,30 @@ _ITEMS: Final = 16
 """How many items of a container count."""
 _VALUES: Final = 400
 """How many values within one attribute count."""
+
+
+@attrs.frozen
+class OtherData:
+    """What a run does on finding that its data is not the saved run's."""
+
+    action: Literal["refuse", "warn", "go on"] = "refuse"
+    """A rollback only warns, as the run would otherwise be lost."""
+    seed: int | None = None
+    """That of the saved run's process, if this one has another."""
+
+    def __call__(self, why: str, *, may_be_unseeded: bool = False) -> None:
+        if self.action == "warn":
+            arguments.warn(f"This run does not go on bit for bit: {why}.")
+        elif self.action == "refuse":
+            seeding = (
+                f"To repeat the saved run's draws, begin with torch.manual_seed({self.seed}). "
+            )
+            has_a_seed = may_be_unseeded and self.seed is not None
+            raise ValueError(
+                f"This run cannot resume: {why}. {seeding * has_a_seed}To go on with "
+                'this data, pass changes="apply" to fl.checkpoint. To begin anew, name another '
+                "folder."
+            )
 
 
 class DataChanges:

@@ -7,11 +7,11 @@ from functools import partial
 from itertools import chain, islice
 from typing import Any, Final, NamedTuple, Protocol
 
+import torch
 from torch.utils.data import DataLoader
 
-from fnloop import _arguments as arguments
 from fnloop._data import datasets, skipping, sources
-from fnloop._data.changes import DataChanges
+from fnloop._data.changes import DataChanges, OtherData
 from fnloop._data.generators import generators_of
 from fnloop._data.replay import batch_digest, first_batch_again, replayed
 from fnloop._data.skipping import SkipSpec
@@ -20,7 +20,8 @@ from fnloop._interpreter.protocols import Coordinator
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Phase
 from fnloop._state.objects.stateful import Stateful
-from fnloop._torch.randomness import NO_DRAWS, RandomState, kept_random_state
+from fnloop._torch.digests import digest
+from fnloop._torch.randomness import NO_DRAWS, RandomState, drawn_seed, kept_random_state
 
 _END: Final = object()
 
@@ -66,6 +67,8 @@ class DataPosition(NamedTuple):
     changes_at_start: object = None
     """All else that the run had changed in the data, when the pass began."""
     changes_at_set_epoch: object = None
+    seed: int | None = None
+    """The run's, for loaders without their own. Runs of formats 1 and 2 have none."""
 
     def portable(self) -> "DataPosition":
         """The same, for another process, which has another iterator."""
@@ -92,11 +95,11 @@ class DataCursor:
         self.is_open = False
         self.inner: DataCursor | None = None
         """The cursor of the run that a handler of this one is running."""
+        self.outer: DataCursor | None = None
+        self.on_other_data = OtherData()
         self.runs = 0
-        """The number of such runs so far."""
-        self.notes: set[object] = set()
-        """What those runs leave for the next ones."""
-        self._epoch_length, self._ranks = epoch_length, ranks
+        """The number of inner runs so far."""
+        self._epoch_length, self.ranks = epoch_length, ranks
         self._changes = DataChanges(data) if saved else None
         self._one_shot = sources.is_one_shot(data)
         self._position = DataPosition()
@@ -108,18 +111,29 @@ class DataCursor:
         self._completed = False
 
     def open(self, run: Run) -> None:
-        self._clock, self._specs, self.is_open = run.clock, run.plans.specs, True
+        self._clock, self._specs, self.step = run.clock, run.plans.specs, run.config.step
+        self.seed, self.is_open = self._seed(run.config.start.position), True
         numbers = frozenset(n for each in run.config.start.rollbacks for n in each.skipped)
         self._rolled_back = [SkipSpec(numbers)] if numbers else []
         if isinstance(start := run.config.start.position, DataPosition):
             self._position = start
             if not self._epoch_length:
                 run.clock.epoch_skips = sum(n > start.first_iteration for n in run.clock.skipped)
-            skipping.warn_of_those_passed(self._skips(), run.clock.batches, {*run.clock.skipped})
+            skipping.refuse_those_passed(self._skips(), run.clock.batches, {*run.clock.skipped})
             self.seek(in_epoch=run.phase is Phase.IN_EPOCH)
             self._position = self._position._replace(from_a_file=False)
         elif self._changes and (holder := sources.stateful(self.data)) is not None:
             self._note_the_first_state(holder)
+
+    def _seed(self, start: object) -> int | None:
+        """It follows the global generator, but draws nothing, so that the step's draws stay."""
+        if isinstance(start, DataPosition):
+            return start.seed
+        if self.outer and self.outer.is_open and self.outer.seed is None:
+            return None
+        if self.outer and self.outer.is_open and not torch.is_grad_enabled():
+            return digest(self.outer.seed)  # Each evaluation has the same, so that scores compare.
+        return self.ranks.gather(digest(torch.get_rng_state()))[0]
 
     def _note_the_first_state(self, holder: Stateful) -> None:
         """A rollback to the start needs it. A loader begins each pass anew by itself."""
@@ -143,7 +157,7 @@ class DataCursor:
         length = self._epoch_length
         batches = chain.from_iterable(self._passes()) if length else self._current()
         if skips := self._skips():
-            where = (self._clock, self._ranks)
+            where = (self._clock, self.ranks)
             batches = skipping.without_skipped(batches, skips, *where, in_the_length=not length)
         return islice(batches, max(length - self._clock.epoch_iteration, 0)) if length else batches
 
@@ -182,11 +196,14 @@ class DataCursor:
         self._completed = True
 
     def close(self) -> None:
+        orderings = (p for p in sources.pieces(self.data) if isinstance(p, sources.Ordering))
+        if self.is_open and self.seed is not None and any(p.seed is None for p in orderings):
+            drawn_seed()  # The next run then has another seed, even if the step draws nothing.
         self.is_open = False
         self._pass = None  # This lets a loader's workers go, even if a traceback keeps the run.
 
     def position(self) -> DataPosition:
-        position = self._place()
+        position = self._place()._replace(seed=self.seed)
         if self._changes is None:
             return position
         states = datasets.states_of(self.data)
@@ -239,7 +256,7 @@ class DataCursor:
             )
             rewind = partial(self._rewind, at_start or now, goes_on=goes_on)
             rewind()
-            warned = self._warn_of_other_data(rewind, goes_on=goes_on)
+            differs = self._check_the_data(rewind, goes_on=goes_on)
             if goes_on and self._keeps_its_place():
                 self._read(iter(data))
             elif position.data_state and (holder := sources.stateful(data)) is not None:
@@ -250,9 +267,10 @@ class DataCursor:
                 self._load_state(holder, position.data_state, goes_on=goes_on)
             elif goes_on and position.random is not None:
                 seen = self._clock.batches - position.first_iteration
-                first = None if warned else position.first_batch
+                first = None if differs else position.first_batch
                 known = (position.random, seen, first, not position.inexact)
-                self._read(iter(()) if position.finished else replayed(data, rewind, *known))
+                again = partial(replayed, data, rewind, *known, self.on_other_data)
+                self._read(iter(()) if position.finished else again())
             self._restore(now)
             datasets.load_states(data, position.datasets, streams=not goes_on or position.finished)
 
@@ -270,7 +288,7 @@ class DataCursor:
         self._restore(changes)
         datasets.load_states(self.data, states, streams=goes_on and not position.finished)
 
-    def _warn_of_other_data(self, rewind: Callable[[], None], *, goes_on: bool) -> bool:
+    def _check_the_data(self, rewind: Callable[[], None], *, goes_on: bool) -> bool:
         position = self._position
         if not (self._changes and position.summary and position.from_a_file) or position.inexact:
             return False
@@ -283,13 +301,17 @@ class DataCursor:
             if (again := first_batch_again(self.data, position.random)) is None:
                 return None
             rewind()
-            return again != position.first_batch
+            if again == position.first_batch:
+                return False
+            is_noisy = first_batch_again(self.data, position.random) != again
+            rewind()
+            return None if is_noisy else True
 
         is_restored = position.changes_at_start is not None or position.random is None
         if why := self._changes.resume(
             position.summary, first_batch_differs, is_restored=is_restored
         ):
-            arguments.warn(f"This run may not resume bit for bit: {why}.")
+            self.on_other_data(why, may_be_unseeded=True)
         return bool(why)
 
     def _load_state(self, holder: Stateful, data_state: DataState, *, goes_on: bool) -> None:

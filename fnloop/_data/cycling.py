@@ -8,6 +8,7 @@ import attrs
 
 from fnloop._data import replay, sources
 from fnloop._data.generators import generators_of
+from fnloop._data.sharing import on_other_data
 from fnloop._state.baseline import kept
 from fnloop._torch.randomness import RandomState, kept_random_state
 
@@ -83,7 +84,8 @@ class _Cycle(Generic[B]):
             with kept(data):
                 self._announce()
                 random = RandomState.capture(generators_of(data))
-                return replay.replayed(data, self._announce, random, place["taken"], None, True)
+                known = (random, place["taken"], None, True, on_other_data())
+                return replay.replayed(data, self._announce, *known)
 
     def state_dict(self) -> dict[str, object]:
         holder, place = sources.stateful(self.source), dict(self._place)

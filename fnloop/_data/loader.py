@@ -14,6 +14,7 @@ from fnloop import _arguments as arguments
 from fnloop._data import sources
 from fnloop._data.orders import Batches, Pass
 from fnloop._data.samples import Collating, SeededDataset
+from fnloop._data.sharing import is_inside_a_run, on_other_data
 from fnloop._torch import ranks
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def loader(
     *,
     sampler: Iterable[object] | None = None,
     batch_sampler: Iterable[Sequence[object]] | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     drop_last: bool = False,
     collate_fn: Callable[[list[T]], B] = default_collate,
     num_workers: int = 0,
@@ -62,7 +63,8 @@ def loader(
             its own seeded from the seed and the epoch. Unless it is a `DistributedSampler`, they
             are shared out among the ranks.
         batch_sampler: The same, for whole batches.
-        seed: The same on all ranks.
+        seed: The same on all ranks. By default each run has its own, which follows
+            `torch.manual_seed` and is in its checkpoints.
         generator: Its initial seed is added to `seed`.
         data_parallel: As for `Loop`, whose value is the default during a run. Pass it here too if
             you take the loader's `len` before the run.
@@ -103,8 +105,8 @@ def loader(
             "The batch sampler decides the batches. Drop batch_size, shuffle, sampler and "
             "drop_last."
         )
-    seed = arguments.whole(seed, "seed", example, least=0)
-    seed += generator.initial_seed() if generator else 0
+    seed = None if seed is None else arguments.whole(seed, "seed", example, least=0)
+    seed = (seed or 0) + generator.initial_seed() if generator else seed
     batches = Batches(dataset, batch_size, bool(shuffle), seed, bool(drop_last))
     batches.source = batch_sampler if sampler is None else sampler
     batches.has_whole_batches = batch_sampler is not None
@@ -131,8 +133,6 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
     """Unlike its base, it is typed by its batches, so a wrong `collate_fn` is a type error."""
 
     next_pass: tuple[int | None, int]
-    _measured_for: int | None = None
-    """The number of ranks that the latest `len` was worked out for."""
 
     def __init__(self, dataset: SeededDataset, batches: Batches, **options: Any) -> None:
         # With a generator of its own, starting a pass draws nothing from the global one.
@@ -160,22 +160,18 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
     def settings(self) -> dict[str, object]:
         return self._batches.settings()
 
+    def adopt(self, saved: Mapping[str, Any]) -> None:
+        self._batches.adopt(saved)
+        if not self._batches.has_whole_batches:
+            vars(self).update(batch_size=self._batches.size, drop_last=self._batches.drop_last)
+
     def layout(self) -> tuple[int, int, bool] | None:
         stacks = cast("SeededDataset", self.dataset)._collate is default_collate
         return self._batches.layout() if stacks else None
 
-    def splits_by_rank(self) -> bool:
-        return self._batches.share()[1] == ranks.world()[1]
-
     def __len__(self) -> int:
         rank, world = self._batches.share()
-        if ranks.has_replicas() and self._measured_for not in (None, world):
-            arguments.warn(
-                f"This loader's len() was taken before the run, for {self._measured_for} ranks, "
-                f"but the run splits the data among {world}. If a schedule uses it, pass "
-                "data_parallel= to fl.loader too."
-            )
-        self._measured_for = world
+        self.measured_for: int | None = world
         return self._batches.length(rank, world)
 
     def set_epoch(self, epoch: int) -> None:
@@ -198,16 +194,22 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
         announced, since = self.next_pass
         epoch, self.next_pass = (announced or 0) + since, (announced, since + 1)
         start = loaded["position"] if loaded.get("epoch") == epoch else 0
-        current = self._batches.begin(epoch, start, self._batches.share())
+        latest = loaded or self._state
+        # The state of an earlier release has no seed, as that was 0.
+        drawn = latest.get("seed", 0 if latest["epoch"] or latest["position"] else None)
+        drawn = None if is_inside_a_run() and not start else drawn
+        current = self._batches.begin(epoch, start, self._batches.share(), drawn)
         self._batches.announced()
         self._state = state = {"epoch": epoch, "position": start}
+        if self._batches.seed is None:
+            state["seed"] = current.seed
         if self._batches.source is not None:
             state["order"] = current.checksum()
             if start and loaded.get("order") != state["order"]:
-                arguments.warn(
-                    "This run does not resume bit for bit: the sampler gave another order than "
-                    "before, so samples may be repeated or missed. If it shuffles in place or "
-                    "counts its passes, have it shuffle a copy, and take the epoch from set_epoch."
+                on_other_data()(
+                    "the sampler gave another order than before, so samples would be repeated or "
+                    "missed. If it shuffles in place or counts its passes, have it shuffle a copy, "
+                    "and take the epoch from set_epoch"
                 )
         end_of, fixed = current.ends(), dict(state)
         self.state_after: Callable[[int], object]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, count, islice, pairwise
 from typing import Any, Final, NamedTuple, cast
 
@@ -11,6 +11,7 @@ import torch
 
 from fnloop._data import sources
 from fnloop._data.generators import generators_of
+from fnloop._data.seeds import seed_of
 from fnloop._data.sources import takes_epochs
 from fnloop._torch import randomness, ranks
 from fnloop._torch.digests import digest
@@ -42,17 +43,18 @@ class Batches(sources.Ordering):
 
     source: Iterable[Any] | None = None
     """The user's sampler or batch sampler."""
-    has_whole_batches = False
     replicas: ranks.Replicas | None = None
     _was_told = False
     _epochs: Sequence[object] = ()
     own_pass: Pass | None = None
     """It is set while `Loader` starts an iterator. Any other caller does the sharding itself."""
 
-    def __init__(self, sized: Any, size: int, shuffle: bool, seed: int, drop_last: bool) -> None:
+    def __init__(
+        self, sized: Any, size: int, shuffle: bool, seed: int | None, drop_last: bool
+    ) -> None:
         self._sized, self._shuffle, self._drop_last = sized, shuffle, drop_last
         self.size: int = size
-        self.seed: int = seed
+        self.seed = seed
         self.epoch: int = 0
 
     @property
@@ -88,9 +90,19 @@ class Batches(sources.Ordering):
             "number of samples": len(self._sized),
             "batch_size": self.size,
             "shuffle": self._shuffle,
-            "seed": self.seed,
+            "drop_last": self._drop_last,
+            "seed": self.seed or 0,
+            "use of seed=": self.seed is not None,
             "sampler": None if self.source is None else type(self.source).__name__,
         }
+
+    def adopt(self, saved: Mapping[str, Any]) -> None:
+        own: dict[str, Any] = self.settings() | dict(saved)
+        if self.source is None:
+            self._shuffle = own["shuffle"]
+        if not self.has_whole_batches:
+            self.size, self._drop_last = own["batch_size"], own["drop_last"]
+        self.seed = own["seed"] if own["seed"] or own["use of seed="] else None
 
     def layout(self) -> tuple[int, int, bool] | None:
         total = sources.length_of(self._sized if self.source is None else self.source)
@@ -124,9 +136,15 @@ class Batches(sources.Ordering):
             for epoch, indices, seeds in orders
         )
 
-    def begin(self, epoch: int, start: int, share: tuple[int, int]) -> Pass:
-        """Draw an epoch's order. `start` is the number of its items to leave out."""
-        ordering, drawing = np.random.SeedSequence([self.seed, epoch]).generate_state(2).tolist()
+    def begin(
+        self, epoch: int, start: int, share: tuple[int, int], drawn: int | None = None
+    ) -> Pass:
+        """Draw an epoch's order. `start` is the number of its items to leave out.
+
+        `drawn` is the seed that the pass had before, if the loader has none of its own.
+        """
+        seed = self.seed if self.seed is not None else seed_of(self) if drawn is None else drawn
+        ordering, drawing = np.random.SeedSequence([seed, epoch]).generate_state(2).tolist()
         items: Any = range(len(self._sized))
         if self.source is not None:
             items = self._sampled(self.source, epoch, ordering)
@@ -134,7 +152,7 @@ class Batches(sources.Ordering):
         elif self._shuffle:
             generator = torch.Generator().manual_seed(ordering)
             items = torch.randperm(len(items), generator=generator, device="cpu").numpy()
-        return Pass(self, items, epoch, drawing, start, *share)
+        return Pass(self, items, epoch, seed, drawing, start, *share)
 
     def _sampled(self, source: Iterable[Any], epoch: int, seed: int) -> list[Any]:
         length = sources.length_of(source)
@@ -161,6 +179,7 @@ class Pass(NamedTuple):
     batches: Batches
     items: Any
     epoch: int
+    seed: int
     first_seed: int
     start: int
     rank: int

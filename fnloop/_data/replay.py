@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from fnloop import _arguments as arguments
 from fnloop._data import sources
+from fnloop._data.changes import OtherData
 from fnloop._data.generators import generators_of
 from fnloop._state.objects.stateful import is_stateful
 from fnloop._terminal import is_live
@@ -57,6 +58,7 @@ def replayed(
     seen: int,
     first_batch: int | None,
     strict: bool,
+    on_other_data: OtherData,
 ) -> Iterator[object]:
     """Begin a pass as it was begun before, and skip the batches that were seen."""
     at_the_save, carries_draws = RandomState.capture(), False
@@ -69,20 +71,32 @@ def replayed(
         carries_draws = _digests_of_the_next(batches, data, at_the_save) != following
         rewind()
         batches, first, _ = _skipping(data, at_start, seen, strict)
-    if strict and seen and first_batch not in (None, first):
-        arguments.warn(
-            "This run does not resume bit for bit: the data began this pass with another batch "
-            "than before, so samples may be repeated or missed. If it is split or generated at "
-            "random, seed that. If it shuffles in place or counts its passes, give it "
-            "state_dict() and load_state_dict(), or use fl.loader."
-        )
+    if strict and seen and first_batch not in (None, first) and not why_inexact(data):
+        rewind()
+        batches, again, _ = _skipping(data, at_start, seen, strict)
+        if again == first or not _has_torchs_order(data):
+            on_other_data(
+                "the data began this pass with another batch than before, so samples would be "
+                "repeated or missed. If it is split or generated at random, seed that. If it "
+                "shuffles in place or counts its passes, give it state_dict() and "
+                "load_state_dict(), or use fl.loader",
+                may_be_unseeded=again == first,
+            )
+        else:
+            arguments.warn(
+                "This run does not resume bit for bit: the samples have noise from a generator "
+                "that cannot be saved. Draw it from the global ones."
+            )
     elif carries_draws:
-        arguments.warn(
-            "This run may not resume bit for bit: the data keeps global random draws for later "
-            "batches, as a shuffle buffer or a prefetching sampler does, and the step drew from "
-            "the same generator. Give the data a generator of its own, as an attribute, or a "
-            "state_dict()."
+        why = (
+            "the data keeps global random draws for later batches, as a shuffle buffer or a "
+            "prefetching sampler does, and the step drew from the same generator. Give the data a "
+            "generator of its own, as an attribute, or a state_dict()"
         )
+        if sources.is_prepared(sources.root(data)):  # Only one batch's noise is another.
+            arguments.warn(f"This run may not resume bit for bit: {why}.")
+        else:
+            on_other_data(why)
     return batches
 
 
@@ -140,14 +154,19 @@ def first_batch_again(data: Iterable[object], at_start: RandomState) -> int | No
     return digests[0] if digests else None
 
 
+def _has_torchs_order(data: object) -> bool:
+    """torch's own samplers draw the whole order at the start of a pass."""
+    inner = sources.root(data)
+    if not isinstance(inner, DataLoader) or isinstance(inner.dataset, IterableDataset):
+        return False
+    return all(map(sources.is_torchs, sources.samplers_of(inner)))
+
+
 def _may_carry_draws(data: object) -> bool:
     """Whether it can be read again, and a batch may depend on what was drawn for earlier ones."""
-    inner = sources.root(data)
-    if isinstance(inner, DataLoader) and not isinstance(inner.dataset, IterableDataset):
-        # torch's own samplers draw the whole order at the start of a pass.
-        in_torchs_order = all(map(sources.is_torchs, sources.samplers_of(inner)))
-        return sources.is_prepared(inner) or not in_torchs_order
-    return not sources.is_one_shot(data)
+    if sources.is_prepared(sources.root(data)):
+        return True
+    return not (_has_torchs_order(data) or sources.is_one_shot(data))
 
 
 def _digests_of_the_next(batches: Iterator[object], data: object, state: RandomState) -> list[int]:

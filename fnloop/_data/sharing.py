@@ -3,6 +3,7 @@
 from contextvars import ContextVar
 
 from fnloop._data import sources
+from fnloop._data.changes import OtherData
 from fnloop._data.cursor import DataCursor
 from fnloop._data.generators import generators_of
 from fnloop._language.moments import Moment
@@ -16,10 +17,20 @@ def is_inside_a_run() -> bool:
     return bool(_enclosing.get())
 
 
-def notes_of_the_outer_run() -> set[object] | None:
-    """During an inner run: a set that lasts as long as the run around it."""
-    enclosing = _enclosing.get()
-    return enclosing[-2].notes if len(enclosing) > 1 else None
+def current_cursor() -> DataCursor | None:
+    """That of the innermost run under way."""
+    return next(reversed(_enclosing.get()), None)
+
+
+def on_other_data() -> OtherData:
+    cursor = current_cursor()
+    return cursor.on_other_data if cursor else OtherData()
+
+
+def calling_moment() -> Moment | None:
+    """The moment of the handler that is being called, if any is."""
+    cursor = current_cursor()
+    return cursor.clocks()[0].firing if cursor and cursor.is_open else None
 
 
 class SharedData:
@@ -44,10 +55,12 @@ class SharedData:
         self._next_passes = [(each, each.next_pass) for each in loaders]
         for outer in self._outer:
             outer.inner, outer.runs = outer.inner or self._cursor, outer.runs + 1
+        self._cursor.outer = next(reversed(self._outer), None)
         self._token = _enclosing.set((*_enclosing.get(), self._cursor))
 
     def __exit__(self, *error: object) -> None:
         _enclosing.reset(self._token)
+        self._cursor.outer = None
         for outer in self._outer:
             outer.inner = None if outer.inner is self._cursor else outer.inner
         told = set()

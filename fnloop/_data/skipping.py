@@ -109,12 +109,12 @@ def without_skipped(
             )
 
 
-def warn_of_those_passed(specs: Sequence[SkipSpec], taken: int, skipped: Collection[int]) -> None:
+def refuse_those_passed(specs: Sequence[SkipSpec], taken: int, skipped: Collection[int]) -> None:
     """A resumed run cannot skip what it has trained on already."""
     named = [each for spec in specs for each in (sorted(spec.numbers), *spec.ranges)]
     passed = (n for each in named for n in each[:taken] if 0 < n <= taken and n not in skipped)
     if (number := next(passed, None)) is not None:
-        arguments.warn(
+        raise ValueError(
             f"Batch {number} is to be skipped, but the run resumes after it, at batch {taken}. "
-            "Pass start= an earlier checkpoint, and name a new folder for the checkpoints."
+            "Leave out that number. Or pass start= an earlier checkpoint, and name a new folder."
         )

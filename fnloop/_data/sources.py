@@ -1,7 +1,7 @@
 """What can be learnt about the user's data without reading any."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any, cast
 
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler
@@ -40,6 +40,9 @@ class Seekable:
     next_pass: tuple[int | None, int] = (None, 0)
     """The epoch that `set_epoch` announced, if any, and the number of passes begun since."""
 
+    measured_for: int | None = None
+    """The number of shares that the latest `len` was worked out for."""
+
     latest_sizes: list[int]
     """Each rank's number of samples, in the batch that was given last."""
 
@@ -47,17 +50,21 @@ class Seekable:
         """What decides `latest_sizes`; or `None`, if those may not be the sizes of the batches."""
         raise NotImplementedError
 
-    def splits_by_rank(self) -> bool:
-        """Whether it gives every rank other batches."""
-        raise NotImplementedError
-
     def settings(self) -> dict[str, object]:
         """What must stay the same for a run to resume exactly."""
+        raise NotImplementedError
+
+    def adopt(self, saved: Mapping[str, Any]) -> None:
+        """Take those settings from an earlier run."""
         raise NotImplementedError
 
 
 class Ordering:
     """The base of `fl.loader`'s batch sampler, whose `set_epoch` only notes the number."""
+
+    has_whole_batches = False
+    """Whether the user's batch sampler makes the batches."""
+    seed: int | None
 
 
 class Relay:

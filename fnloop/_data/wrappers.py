@@ -113,6 +113,7 @@ class _Epochwise(sources.Wrapper, Generic[B]):
         # The function may hide a loader in its result, as zip does.
         for loader in reached(sources.Seekable, self._data_for):
             sources.tell_epoch(loader, epoch)
+        self.source = None  # The function must not find the last epoch's data here.
         self.source = self._of(epoch + 1)
 
     def _of(self, epoch: int) -> Iterable[B]:

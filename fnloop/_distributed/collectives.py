@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from fnloop._torch import compat, ranks
 from fnloop._torch.nested import map_tensors
+from fnloop._torch.outputs import Amount
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ _NO_ANSWER: Final = (
     "A rank has died or stopped answering. Look in its output for the cause, then start all ranks "
     f"again. If it was only slow, raise init_process_group's timeout. {_ONLY_SOME}"
 )
-_WIDTH: Final = 14
+_WIDTH: Final = 16
 """All rows are padded to this, as gloo ends the process if their sizes differ."""
 _GATHER: Final = -1
 _BROADCAST: Final = -2
@@ -149,6 +150,17 @@ def exchange_sizes(size: int) -> Sizes:
         return by_rank if min(by_rank) < 0 else ranks.of_replicas(by_rank)
 
     return sizes
+
+
+def summed(row: Sequence[Amount], device: torch.device) -> Sequence[Amount]:
+    """Each number's sum over the shares of the data. An accelerator's stay on the accelerator."""
+    if device.type == "cpu" or device.type not in dist.get_backend_config():
+        rows = ranks.of_replicas(exchange([*map(float, row)]))
+        return [sum(column) for column in zip(*rows, strict=True)]
+    blank = torch.zeros((), dtype=torch.float64, device=device)
+    totals = torch.stack([blank + each for each in row])
+    dist.all_reduce(totals)
+    return (totals * ranks.data_share()[1] / ranks.world()[1]).unbind()
 
 
 def report_a_lost_batch() -> None:

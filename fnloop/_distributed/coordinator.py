@@ -8,20 +8,24 @@ each other on every short step would cost a tenth of it.
 import functools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Final
+from contextlib import ExitStack
+from typing import Final, cast
 
 import torch
-from torch.utils.data import DistributedSampler
+from torch import nn
 
-from fnloop import _arguments as arguments
 from fnloop._data import sources
-from fnloop._distributed import collectives
+from fnloop._data.cursor import DataCursor
+from fnloop._distributed import collectives, shares
 from fnloop._distributed.layout import LayoutCheck
+from fnloop._distributed.running import RunningValues
 from fnloop._interpreter.protocols import Coordinator, Decision
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Phase
 from fnloop._language.clock import Status, limit_reached
-from fnloop._state.traversal import trainers_in
+from fnloop._language.filters import NEVER
+from fnloop._language.moments import Moment
+from fnloop._state.traversal import names_in_reach, reached, trainers_in
 from fnloop._torch import ranks
 
 _NOTHING: Final = object()
@@ -51,22 +55,38 @@ class RankCoordinator(Coordinator):
         self._for_the_step: collectives.Sizes | None = None
         self._confirms_batches = False
         """Whether no rank steps before all have their batch, as fetching one again is slow."""
+        self.running: RunningValues | None = None
+        self._undo = ExitStack()
 
     def open(self, run: Run) -> None:
         self._next_sync = 0  # After a rollback, the last run's would lie far ahead.
         self._config, self._clock, self._bus = run.config, run.clock, run.bus
         self._last_sync, self._specs = (run.clock.iteration, 0.0), run.plans.specs
-        self._layout = LayoutCheck(run.config)
+        self._layout = LayoutCheck(run)
         self.in_lockstep = torch.is_grad_enabled()
         self.independent = not self.in_lockstep
         measures = any(part.publishes for part in run.plans.parts())
-        self._may_evaluate = self.in_lockstep and measures and not trainers_in(self._config.step)
-        if self.independent or self._may_evaluate:
-            _warn_of_padding(self._config.data)
+        self._may_evaluate = (
+            self.in_lockstep and measures and not (ranks.replicas() or _trains(run.config.step))
+        )
+        self.running = RunningValues(run, can_join=self.in_lockstep)
+        self._joined_at, self._joined_samples = 0.0, run.clock.samples or 0
+        if uneven := shares.uneven_samplers(run.config.data):
+            self._refuse_to_evaluate("the DistributedSampler repeats or drops samples")
+        if uneven and self.independent:
+            models = reached(nn.Module, run.config.step)
+            shares.refuse_uneven_shards(models, run.config.data, self.size)
+            for sampler in uneven:
+                self._undo.enter_context(shares.without_padding(sampler))
+
+    def close(self) -> None:
+        self._undo.close()
 
     def abort(self, error: BaseException) -> None:
         self._uncounted = self._for_the_step = None  # They would keep the connections open.
         collectives.abort(error)
+        if self.running:
+            self.running.abort()
 
     def wrap_step(self, step: Callable[[object], object]) -> Callable[[object], object]:
         with_sizes = getattr(step, "with_rank_sizes", None)
@@ -99,7 +119,7 @@ class RankCoordinator(Coordinator):
         alike = layout and self._length_holds and all(row[2:] == rows[0][2:] for row in rows)
         self._sized_by = data if alike else None
         if len(set(lengths)) > 1:
-            self._warn_of_a_short_epoch()
+            self._refuse_to_evaluate("the longer shares of the data lose samples")
         agreed = None if min(lengths) < 0 else int(min(lengths))
         if resumed and agreed != self._clock.epoch.length:  # The data or the ranks have changed.
             self._length_holds, self._sized_by = False, None
@@ -128,18 +148,18 @@ class RankCoordinator(Coordinator):
         elif counted or not self._length_holds:
             size = -1 if batch is _NOTHING else self._config.size_of(batch) if counted else 0
             # A step that counts its batches otherwise than the loop must exchange its own sizes.
-            shares = counted and getattr(self._config.step, "size_of", None) in (
+            agrees = counted and getattr(self._config.step, "size_of", None) in (
                 None,
                 self._config.size,
             )
             sizes = collectives.exchange_sizes(size)
             if not self._length_holds and min(sizes()) < 0:
                 if max(sizes()) >= 0:
-                    self._warn_of_a_short_epoch()
+                    self._refuse_to_evaluate("the longer shares of the data lose samples")
                 return
             if counted:
                 clock.size, self._uncounted = size, sizes
-            self._for_the_step = sizes if shares else None
+            self._for_the_step = sizes if agrees else None
             # Unless something can see the clock first, the sizes travel during the step.
             if (
                 self._config.is_clocked
@@ -167,6 +187,8 @@ class RankCoordinator(Coordinator):
             self._uncounted = None
 
     def skips_boundary(self, phase: Phase) -> bool:
+        if self.running and self.in_lockstep:
+            self.running.note()
         return (
             self._clock.iteration < self._next_sync
             and phase is Phase.IN_EPOCH
@@ -179,8 +201,14 @@ class RankCoordinator(Coordinator):
         priority = _BY_PRIORITY.index(own.end and own.end.status)
         due, timed = (0, False) if plans_changed else self._bus.next_command()
         row = [priority, own.phase is Phase.EPOCH_OVER, due, timed, self._clock.own_seconds()]
-        rows = collectives.exchange([*row, *own.requests])
-        priorities, overs, dues, timeds, seconds, *requests = zip(*rows, strict=True)
+        assert self.running
+        first = self.running.first_wanted()
+        row += [
+            NEVER if first is None else first,
+            (self._clock.samples or 0) - self._joined_samples,
+        ]
+        columns = zip(*collectives.exchange([*row, *own.requests]), strict=True)
+        priorities, overs, dues, timeds, seconds, firsts, samples, *requests = columns
         status, end = _BY_PRIORITY[int(max(priorities))], None
         # An epoch that is over on any rank completes on all, before a limit ends the run.
         if status in (Status.STOPPED, Status.SUSPENDED) or (status and not any(overs)):
@@ -188,8 +216,23 @@ class RankCoordinator(Coordinator):
         phase = Phase.EPOCH_OVER if any(overs) else own.phase
         if self.in_lockstep:
             self._schedule_next_sync(phase, seconds[0], int(min(dues)), timed=any(timeds))
+            # A checkpoint, and an epoch's final values, must come after all earlier points.
+            is_urgent = phase is not Phase.IN_EPOCH or any(map(any, requests))
+            self._join_running(int(min(firsts)), seconds[0], is_urgent, end is not None)
+        elif self._clock.samples is not None:
+            self._joined_samples += int(sum(ranks.of_replicas([*samples])))
+            self._clock.samples = self._joined_samples
         joined = (functools.reduce(operator.or_, map(int, each)) for each in requests)
         return Decision(end, phase, tuple(joined))
+
+    def _join_running(self, first: int, seconds: float, is_urgent: bool, is_the_end: bool) -> None:
+        assert self.running
+        is_due = is_urgent or seconds - self._joined_at >= _SECONDS_APART
+        if is_the_end or (first <= self._clock.iteration and is_due):
+            self._joined_at = seconds
+            self.running.join(min(first, self._clock.iteration), is_the_end=is_the_end)
+        elif first > self._clock.iteration:
+            self.running.forget()
 
     def _schedule_next_sync(self, phase: Phase, seconds: float, due: int, *, timed: bool) -> None:
         """Set the clock to rank 0's, and fix the next synchronisation, from what all ranks know."""
@@ -211,22 +254,22 @@ class RankCoordinator(Coordinator):
             due = 0 if timed else due
         self._next_sync = min(iteration + apart, due) if stepping else 0
 
-    def _warn_of_a_short_epoch(self) -> None:
+    def _refuse_to_evaluate(self, problem: str) -> None:
         if self._may_evaluate:
-            self._may_evaluate = False
-            arguments.warn(
-                "The epoch ends with the rank that has the fewest batches, as in training. If this "
-                "is an evaluation, add fl.eval_mode(model) to it, so that every sample counts."
+            raise ValueError(
+                "This run trains nothing, but has gradients on. So the ranks take their batches "
+                f"together, and {problem}. If it is an evaluation, add fl.eval_mode(model). If it "
+                "does train, pass data_parallel=dist.group.WORLD to the Loop."
             )
 
 
-def _warn_of_padding(data: object) -> None:
-    for piece in sources.pieces(data):
-        if isinstance(piece, DistributedSampler):
-            extra = piece.total_size - (sources.length_of(piece.dataset) or 0)
-            if extra:
-                arguments.warn(
-                    f"This evaluation's DistributedSampler {'repeats' if extra > 0 else 'drops'} "
-                    f"{abs(extra)} of the samples to even out the ranks, which skews the metrics. "
-                    "Use fl.loader(dataset, batch_size), which shards without padding."
-                )
+def running_values(moment: Moment) -> RunningValues:
+    """Those of the moment's run, which has several ranks."""
+    coordinator = cast("DataCursor", moment._epoch.run.cursor()).ranks
+    assert isinstance(coordinator, RankCoordinator)
+    assert coordinator.running
+    return coordinator.running
+
+
+def _trains(step: object) -> bool:
+    return bool(trainers_in(step)) or not {"backward", "grad"}.isdisjoint(names_in_reach(step))

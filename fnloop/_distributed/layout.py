@@ -1,16 +1,19 @@
-"""Checking that the ranks which share a tensor-parallel model get the same batches."""
+"""Checking that ranks get different batches, unless they share a tensor-parallel model."""
 
 import sys
 from collections.abc import Iterator
 from typing import Any, Final
 
+import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader
 
-from fnloop import _arguments as arguments
 from fnloop._data import sources
 from fnloop._data.replay import batch_digest
 from fnloop._distributed import collectives, ddp
-from fnloop._interpreter.config import RunConfig
+from fnloop._interpreter.run import Run
+from fnloop._language.plan import Handler
 from fnloop._state.traversal import reached
 from fnloop._torch import ranks
 
@@ -22,46 +25,59 @@ _REMEDY: Final = (
 
 
 class LayoutCheck:
-    def __init__(self, config: RunConfig) -> None:
-        self._data = config.data
-        self._is_declared = ranks.has_replicas()
-        peers = next(_tensor_parallel_ranks(config.step), None)
-        self._peers = None if self._is_declared else peers
-        rank, size = ranks.world()
-        splitting = {*ranks.of_replicas([*range(size)])} & {*(peers or ())}
-        if self._is_declared and len(splitting) > 1 and rank == 0:
-            arguments.warn(
-                "data_parallel= splits the data among ranks that share a tensor-parallel layer. "
-                'Unless those layers take sharded inputs, that trains wrongly: pass mesh["dp"].'
-            )
-        if self._peers and any(each.splits_by_rank() for each in sources.seekables(config.data)):
+    def __init__(self, run: Run) -> None:
+        self._data, step = run.config.data, run.config.step
+        self._peers = peers = next(_tensor_parallel_ranks(step), None)
+        replicas, shares = ranks.replicas(), ranks.data_share()[1]
+        if peers and not replicas:
             raise ValueError(
-                f"The model is tensor-parallel, but fl.loader would give each rank another batch. "
-                f"{_REMEDY}"
+                "The model is tensor-parallel, so its ranks need the same batches, which must "
+                f"count only once. {_REMEDY}"
             )
-        self.is_due = bool(self._peers) or ranks.data_share()[1] < ranks.world()[1]
-        """Whether some ranks must have the same first batch."""
+        if peers and replicas and len({*replicas.members} & {*peers}) > 1:
+            self._peers = None
+            if replicas.is_a_mesh:
+                raise ValueError(
+                    "data_parallel= splits the data among ranks that share a tensor-parallel "
+                    'layer, which trains wrongly. Pass mesh["dp"]. If those layers take sharded '
+                    "inputs, pass the process group and not a mesh."
+                )
+        inner = sources.root(self._data)
+        is_plain = isinstance(inner, DataLoader) and not isinstance(inner, sources.Seekable)
+        models = reached(nn.Module, step) if is_plain and torch.is_grad_enabled() else []
+        self._must_differ = not replicas and bool(ddp.replicated(models) or ddp.sharded(models))
+        self.is_due = self._must_differ or bool(self._peers)
+        """Whether the ranks' first batches are yet to be compared."""
+        loaders = sources.seekables(self._data) if replicas else []
+        if wrong := [e.measured_for for e in loaders if e.measured_for not in (None, shares)]:
+            _refuse_schedules(run, wrong[0], shares)
 
     def compare(self, batch: object) -> None:
         """All ranks call this together, with their first batch."""
         self.is_due = False
-        group = min(self._peers) if self._peers else ranks.data_share()[0]
-        rows = {*collectives.gather((group, batch_digest(batch, self._data)))}
-        differ = len(rows) > len({group for group, _ in rows})
-        if differ and not self._is_declared:
+        rows = {*collectives.gather((min(self._peers or [0]), batch_digest(batch, self._data)))}
+        if self._must_differ and len(rows) == 1:
             raise ValueError(
-                f"The model is tensor-parallel, but its ranks have different batches. {_REMEDY}"
+                "Every rank has the same batch, so the ranks repeat each other's work and count "
+                "each sample several times. Use fl.loader(dataset, batch_size), or give the "
+                "DataLoader a DistributedSampler. If it is meant, pass "
+                "data_parallel=dist.group.WORLD to the Loop."
             )
-        if ranks.world()[0] == 0 and differ:
-            arguments.warn(
-                "Ranks with the same share of the data have different batches. Unless you cut "
-                "each batch among them on purpose, use fl.loader, or seed their loaders alike."
+        if self._peers and len(rows) > len({group for group, _ in rows}):
+            raise ValueError(
+                "The ranks that share a tensor-parallel layer have different batches. Use "
+                "fl.loader, or seed their loaders alike."
             )
-        elif ranks.world()[0] == 0 and not self._is_declared:
-            arguments.warn(
-                "The model is tensor-parallel, so its ranks' samples may count several times. "
-                f"{_REMEDY}"
-            )
+
+
+def _refuse_schedules(run: Run, measured_for: int | None, shares: int) -> None:
+    handlers = [part.fn for part in run.plans.parts() if isinstance(part, Handler)]
+    if reached(LRScheduler, run.config.step, *handlers):
+        raise ValueError(
+            f"The loader's len() was taken before the run, for {measured_for} ranks, but the run "
+            f"splits the data among {shares}, so a schedule may have the wrong length. Pass "
+            "data_parallel= to fl.loader too."
+        )
 
 
 def _tensor_parallel_ranks(step: object) -> Iterator[list[int]]:

@@ -18,6 +18,7 @@ class RunClock:
         "_own",
         "epoch",
         "epoch_skips",
+        "firing",
         "iteration",
         "origin",
         "samples",
@@ -42,6 +43,7 @@ class RunClock:
         """The size of the latest batch, if samples are counted."""
         self.skipped: list[int] = []
         """The numbers of the batches that the cursor has left out."""
+        self.firing: Moment | None = None
         self.epoch_skips = 0
         """How many of those the epoch's length includes."""
 

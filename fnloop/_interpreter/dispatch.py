@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Final, cast
 
-from fnloop import _arguments as arguments
 from fnloop._interpreter.bus import EventBus
 from fnloop._interpreter.channel import BoundHandler, Channel, Stages
 from fnloop._interpreter.clock import RunClock
@@ -63,6 +62,7 @@ class Dispatcher:
         else:
             stages = channel.unfiltered
         for stage in stages:
+            self._clock.firing = moment
             for handler in stage:
                 try:
                     reply = handler.call(moment)
@@ -76,6 +76,7 @@ class Dispatcher:
             if self._queue and not self._bus.depth:
                 self.drain()
                 moment = self._renewed(moment)
+        self._clock.firing = None
 
     def enter_durings(self, stack: ExitStack, moment: BeforeStep[object]) -> list[object]:
         """Enter the `during` plans chosen for this step, and return the keys of their values."""
@@ -156,7 +157,7 @@ class Dispatcher:
             self._bus.depth = 0
 
     def _obey(self, handler: BoundHandler, reply: object, moment: Moment) -> Moment:
-        for command in reply if isinstance(reply, tuple) else (reply,):
+        for command in reply if isinstance(reply, tuple | list) else (reply,):
             promised_none = not handler.commands and moment.event in ITERATION_EVENTS
             if promised_none and isinstance(command, _COMMANDS):
                 raise TypeError(
@@ -188,8 +189,6 @@ class Dispatcher:
             case type() if issubclass(command, _COMMANDS):
                 name = command.__name__
                 raise TypeError(f"A handler returned the class {name}. Return {name}(...) instead.")
-            case [first, *_] if isinstance(first, _COMMANDS):
-                arguments.warn("A list of commands is ignored. Return them as one flat tuple.")
 
     def _renewed(self, moment: Moment) -> Moment:
         view = self._run_state.view

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Protocol, TypeAlias, TypeVar, overload
 
 import attrs
@@ -87,5 +87,5 @@ class _Chained(Protocol):
 
 
 Command: TypeAlias = Publish | Detach | Emit | Stop | Suspend | EndEpoch | Request
-Reply: TypeAlias = Command | tuple[Command, ...] | _Chained | None
+Reply: TypeAlias = Command | Sequence[Command] | _Chained | None
 """What a handler may return."""

@@ -9,13 +9,15 @@ B_co = TypeVar("B_co", covariant=True)
 class Group(Generic[B_co]):
     """The batches of one accumulated update, as `grouped` yields them. Iterate over it."""
 
-    __slots__ = ("_batches", "_joined", "_outputs", "_sizes")
+    __slots__ = ("_batches", "_early", "_joined", "_outputs", "_sizes")
 
     def __init__(self, batches: Iterable[B_co]) -> None:
         self._batches = tuple(batches)
         self._sizes: tuple[int, ...] | None = None
         self._outputs: Sequence[object] = ()
         self._joined: object = None
+        self._early: dict[tuple[object, int], object] = {}
+        """What each metric has read from a batch's output, before that was freed."""
 
     def __iter__(self) -> Iterator[B_co]:
         return iter(self._batches)

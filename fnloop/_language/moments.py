@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Never, Self, Support
 
 import attrs
 
-from fnloop import _arguments as arguments
 from fnloop._language import state_view as views
 from fnloop._language.clock import Clock, Limits, RolledBack
 from fnloop._language.groups import Group
@@ -251,14 +250,7 @@ class AfterStep(BeforeStep[B_co], Generic[B_co, O_co]):
         if self._iteration in self._epoch.run.left_out:
             return ()
         group, _, output = self._detail
-        if type(group) is not Group or not group._outputs:
-            return (self,)
-        if group._joined is not output:
-            arguments.warn(
-                "The step changed the output of a group, so metrics see the group as one batch, "
-                "which skews some. Make the change in the forward function, or give each batch's "
-                "output with group.report(outputs, joined)."
-            )
+        if type(group) is not Group or not group._outputs or group._joined is not output:
             return (self,)
         parts = zip(group, group._counted(self._epoch.run.size_of), group._outputs, strict=True)
         where = (self._event, self._epoch, self._iteration, self._seconds, self._samples)

@@ -22,7 +22,7 @@ from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Resource, Stage, plan
 from fnloop._language.primitives import on, scope
 from fnloop._logging.open_sink import OpenSink, Saved, blank
-from fnloop._logging.records import Notice, Record, Scalar
+from fnloop._logging.records import Notice, Record
 from fnloop._logging.sink import Outcome, Sink
 
 C = TypeVar("C")
@@ -87,7 +87,6 @@ class _OpenSinks(AbstractContextManager["_OpenSinks"]):
     ) -> None:
         outcome = self._outcome(error)
         for each in self._sinks.values():
-            each.release()
             each.thread.finish(outcome)
         for each in self._sinks.values():
             each.thread.join()
@@ -127,10 +126,6 @@ class SinkGroup:
     has_peers: bool
     reach: dict[int, Reach] = attrs.Factory(dict)
     """What the probes' functions reach, under the number of the latest epoch."""
-
-    def hold(self, step: int, points: Sequence[Scalar], stem: str) -> None:
-        for each in self.members:
-            each.hold(step, points, stem)
 
     def write(
         self, step: int, found: Sequence[Record | Notice], stem: str, at: float | None

@@ -1,18 +1,20 @@
 """`log`: from probes to sinks."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 from fnloop import _arguments as arguments
-from fnloop._data.sharing import notes_of_the_outer_run
+from fnloop._distributed.coordinator import running_values
 from fnloop._distributed.evaluating import Reach, evaluating, modules_of, reach_of, undisturbed
 from fnloop._language.events import Events, Trigger, published
 from fnloop._language.moments import AfterStep, BeforeStep, Moment, Published
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import count_samples, on
-from fnloop._logging.connection import SinkGroup, holding, require_sink
+from fnloop._logging.connection import holding, require_sink
+from fnloop._logging.open_sink import frozen_copy
 from fnloop._logging.records import MetricsProbe, Notice, Probe, ProbeNeeds, Record, Scalar
 from fnloop._logging.sink import Sink
 from fnloop._state.libraries import Role, role_of
@@ -89,8 +91,6 @@ def log(
     stem = f"{prefix.rstrip('/')}/" if prefix else ""
 
     def report_unmatched(moment: Moment) -> None:
-        if moment.parent is None and isinstance(axis, str):
-            moment.resource(held).warn(_repeated_without_a_parent(sinks, stem))
         for probe in metrics:
             moment.resource(held).warn(probe.unmatched(moment.metrics))
 
@@ -113,14 +113,21 @@ def log(
             step = (
                 moment.iteration if axis == "iterations" and not group.nested else step_of(moment)
             )
-            if group.has_peers and metrics:
-                records = _without_running(records, moment, group, step, stem)
-            group.write(step, records, stem, moment.seconds)
+            if not group.has_peers:
+                group.write(step, records, stem, moment.seconds)
+            else:
+                write = partial(group.write, step, stem=stem, at=moment.seconds)
+                _write_on_ranks(moment, records, write, has_metrics=bool(metrics))
 
     def write_final(moment: Published) -> None:
         group = moment.resource(held)
         if group.members and any(probe.selects(moment.name) for probe in metrics):
-            group.write(step_of(moment), [Scalar(moment.name, moment.value)], stem, None)
+            write = partial(group.write, step_of(moment), stem=stem, at=None)
+            records: list[Record | Notice] = [Scalar(moment.name, moment.value)]
+            if not group.has_peers:
+                write(records)
+            else:
+                _write_on_ranks(moment, records, write, has_metrics=False)
 
     def reach(moment: Moment) -> Reach:
         """It is found once an epoch, as a probe may well run at every step."""
@@ -152,6 +159,7 @@ def log(
         upkeep,
         on(when, fn, label=label, stage=Stage.REPORT, reads=reads, commands=False),
     ]
+    parts += [probe.upkeep for probe in probes if isinstance(probe, ProbeNeeds)]
     if metrics:
         parts.append(on(published(), write_final, label=label, stage=Stage.REPORT))
     if axis == "samples" or any(isinstance(p, ProbeNeeds) and p.needs_samples for p in probes):
@@ -159,26 +167,24 @@ def log(
     return plan(*parts)
 
 
-def _without_running(
-    records: list[Record | Notice], moment: Moment, group: SinkGroup, step: int, stem: str
-) -> list[Record | Notice]:
-    """A running value is rank 0's own, and must not take the step of all ranks' final one."""
-    running = [r for r in records if isinstance(r, Scalar) and r.tag in moment.running]
-    group.hold(step, running, stem)
-    return [each for each in records if not any(each is point for point in running)]
+def _write_on_ranks(
+    moment: Moment,
+    records: list[Record | Notice],
+    write: Callable[[list[Record | Notice]], None],
+    *,
+    has_metrics: bool,
+) -> None:
+    """Rank 0's part of a running value is replaced by that of all ranks, once that is known."""
+    running = running_values(moment)
+    names = {name for name in (moment.running if has_metrics else ()) if running.is_joined(name)}
+    held = [each if isinstance(each, Notice) else frozen_copy(each) for each in records]
+    parts = [each.tag for each in held if isinstance(each, Scalar) and each.tag in names]
+    others = [each for each in held if not (isinstance(each, Scalar) and each.tag in names)]
 
+    def finish(values: Mapping[str, float]) -> None:
+        write([*(Scalar(tag, values[tag]) for tag in parts if tag in values), *others])
 
-def _repeated_without_a_parent(sinks: list[Sink], stem: str) -> list[str]:
-    """A warning, if an earlier inner run has logged to the same place at the same steps."""
-    notes, places = notes_of_the_outer_run(), {(sink, stem) for sink in sinks}
-    if notes is None:
-        return []
-    repeated = not notes.isdisjoint(places)
-    notes |= places
-    return repeated * [
-        "A loop that a handler runs logs at its own steps, so each run's points land on the last "
-        "one's. To log at the outer loop's step, pass parent=moment to its run()."
-    ]
+    running.write_later(moment, finish, needs_values=bool(parts))
 
 
 def _step_function(axis: Axis) -> Callable[[Moment], int]:

@@ -1,7 +1,7 @@
 """An open sink on the training thread: each tag once for a step, and its state for checkpoints."""
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Final, TypedDict
 
 import numpy as np
@@ -38,13 +38,11 @@ class Saved(TypedDict):
     latest: dict[str, tuple[int, str, float | None]]
     """For each tag: its last step, its kind of record, and a number that stands for its value."""
     parameters: dict[str, str]
-    held: list[tuple[int, str, float]]
-    """The step, tag and value of each point that `hold` has kept back."""
 
 
 def blank(sink: Sink) -> Saved:
     place = [str(part) for part in getattr(sink, "place", ())]
-    return Saved(kind=type(sink).__name__, place=place, notes={}, latest={}, parameters={}, held=[])
+    return Saved(kind=type(sink).__name__, place=place, notes={}, latest={}, parameters={})
 
 
 class _Rehearsed:
@@ -74,7 +72,6 @@ class OpenSink:
         start = saved or self._blank
         self._latest = dict(start["latest"])
         self._parameters = dict(start["parameters"])
-        self._held = {tag: (step, value) for step, tag, value in start["held"]}
         self._warn = warn
         self._clashed = False
         self._step: int | None = None
@@ -96,8 +93,6 @@ class OpenSink:
     ) -> None:
         """Queue records. `at` is the time of their event, or `None` for a final value."""
         if step != self._step:
-            if self._held:
-                self.release(but=step)
             self._step, self._began_at = step, at
         latest = self._latest
         fresh: list[object] = []
@@ -121,19 +116,6 @@ class OpenSink:
                 weight += _weight(admitted)
         if fresh:
             self.thread.put((weight, step, time.time(), *fresh))
-
-    def hold(self, step: int, points: Iterable[Scalar], stem: str) -> None:
-        """Keep running values back until the next step, as a final one may yet replace them."""
-        self.release(but=step)
-        self._held |= {stem + tag: (step, value) for tag, value in points}
-
-    def release(self, *, but: int | None = None) -> None:
-        """Write the values that were kept back, unless their tag has a value there by now."""
-        for tag, (step, value) in [*self._held.items()]:
-            if step != but:
-                del self._held[tag]
-                if point := self._admit(step, Scalar(tag, value), False):
-                    self.thread.put((1, step, time.time(), *point))
 
     def _admit(self, step: int, record: Record, expected: bool) -> Record | None:
         """Drop a repeated point. With `expected`, warn if its value differs from the first."""
@@ -161,7 +143,6 @@ class OpenSink:
     def saved(self) -> Saved:
         state = self._blank.copy()
         state["notes"] = dict(self.thread.notes)
-        state["held"] = [(step, tag, value) for tag, (step, value) in self._held.items()]
         state["latest"] = dict(self._latest)
         state["parameters"] = dict(self._parameters)
         return state

@@ -11,6 +11,7 @@ import torch
 
 from fnloop import _tables as tables
 from fnloop._language.moments import Moment
+from fnloop._language.plan import Plan, plan
 
 M_contra = TypeVar("M_contra", bound=Moment, contravariant=True)
 
@@ -116,6 +117,10 @@ class ProbeNeeds:
     @property
     def needs_output(self) -> bool:
         return False
+
+    @property
+    def upkeep(self) -> Plan[object, object]:
+        return plan()
 
     @property
     def needs_samples(self) -> bool:

@@ -2,19 +2,27 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Final, Literal, NamedTuple, TypeAlias, TypeVar, overload
 
 import torch
+from torch import Tensor
 
 from fnloop import _arguments as arguments
+from fnloop._data.group_outputs import Measuring, selected
 from fnloop._language.events import Events, Trigger
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
-from fnloop._language.primitives import count_samples, fold
-from fnloop._torch.outputs import Amount, amount, selector
+from fnloop._language.primitives import count_samples, fold, scope
+from fnloop._torch.losses import SUM, Watch
+from fnloop._torch.outputs import Amount, amount, choose, selector
+from fnloop._torch.sizes import are_given
 
 B = TypeVar("B")
 O = TypeVar("O")
+
+_Sums: TypeAlias = tuple[Amount, ...]
+"""The total and the count by size; then, while all values are known losses, by denominator."""
+_LOSSES: Final = scope(lambda moment: Watch(), label="losses")
 
 
 @overload
@@ -36,11 +44,12 @@ def mean(
     with_batch: bool = False,
     per: Trigger[Moment] | None = None,
 ) -> Plan[Any, Any]:
-    """The mean of `fn(output)` over the epoch so far, weighted by each batch's size.
+    """The mean of `fn(output)` over the epoch so far, as if all batches were one.
 
     Args:
-        name: The metric's.
-        fn: Gives the batch's own mean, or a tensor of values to average.
+        name: The name under which the value is published.
+        fn: Gives a tensor of values, which counts by its elements; or the batch's own mean. That
+            counts by the batch's size or, for cross-entropy and NLL, by what it was divided by.
         with_batch: Call `fn(batch, output)`.
         per: The mean is final, and begins anew, whenever this fires, in place of each epoch.
 
@@ -52,22 +61,30 @@ def mean(
     measure = selector(name, fn, with_batch, 'fl.mean("loss", lambda out: out.loss)')
     source = repr(name)
 
-    def add(state: tuple[Amount, int], moment: AfterStep[object, object]) -> tuple[Amount, int]:
-        total, count = state
-        for part in moment.parts:
-            if size := part.size:  # An empty batch's mean is NaN, and must not spoil the rest.
-                total = total + amount(measure(part.batch, part.output), source) * size
-                count += size
-        return total, count
+    def add(state: _Sums, moment: AfterStep[object, object]) -> _Sums:
+        for part, value in selected(measure, moment):
+            if isinstance(value, Tensor) and value.ndim:
+                value = _averaged(moment, value)
+            size = value.elements if type(value) is _Averaged else part.size
+            if not size:  # An empty batch's mean is NaN, and must not spoil the rest.
+                continue
+            own = value.mean if type(value) is _Averaged else amount(value, source)
+            total, count, *as_a_loss = state
+            state = (total + own * size, count + size)
+            if (as_a_loss or not count) and not are_given.get():
+                watch = moment.resource(_LOSSES)
+                state += _added(as_a_loss or (0.0, 0.0), watch, value, own, moment.iteration, size)
+        return state
 
-    empty: tuple[Amount, int] = (0.0, 0)
+    empty: _Sums = (0.0, 0)
     return plan(
         count_samples(),
+        _LOSSES,
         fold(
             name,
             Events.ITERATION_COMPLETED,
             empty,
-            add,
+            Measuring(add, measure, _averaged),
             reset=Events.EPOCH_STARTED if per is None else None,
             per=per,
             stage=Stage.MEASURE,
@@ -77,12 +94,42 @@ def mean(
     )
 
 
-def _quotient(state: tuple[Amount, int]) -> Amount:
-    return state[0] / state[1] if state[1] else math.nan
+class _Averaged(NamedTuple):
+    mean: Amount
+    elements: int
 
 
-def _summed(states: list[tuple[Amount, int]]) -> tuple[Amount, int]:
-    return sum(float(total) for total, _ in states), sum(count for _, count in states)
+def _averaged(moment: Moment, value: object) -> object:
+    if isinstance(value, Tensor) and value.ndim:
+        return _Averaged(amount(value, "a mean"), value.numel())
+    return value
+
+
+def _added(
+    sums: Sequence[Amount], watch: Watch, value: object, own: Amount, iteration: int, size: int
+) -> _Sums:
+    """The total and the denominator with this value; or nothing, if it is no known loss."""
+    total, count = sums
+    denominator = watch.denominator(value, iteration, size, among_sums=count == SUM)
+    if isinstance(denominator, float) and math.isnan(denominator):
+        return ()
+    term = choose(denominator == 0, 0.0, own * choose(denominator == SUM, 1.0, denominator))
+    return total + term, count + denominator
+
+
+def _quotient(state: _Sums) -> Amount:
+    by_size = state[0] / state[1] if state[1] else math.nan
+    if len(state) == 2:
+        return by_size
+    total, count = state[2:]
+    divisor = choose(count == SUM, 1.0, choose(count > 0, count, math.nan))
+    return choose(count != count, by_size, total / divisor)
+
+
+def _summed(states: list[_Sums]) -> _Sums:
+    """The losses' denominators count only if every rank knows them."""
+    columns = zip(*(state for state in states if state[1]), strict=False)
+    return tuple(sum(map(float, column)) for column in columns) or (0.0, 0)
 
 
 # fmt: off
@@ -109,7 +156,7 @@ def smoothed(
     A value that is not finite shows, and the average then recovers.
 
     Args:
-        name: The metric's.
+        name: The name under which the value is published.
         fn: Gives a number, or a tensor of values to average.
         decay: The share of the average that each batch keeps. The default is 0.98.
         window: In place of a decay: the plain mean of the last so many batches.
@@ -123,7 +170,7 @@ def smoothed(
         {'loss': 3.0}
     """
     example = 'fl.smoothed("loss", lambda out: out.loss, decay=0.9)'
-    selector(name, fn, with_batch, example)
+    measure = selector(name, fn, with_batch, example)
     source = repr(name)
     if window is None:
         decay = arguments.real(0.98 if decay is None else decay, "decay", example, least=0, below=1)
@@ -133,10 +180,10 @@ def smoothed(
 
     # A decaying average is a window of one, so a run can be resumed with either kind.
     def add(kept: tuple[Amount, ...], moment: AfterStep[object, object]) -> tuple[Amount, ...]:
-        for part in moment.parts:
+        for part, found in selected(measure, moment):
             if part.samples is not None and not part.size:
                 continue
-            value = amount(fn(part.batch, part.output) if with_batch else fn(part.output), source)
+            value = amount(found, source)
             if decay is None or not kept:
                 kept = (*kept, value)[-length:]
                 continue
@@ -154,7 +201,7 @@ def smoothed(
         name,
         Events.ITERATION_COMPLETED,
         none,
-        add,
+        Measuring(add, measure, lambda moment, value: amount(value, source)),
         stage=Stage.MEASURE,
         publish=_mean_of,
         merge=lambda windows: tuple(float(value) for each in windows for value in each),

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
+from fnloop._data.group_outputs import Measuring, selected
+from fnloop._distributed.shares import in_order
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
@@ -11,6 +13,7 @@ from fnloop._language.primitives import on
 from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import selector
 from fnloop._torch.scalars import NonNumber
+from fnloop._torch.sizes import samples_in
 from fnloop._training.cells import Cell, cell
 
 B = TypeVar("B")
@@ -26,8 +29,9 @@ def collect(
 def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -> Plan[Any, Any]:
     """Keep `fn(output)` of each batch, detached and on the CPU, such as the predictions.
 
-    When the epoch ends or is cut short, `results[name]` is a list with one item for each batch,
-    rank after rank. With `with_batch=True`, `fn` gets `(batch, output)`.
+    When the epoch ends or is cut short, `results[name]` is a list with one item for each batch.
+    The ranks' items are joined in the data's order. With `with_batch=True`, `fn` gets
+    `(batch, output)`.
 
     Example:
         >>> fl.Loop(abs).run([-1, 2], fl.collect("all", lambda out: out)).results["all"]
@@ -36,20 +40,22 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
     select = selector(name, fn, with_batch, 'fl.collect("logits", lambda out: out.prediction)')
     # The items, and how many of them have been published.
     kept: Resource[Cell[tuple[list[object], int]], object] = cell(name, ([], 0))
+    sizes: Resource[Cell[list[int | None]], object] = cell(f"{name} sizes", [])
 
     def keep(moment: Moment) -> Publish | None:
         held = moment.resource(kept)
         items, shown = held.value
         if isinstance(moment, AfterStep):
-            for part in moment.parts:
-                item = select(part.batch, part.output)
-                items.append(map_tensors(lambda t: t.detach().to("cpu", copy=True), item))
+            parts = selected(select, moment)
+            items += [_on_the_host(moment, item) for _, item in parts]
+            if moment.world_size > 1:
+                moment.resource(sizes).value += [samples_in(part.batch) for part, _ in parts]
         elif moment.event is Events.EPOCH_STARTED:
-            held.value = ([], 0)
+            held.value, moment.resource(sizes).value = ([], 0), []
         elif any(moment.gather(len(items) > shown)):
             held.value = (items, len(items))
-            shares = moment.gather(items, data_parallel=True)
-            return Publish({name: NonNumber([item for each in shares for item in each])})
+            shares = moment.gather((items, moment.resource(sizes).value), data_parallel=True)
+            return Publish({name: NonNumber(in_order(shares, moment.data))})
         return None
 
     when = (
@@ -58,6 +64,10 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
         | Events.EPOCH_COMPLETED
         | Events.COMPLETED
     )
-    return plan(
-        kept, on(when, keep, label=name, stage=Stage.MEASURE, publishes=name, commands=False)
-    )
+    keeping = Measuring(keep, select, _on_the_host)
+    handler = on(when, keeping, label=name, stage=Stage.MEASURE, publishes=name, commands=False)
+    return plan(kept, sizes, handler)
+
+
+def _on_the_host(moment: Moment, item: object) -> object:
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), item)

@@ -1,15 +1,13 @@
 """Running another loop for measurement, without disturbing the training."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
-from torch import nn
-
 from fnloop import _arguments as arguments
 from fnloop._data import sources
-from fnloop._distributed import ddp
 from fnloop._distributed.evaluating import Evaluation, evaluating, modules_of
+from fnloop._distributed.shares import refuse_uneven_shards
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events, Trigger
 from fnloop._language.moments import Moment
@@ -71,7 +69,7 @@ def evaluate(
         loop.check()
         if not _BETWEEN_EPOCHS.issuperset(when.events):
             _refuse_disturbing(name, data, moment.data)
-        _refuse_uneven_shards(models, data, moment)
+        refuse_uneven_shards(models, data, moment.world_size)
         return nullcontext(_Latest())
 
     held = scope(prepare, name=name)
@@ -118,7 +116,7 @@ def eval_mode(*models: Model) -> Plan[object, object]:
     checked = modules_of(models)
 
     def opened(moment: Moment) -> AbstractContextManager[None]:
-        _refuse_uneven_shards(checked, moment.data, moment)
+        refuse_uneven_shards(checked, moment.data, moment.world_size)
         return evaluating(checked, moment.data, moment.step)
 
     return scope(opened, label="eval_mode")
@@ -133,18 +131,6 @@ def _require_rereadable(data: object) -> None:
             f"The evaluation data is a {type(data).__name__}, which can be read only once. "
             "Pass data that can be read again, such as list(data) or a DataLoader."
         )
-
-
-def _refuse_uneven_shards(models: Sequence[nn.Module], data: object, moment: Moment) -> None:
-    """FSDP gathers its parameters in every forward pass, so all ranks must make as many."""
-    if moment.world_size > 1 and ddp.sharded(models):
-        lengths = moment.gather(sources.length_of(data))
-        if len(lengths) < moment.world_size or len(set(lengths)) > 1 or None in lengths:
-            raise ValueError(
-                "A sharded model can be evaluated only by all ranks, with the same number of "
-                f"batches on each, but they have {lengths}. Use fl.loader(dataset, batch_size) "
-                "with a batch size above 1, which evens out the batches without padding."
-            )
 
 
 def _has_one_place(piece: object) -> bool:

@@ -3,15 +3,13 @@
 import importlib
 from typing import Any
 
-from fnloop import _arguments as arguments
-
 
 class Feeder:
     """Attaches the metric to an engine that never runs, and fires that engine's events."""
 
-    def __init__(self, name: str, metric: Any) -> None:
+    def __init__(self, metric: Any) -> None:
         library = importlib.import_module("ignite.engine")
-        self._name, self._metric, self._events = name, metric, library.Events
+        self._metric, self._events = metric, library.Events
         self._engine = library.Engine(lambda engine, batch: None)
         self._has_worked = self._is_direct = False
         metric.reset()
@@ -48,8 +46,3 @@ class Feeder:
         except Exception:
             raise error from None
         self._is_direct = True
-        if len(inputs) == 1:
-            arguments.warn(
-                f"The output_transform of the metric {self._name!r} fails on what its function "
-                f"gives ({error!r}), so it is not used. Drop one of the two."
-            )

@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Literal, Protocol, TypeVar, overload
+from typing import Any, Final, Literal, Protocol, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
 
 from fnloop import _arguments as arguments
+from fnloop._data.group_outputs import Measuring, selected
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
@@ -17,11 +18,16 @@ from fnloop._language.primitives import on, scope
 from fnloop._metrics import metric_states
 from fnloop._metrics.ignite_metrics import Feeder
 from fnloop._state.objects import metric_attributes
+from fnloop._state.objects.stateful import Updater
+from fnloop._torch.digests import digest
 from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import selector
 
 B = TypeVar("B")
 O = TypeVar("O")
+
+_FED: Final = object()
+"""Stands for inputs that the metric has had already."""
 
 
 class MetricObject(Protocol):
@@ -73,19 +79,24 @@ def metric(
         meter = moment.resource(held)
         if not isinstance(moment, AfterStep):
             return meter.final(moment)
-        for part in moment.parts:
-            inputs = select(part.batch, part.output)
-            if not isinstance(inputs, tuple):
-                raise TypeError(
-                    f"The function of {name!r} must return a tuple of the arguments of update(), "
-                    f"got {arguments.shown(inputs)}. For one, write lambda out: (out.loss,)."
-                )
-            meter.update(moment.epoch, inputs)
+        parts = selected(select, moment)
+        meter.settle(is_left_out=not parts)
+        for _, inputs in parts:
+            if inputs is not _FED:
+                meter.update(moment.epoch, inputs)
         return None
 
+    def feed(moment: Moment, inputs: object) -> object:
+        meter = moment.resource(held)
+        if isinstance(moment.step, Updater) and moment.step.steps_left_out() is not None:
+            meter.keep_a_way_back()
+        meter.update(moment.epoch, inputs)
+        return _FED
+
+    measuring = Measuring(measure, select, feed)
     when = Events.ITERATION_COMPLETED | Events.EPOCH_COMPLETED | Events.COMPLETED
     return plan(
-        held, on(when, measure, label=name, stage=Stage.MEASURE, publishes=name, commands=False)
+        held, on(when, measuring, label=name, stage=Stage.MEASURE, publishes=name, commands=False)
     )
 
 
@@ -97,10 +108,11 @@ class _Meter:
         self._prototype = prototype
         self._metric = self._fresh()
         attaches = metric_attributes.is_ignites(prototype)
-        self._feeder = Feeder(name, self._metric) if attaches else None
+        self._feeder = Feeder(self._metric) if attaches else None
         self._epoch: int | None = None
         self._device: torch.device | None = None
         self._unpublished = False
+        self._before_the_step: dict[str, Any] | None = None
         self._settings: metric_attributes.Attributes | None = None
         """The simple attributes after the first reset. They are saved only if they change."""
 
@@ -122,7 +134,22 @@ class _Meter:
         own = metric_states.has_own_state(self._metric)
         return metric_attributes.of(self._metric) if own else {}
 
-    def update(self, epoch: int, inputs: tuple[object, ...]) -> None:
+    def keep_a_way_back(self) -> None:
+        """It is fed before the step's end, and the step may yet be left out."""
+        self._before_the_step = self._before_the_step or copy.deepcopy(self.state_dict())
+
+    def settle(self, *, is_left_out: bool) -> None:
+        before, self._before_the_step = self._before_the_step, None
+        if before and is_left_out:
+            self._device = None
+            self.load_state_dict(before)
+
+    def update(self, epoch: int, inputs: object) -> None:
+        if not isinstance(inputs, tuple):
+            raise TypeError(
+                f"The function of {self._name!r} must return a tuple of the arguments of update(), "
+                f"got {arguments.shown(inputs)}. For one, write lambda out: (out.loss,)."
+            )
         tensors: list[Tensor] = []
 
         def detached(tensor: Tensor) -> Tensor:
@@ -155,11 +182,20 @@ class _Meter:
                 if isinstance(metric, nn.Module):
                     metric.to(self._device or "cpu")
         elif moment.world_size > 1 and len(moment.gather(None, data_parallel=True)) > 1:
-            arguments.warn(
-                f"The metric {self._name!r} is no torchmetrics object, so its value is each rank's "
-                "own, unless its compute() joins them. Use torchmetrics or fl.fold(merge=)."
-            )
+            return self._if_alike(moment) if any(moment.gather(unpublished)) else None
         return Publish({self._name: metric.compute()}) if unpublished else None
+
+    def _if_alike(self, moment: Moment) -> Publish:
+        """The value of a metric that must join the ranks by itself, as ignite's do."""
+        value = self._metric.compute()
+        if len({*moment.gather(digest(value), data_parallel=True)}) > 1:
+            raise ValueError(
+                f"The metric {self._name!r} has another value on each rank, and fnloop cannot join "
+                "the states of its class. Use a torchmetrics object, fl.mean, fl.collect or "
+                "fl.fold(merge=); or join the ranks in compute(). For rank 0's own value, put it "
+                "in fl.main_only(...)."
+            )
+        return Publish({self._name: value})
 
     def state_dict(self) -> dict[str, object]:
         settings = self._settings or {}

@@ -293,6 +293,15 @@ def reached(kind: type[T], *roots: object) -> list[T]:
     return [node.value for node in found]
 
 
+def names_in_reach(*roots: object) -> Iterator[str]:
+    """The names and strings in the user's code that the roots reach, outside models."""
+    found = Traversal([("", each) for each in roots], without=reached(nn.Module, *roots))
+    for function in (node.value for node in found.nodes.values()):
+        if type(function) is FunctionType and is_looked_into(function, kinds.ATTRIBUTES):
+            for each in code.codes_in(function.__code__):
+                yield from (name for name in (*each.co_names, *each.co_consts) if type(name) is str)
+
+
 def trainers_in(*roots: object) -> list[Trainer]:
     """The optimizers, schedulers and enabled scalers that the roots hold."""
     found = reached(cast("type[Trainer]", Trainer), *roots)

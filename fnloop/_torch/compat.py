@@ -6,11 +6,13 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import inspect
 import sys
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Final
 
@@ -43,6 +45,9 @@ LAST_RATES: Final = "_last_lr"
 """These four are keys of a scheduler's state."""
 EXTRA_STATE: Final = "_extra_state"
 """The last part of a state dict's key for `get_extra_state()`."""
+_CLASS_LOSSES: Final = ("cross_entropy_loss", "nll_loss_nd")
+MEAN_REDUCTION: Final = 1
+"""How those kernels are told of `reduction="mean"`. For "none" it is 0."""
 SHARD_INDEX_NAMES: Final = {
     "torch": {"Size"},
     "torch.serialization": {"_get_layout"},
@@ -71,6 +76,34 @@ def numpy_state_bytes() -> bytes | None:
 def version_of(tensor: Tensor) -> int:
     """A count that rises with each in-place change. A tensor from inference mode has none."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+@contextmanager
+def class_losses_wrapped(
+    wrap: Callable[[Callable[..., Tensor]], Callable[..., Tensor]],
+) -> Iterator[None]:
+    """Wrap the kernels that `cross_entropy` and `nll_loss` look up on each call."""
+    kernels = {name: getattr(torch._C._nn, name) for name in _CLASS_LOSSES}
+    vars(torch._C._nn).update({name: _wrapped(wrap, name, each) for name, each in kernels.items()})
+    try:
+        yield
+    finally:
+        vars(torch._C._nn).update(kernels)
+
+
+@functools.cache
+def _wrapped(wrap: Callable[[Any], Any], name: str, kernel: Callable[..., Tensor]) -> object:
+    wrapper = wrap(kernel)
+    # TorchScript then compiles a call of the wrapper as one of the kernel.
+    torch.jit._builtins._register_builtin(wrapper, f"aten::{name}")
+    return wrapper
+
+
+def is_an_ordinary_result(tensor: Tensor) -> bool:
+    """Whether it has values, and is not being traced or transformed."""
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor or tensor.is_meta:
+        return False
+    return not (torch._C._are_functorch_transforms_active() or torch._C._is_tracing())
 
 
 def norms(tensors: list[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:

@@ -2,13 +2,13 @@
 
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar, cast
+from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from fnloop import _arguments as arguments
-from fnloop._torch.nested import children, with_children
+from fnloop._torch.nested import children, walk, with_children
 from fnloop._torch.scalars import widened
 
 T = TypeVar("T")
@@ -24,6 +24,43 @@ class HasLoss(Protocol):
 
 WithLoss: TypeAlias = HasLoss | Mapping[str, object] | Amount | tuple[Tensor, *tuple[object, ...]]
 """Has a `loss` field or key, is a plain tuple that begins with the loss, or is the loss itself."""
+
+
+class Freed:
+    """Stands for a large tensor in a group's output. Any use of it raises."""
+
+    def __init__(self, field: object) -> None:
+        self._field = field
+
+    def __repr__(self) -> str:
+        return f"<freed tensor of {self._field!r}>"
+
+    def _refuse(self, *given: object) -> NoReturn:
+        raise RuntimeError(
+            f"The output's {self._field!r} is large and no handler's code names it, so it was "
+            "freed after each batch of the group. To have it kept, read it by its name, as in "
+            "moment.output.prediction; or measure it with fl.mean, fl.metric or fl.collect."
+        )
+
+    __getitem__ = __len__ = __float__ = __add__ = __sub__ = __mul__ = __eq__ = __gt__ = _refuse
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        self._refuse()
+
+    @classmethod
+    def __torch_function__(
+        cls, fn: object, types: object, given: object, *rest: object
+    ) -> NoReturn:
+        next((each for each in walk([given, rest]) if type(each) is cls), cls("tensor"))._refuse()
+
+
+def choose(condition: bool | Tensor, one: Amount, other: Amount) -> Amount:
+    """`one if condition else other`, without waiting for a device."""
+    if isinstance(condition, Tensor):
+        return torch.where(condition, one, other)
+    return one if condition else other
 
 
 def loss_of(output: object) -> Amount:
@@ -70,17 +107,22 @@ def selector(
     return fn if with_batch else lambda batch, output: fn(output)
 
 
-def joined(outputs: Sequence[T], weights: Sequence[float]) -> T:
+def joined(outputs: Sequence[T], weights: Sequence[float], loss: Tensor | None = None) -> T:
     """The output that one large batch would have given, as far as that can be told.
 
     Floats are averaged by weight, whole numbers added up, and tensors and lists of strings
-    concatenated. The rest is the last batch's.
+    concatenated. The rest is the last batch's. `loss` replaces the average of the losses.
     """
-    return outputs[0] if len(outputs) == 1 else cast("T", _joined(outputs, weights))
+    known = {} if loss is None else {id(loss_of(outputs[-1])): loss}
+    return outputs[0] if len(outputs) == 1 else cast("T", _joined(outputs, weights, known))
 
 
-def _joined(values: Sequence[Any], weights: Sequence[float]) -> object:
+def _joined(values: Sequence[Any], weights: Sequence[float], known: Mapping[int, object]) -> object:
     last = values[-1]
+    if id(last) in known:
+        return known[id(last)]
+    if freed := [value for value in values if type(value) is Freed]:
+        return freed[0]
     if any(type(value) is not type(last) for value in values):
         return last
     if isinstance(last, Tensor) and last.ndim:
@@ -97,4 +139,6 @@ def _joined(values: Sequence[Any], weights: Sequence[float]) -> object:
     if not columns[-1] or (isinstance(last, tuple | list) and len({*map(len, columns)}) > 1):
         return last
     shared = [key for key in columns[-1] if all(key in column for column in columns)]
-    return with_children(last, {k: _joined([c[k] for c in columns], weights) for k in shared})
+    return with_children(
+        last, {k: _joined([c[k] for c in columns], weights, known) for k in shared}
+    )

@@ -109,6 +109,10 @@ def seed_globals(seed: int) -> None:
     np.random.seed(seed ^ 0x9E3779B9)  # noqa: NPY002 - users draw from the global one
 
 
+def drawn_seed() -> int:
+    return int(torch.randint(2**32, (), device="cpu"))
+
+
 def seed_private(generator: PrivateGenerator, seed: int) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = type(generator.bit_generator)(seed).state

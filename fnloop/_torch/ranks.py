@@ -44,10 +44,11 @@ class Replicas(NamedTuple):
     members: list[int]
     own: int
     """This rank's index among them."""
+    is_a_mesh: bool
 
 
 def replicas_of(data_parallel: DataParallel) -> Replicas:
-    if hasattr(data_parallel, "mesh_dim_names"):
+    if is_a_mesh := hasattr(data_parallel, "mesh_dim_names"):
         members = cast("DeviceMesh", data_parallel).mesh.flatten().tolist()
     elif dist.is_available() and isinstance(data_parallel, dist.ProcessGroup):
         members = dist.get_process_group_ranks(data_parallel)
@@ -58,12 +59,12 @@ def replicas_of(data_parallel: DataParallel) -> Replicas:
             "data_parallel must be a device mesh or process group that includes this rank, got "
             f'{arguments.shown(data_parallel)}. For example: data_parallel=mesh["dp"]'
         )
-    return Replicas(members, members.index(dist.get_rank()))
+    return Replicas(members, members.index(dist.get_rank()), is_a_mesh)
 
 
-def has_replicas() -> bool:
-    """Whether the run under way, or one around it, has said how the data is split."""
-    return _level.get().replicas is not None and world()[1] > 1
+def replicas() -> Replicas | None:
+    """How the run under way, or one around it, has said that the data is split."""
+    return _level.get().replicas if world()[1] > 1 else None
 
 
 def data_share(replicas: Replicas | None = None) -> tuple[int, int]:

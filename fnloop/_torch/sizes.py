@@ -1,12 +1,12 @@
 """The size of a batch, where the user has not said how to count it."""
 
 import numbers
+from contextvars import ContextVar
 from typing import Any, Final, cast
 
 import numpy as np
 from torch import Tensor
 
-from fnloop import _arguments as arguments
 from fnloop._torch.nested import walk
 
 _REMEDY: Final = (
@@ -15,31 +15,21 @@ _REMEDY: Final = (
 _CHANNELS: Final = 3
 
 
-def default_size(batch: object, *, warns: bool = True) -> int:
+are_given: Final = ContextVar("fnloop.sizes_are_given", default=False)
+"""Whether the run under way has a `size=`, which then is also the denominator of its loss."""
+
+
+def default_size(batch: object) -> int:
     """The first dimension that a batch's tensors share, or 1 for a plain number."""
     if type(batch) in (tuple, list) and len(pair := cast("list[Any]", batch)) == 2:
         x, y = pair
-        is_plain = (
-            type(x) is Tensor is type(y) and (shared := x.shape[:1]) and shared == y.shape[:1]
-        )
-        if is_plain and shared[0] != _CHANNELS:
+        if type(x) is Tensor is type(y) and (shared := x.shape[:1]) and shared == y.shape[:1]:
             return shared[0]
-    size, doubtful = _measured(batch)
-    if doubtful and warns:
-        arguments.warn(
-            f"A batch is counted as {size} samples, but may be a list of images with that many "
-            f"channels. {_REMEDY}"
-        )
-    return size
-
-
-def _measured(batch: object) -> tuple[int, bool]:
-    """The default size, and whether the tensors may be single samples instead."""
     parts = [*walk(batch)]
     arrays = [each for each in parts if isinstance(each, (Tensor, np.ndarray)) and each.ndim]
     lengths = {array.shape[0] for array in arrays}
     if not lengths and (batch is None or isinstance(batch, numbers.Number | Tensor)):
-        return 1, False
+        return 1
     if len(lengths) != 1:
         found = (
             f"tensors of first dimensions {sorted(lengths)}" if lengths else "no tensor to measure"
@@ -52,10 +42,19 @@ def _measured(batch: object) -> tuple[int, bool]:
             item is a for item, a in zip(each, arrays, strict=True)
         ):
             beside = [other for other in lists if other is not each and other is not batch]
-            if len(each) != size and any(len(cast("list[object]", o)) == len(each) for o in beside):
+            are_items = any(len(cast("list[object]", o)) == len(each) for o in beside)
+            are_images = len(each) > size == _CHANNELS and all(a.ndim == 3 for a in arrays)
+            if len(each) != size and (are_items or are_images):
                 raise _unclear(batch, f"lists of {len(each)} items with first dimension {size}")
-            return size, size == _CHANNELS != len(each) and all(a.ndim == 3 for a in arrays)
-    return size, False
+    return size
+
+
+def samples_in(batch: object) -> int | None:
+    """The default size, if that is clear."""
+    try:
+        return default_size(batch)
+    except ValueError:
+        return None
 
 
 def _unclear(batch: object, found: str) -> ValueError:

@@ -9,11 +9,14 @@ from torch.optim import swa_utils
 
 from fnloop import _arguments as arguments
 from fnloop._language.events import Events, Trigger
-from fnloop._language.moments import Moment
-from fnloop._language.plan import Plan, Stage
+from fnloop._language.moments import BeforeStep, Moment
+from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on
+from fnloop._language.schedules import every
 from fnloop._torch import compat
+from fnloop._torch.digests import digests_of_samples
 from fnloop._torch.models import Model, module_of
+from fnloop._training.cells import numbered_cell
 
 _EXAMPLE = "average = copy.deepcopy(model); fl.ema(model, average, decay=0.999)"
 
@@ -33,7 +36,7 @@ def ema(
         model: The one that trains.
         average: A copy of it, on the same device. Or torch's `AveragedModel`, with its own rule.
         decay: The share of the average that each update keeps. The default is 0.999.
-        when: When to update.
+        when: When to update. If it begins late, the first update copies the weights.
 
     Raises:
         ValueError: The two models' parameters differ, or the average is narrower than float32.
@@ -57,8 +60,9 @@ def _ema(
         if decay is not None:
             raise TypeError("An AveragedModel has its own rule. Drop decay=, or pass a plain copy.")
         pairs = zip(average.module.parameters(), model.parameters(), strict=True)
-        if average.multi_avg_fn and any(mean.dtype != weight.dtype for mean, weight in pairs):
-            arguments.warn(
+        is_torchs = getattr(average.multi_avg_fn, "__module__", None) == swa_utils.__name__
+        if is_torchs and any(mean.dtype != weight.dtype for mean, weight in pairs):
+            raise TypeError(
                 "torch's multi_avg_fn functions fail on an average of another dtype than the "
                 "model's. Use a plain copy: fl.ema(model, copy.deepcopy(model).float(), decay=...)."
             )
@@ -66,9 +70,22 @@ def _ema(
     decay = arguments.real(0.999 if decay is None else decay, "decay", _EXAMPLE, least=0, below=1)
     blend = swa_utils.get_ema_multi_avg_fn(decay)  # type: ignore[no-untyped-call]  # torch has none
 
+    at_first = digests_of_samples([*average.parameters()])
+    # An earlier run, or a checkpoint of an earlier format, shows only in the average's values.
+    begun, cells = numbered_cell(
+        "ema", lambda: digests_of_samples([*average.parameters()]) != at_first
+    )
+
     def update(moment: Moment) -> None:
+        has_begun = moment.resource(begun)
+        is_late = not has_begun.value and _is_late(when, moment)
+        has_begun.value = True
         with torch.no_grad():
             _copy_buffers(model, average)
+            if is_late:
+                for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
+                    mean.copy_(weight)
+                return
             # One call blends each kind, as it cannot mix devices, or sharded and plain tensors.
             kinds: dict[object, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
             for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
@@ -82,7 +99,13 @@ def _ema(
             for means, weights in kinds.values():
                 blend(means, weights, None)
 
-    return _updating(average, when, update)
+    return plan(cells, _updating(average, when, update))
+
+
+def _is_late(when: Trigger[Moment], first: Moment) -> bool:
+    """Whether the first update comes later than one period after the run's start."""
+    count = first.iteration if isinstance(first, BeforeStep) else first.epoch
+    return count > 1 and when.events.get(first.event) != every(count)
 
 
 def _copy_buffers(model: nn.Module, average: nn.Module) -> None:

@@ -25,8 +25,8 @@ from fnloop._state.traversal import trainers_in
 from fnloop._torch.models import Model, module_of
 from fnloop._torch.outputs import Amount, WithLoss, amount, loss_of
 from fnloop._torch.randomness import kept_random_state
+from fnloop._training.step_checks import require_optimizer
 from fnloop._training.sweep import Sweep, rate_setter
-from fnloop._training.train_step import require_optimizer
 
 B = TypeVar("B")
 O = TypeVar("O")

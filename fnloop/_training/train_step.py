@@ -1,39 +1,41 @@
 """`train_step`: one update of the weights, from one batch or a group of them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from typing import Any, Generic, TypeVar, cast, overload
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Generic, TypeVar, cast, overload
 
 import attrs
 import torch
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import LBFGS, Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
 from fnloop._distributed import collectives, ddp
 from fnloop._distributed.collectives import Sizes
 from fnloop._language.groups import Group
-from fnloop._state.objects.stateful import Updater, is_stateful, parameters_of, saved_buffers
+from fnloop._state.objects.state_dicts import bare_modules
+from fnloop._state.objects.stateful import Updater, parameters_of, saved_buffers
 from fnloop._state.traversal import reached
 from fnloop._torch import compat, ranks
+from fnloop._torch.losses import Watch
 from fnloop._torch.models import Model, module_of
 from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import WithLoss, joined, loss_of
-from fnloop._torch.sizes import default_size
+from fnloop._torch.sizes import are_given, default_size, samples_in
+from fnloop._training import step_checks
 from fnloop._training.forward import Supervised
+from fnloop._training.step_checks import EXAMPLE, GradientCheck
 from fnloop._training.update import Scheduler, Update
+from fnloop._training.weighting import Weighting
 
 B = TypeVar("B")
 O = TypeVar("O")
 L = TypeVar("L", bound=WithLoss)
 
-_EXAMPLE = "fl.train_step(forward, model, optimizer, scheduler=scheduler, clip_norm=1.0)"
 
-
-@attrs.define(eq=False, repr=False)
+@attrs.define(eq=False, repr=False, slots=False)
 class TrainStep(Updater, Generic[B, O]):
     """A step that takes a batch or a `Group`. Build one with `train_step`."""
 
@@ -47,9 +49,11 @@ class TrainStep(Updater, Generic[B, O]):
     _with_buffers: list[nn.Module] | None
     """The modules whose buffers a skipped update puts back. `None` if none is ever skipped."""
     _keeps_whole_gradients: bool
+    _gradients: GradientCheck
+    _mode_of: nn.Module | None
+    """The model without its wrappers. It is `None` if eval mode is allowed."""
+    _checked_mode: bool | None = None
     _left_out: int = 0
-    _mode_checked: bool = False
-    _gradients_checked: bool = False
 
     @overload
     def __call__(self, batch: B, /) -> O: ...
@@ -60,8 +64,6 @@ class TrainStep(Updater, Generic[B, O]):
 
     def with_rank_sizes(self, batch: B | Group[B], sizes: Sizes | None, /) -> O:
         """A loop on several ranks calls this form, if it has exchanged the batch sizes already."""
-        if not self._mode_checked:
-            self._check_mode()
         self.update.zero_grad()
         put_back = None if self._with_buffers is None else saved_buffers(self._with_buffers)
         if isinstance(batch, Group):
@@ -70,11 +72,18 @@ class TrainStep(Updater, Generic[B, O]):
             sizes = self._exchanged(sum(own), sizes)
             output = self._accumulate(batch, own, sizes)
         else:
-            own = [int(self.size_of(batch)) if self.size_of else _size_if_clear(batch)]
+            size = int(self.size_of(batch)) if self.size_of else samples_in(batch)
+            own = [1 if size is None else size]  # The ranks then weigh the same, as in plain DDP.
             sizes = self._exchanged(own[0], sizes)
-            output = self._backward(batch, 1 if own[0] else 0, sizes)
+            if sizes is None:
+                output = self._backward(batch, own[0], None)
+            else:
+                with self._watch() as watch:
+                    output = self._backward(batch, own[0], Weighting(own, sizes, watch))
         if not any(sizes() if sizes else own):
             return output
+        if self._gradients.waiting:
+            self._gradients.look()
         if put_back is None:
             self.update.make(None, agree=sizes is not None)
             return output
@@ -83,6 +92,13 @@ class TrainStep(Updater, Generic[B, O]):
             put_back()
             self._left_out += 1
         return output
+
+    def at_the_end(self) -> None:
+        self._gradients.at_the_end()
+
+    def _watch(self) -> AbstractContextManager[Watch | None]:
+        """A count that the user gives wins over the loss's own."""
+        return nullcontext() if self.size_of or are_given.get() else Watch()
 
     def steps_left_out(self) -> int | None:
         return None if self._with_buffers is None else self._left_out
@@ -94,8 +110,6 @@ class TrainStep(Updater, Generic[B, O]):
         return known or collectives.exchange_sizes(own)
 
     def _accumulate(self, group: Group[B], sizes: Sequence[int], by_rank: Sizes | None) -> O:
-        total = sum(sizes) or 1
-        shares = [size / total for size in sizes]
         if (
             self._sharded
             and ranks.world()[1] > 1
@@ -105,20 +119,36 @@ class TrainStep(Updater, Generic[B, O]):
                 "A sharded model needs groups of as many batches on every rank. Use fl.loader, "
                 "which gives the ranks equal numbers of batches."
             )
-        *earlier, last = [
-            (batch, share, by_rank) for batch, share in zip(group, shares, strict=True)
-        ]
         outputs: list[O] = []
         copied: set[int] = set()
-        unsynced = ddp.without_gradient_sync(self._model, fsdp_too=self._keeps_whole_gradients)
-        with unsynced if self._parallel else nullcontext():
-            for each in earlier:
+        with self._watch() as watch:
+            weighting = Weighting(sizes, by_rank, watch)
+
+            def add(index: int) -> None:
+                output = self._backward(group[index], sizes[index], weighting)
+                is_last = index == len(group) - 1
                 # The next forward pass may reuse this memory, as it does with CUDA graphs.
-                outputs.append(map_tensors(Tensor.clone, self._backward(*each)))
-                if compat.uses_cuda_graphs():
+                output = map_tensors(lambda t: t if t.ndim else t.clone(), output)
+                weighting.note(cast("Tensor", loss_of(output)))
+                if self.reduce and len(group) > 1:
+                    output = self.reduce(group, index, output)
+                if not is_last:
+                    output = map_tensors(lambda t: t.clone() if t.ndim else t, output)
+                outputs.append(output)
+                if not is_last and compat.uses_cuda_graphs():
                     self._copy_new_gradients(copied)
-        outputs.append(self._backward(*last))
-        output = joined(outputs, shares)
+
+            whole = self._keeps_whole_gradients
+            unsynced = ddp.without_gradient_sync(self._model, fsdp_too=whole)
+            with unsynced if self._parallel else nullcontext():
+                for index in range(len(group) - 1):
+                    add(index)
+            add(len(group) - 1)
+        trained = (p for each in self.update.optimizers for p in parameters_of(each))
+        weighting.correct({id(p): p for p in (*self._model.parameters(), *trained)}.values())
+        losses = [cast("Tensor", loss_of(each)) for each in outputs]
+        loss = weighting.joined(losses) if len(group) > 1 else None
+        output = joined(outputs, [size / (sum(sizes) or 1) for size in sizes], loss)
         group.report(outputs, output)
         return output
 
@@ -129,41 +159,26 @@ class TrainStep(Updater, Generic[B, O]):
                 copied.add(id(parameter))
                 parameter.grad = parameter.grad.clone()
 
-    def _backward(self, batch: B, weight: float, sizes: Sizes | None) -> O:
+    def _backward(self, batch: B, size: int, weighting: Weighting | None) -> O:
         output = self._forward(batch)
+        # The forward function may set the mode itself, so this comes after it.
+        if self._mode_of is not None and self._mode_of.training is not self._checked_mode:
+            step_checks.refuse_eval_mode(self._model)
+            self._checked_mode = self._mode_of.training
         loss = loss_of(output)
         if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
             raise _unusable(loss)
-        if sizes is not None:  # The others' sizes have travelled during the forward pass.
-            rank, world_size = ranks.data_share()
-            weight *= sizes()[rank] * world_size / (sum(sizes()) or 1)
-        if weight != 1:
-            loss = loss * weight
+        factor = weighting.factor(loss) if weighting else float(bool(size))
+        if isinstance(factor, Tensor):
+            loss, counts = loss * factor.to(loss.dtype), bool(size)
+        else:
+            loss, counts = loss if factor == 1 else loss * factor, bool(factor)
         # The mean over a batch of size 0 is NaN, but other ranks wait for this backward pass.
-        if weight or self._parallel:
+        if size or self._parallel:
             scaler = self.update.scaler
-            with nullcontext() if weight else _with_zero_gradients(loss):
+            with nullcontext() if counts else _with_zero_gradients(loss):
                 torch.autograd.backward(loss if scaler is None else scaler.scale(loss))
-            if not self._gradients_checked:
-                self._check_gradients()
         return _detached(output)
-
-    def _check_gradients(self) -> None:
-        self._gradients_checked = True
-        # FSDP may give its shards no gradients until a group's last batch.
-        if not (self._sharded or self.update.has_gradients()):
-            arguments.warn(
-                "The loss gave none of the optimizer's parameters a gradient, so nothing trains. "
-                "Build the forward function from the same model as the optimizer."
-            )
-
-    def _check_mode(self) -> None:
-        self._mode_checked = True
-        if not any(module.training for module in self._model.modules()):
-            arguments.warn(
-                "The whole model is in eval mode, as from_pretrained() leaves it, so dropout and "
-                "batch norm do not train. Call model.train() first: train_step changes no modes."
-            )
 
 
 def train_step(
@@ -177,12 +192,14 @@ def train_step(
     size: Callable[[B], int] | None = None,
     skip_non_finite: bool = False,
     shard_gradients: bool = True,
+    allow_eval_mode: bool = False,
 ) -> TrainStep[B, L]:
     """A step that makes one update, and returns the forward function's output, detached.
 
     It leaves the unscaled gradients in place and never changes the model's mode. Given a group
-    from `grouped`, it accumulates, weighing each batch by its size. A batch or group of size 0
-    makes no update.
+    from `grouped`, it accumulates to the gradient of one large batch: each batch counts by what
+    its cross-entropy or NLL was divided by, and for any other loss by its size. A batch or group
+    of size 0 makes no update.
 
     Args:
         forward: Its output has a `loss`, or is the loss: the mean over the batch.
@@ -191,14 +208,16 @@ def train_step(
         scheduler: One or a list, stepped with each update that is not skipped.
         clip_norm: The largest total norm of the unscaled gradients, over all optimizers.
         scaler: For float16.
-        size: Counts a batch: its tokens, say, if the loss is a mean over those.
+        size: Counts a batch, if the loss is a mean over other things than its samples.
         skip_non_finite: Make no update if the loss or the gradient norm is not finite on any rank.
             The buffers are put back, and metrics leave the step out. It waits for an accelerator.
         shard_gradients: Under FSDP2, shard the gradients after each batch of a group. `False`
             communicates only once for a group, but each rank then holds the whole gradients.
+        allow_eval_mode: Train the model even if it is in eval mode.
 
     Raises:
         ValueError: An optimizer has none of the model's parameters, or a scheduler is another's.
+            In the run: the model is in eval mode, or an optimizer never gets a gradient.
         TypeError: The optimizer needs a closure, or the scheduler a metric.
 
     Example:
@@ -209,17 +228,17 @@ def train_step(
         >>> bool(step(batch) > step(batch))
         True
     """
-    arguments.function(forward, "The forward function", ("batch",), _EXAMPLE)
-    model = module_of(model, "The second argument", _EXAMPLE)
+    arguments.function(forward, "The forward function", ("batch",), EXAMPLE)
+    model = module_of(model, "The second argument", EXAMPLE)
     optimizers = tuple(optimizer) if isinstance(optimizer, Sequence) else (optimizer,)
-    _require_optimizers(optimizers, model)
+    step_checks.require_optimizers(optimizers, model)
     given = scheduler if isinstance(scheduler, Sequence) else [scheduler]
     schedulers = tuple(each for each in given if each is not None)
     for each in schedulers:
-        _require_scheduler(each, optimizers)
-    arguments.instance(skip_non_finite, bool, "skip_non_finite", "True or False", _EXAMPLE)
+        step_checks.require_scheduler(each, optimizers)
+    arguments.instance(skip_non_finite, bool, "skip_non_finite", "True or False", EXAMPLE)
     if clip_norm is not None:
-        clip_norm = arguments.real(clip_norm, "clip_norm", _EXAMPLE, above=0)
+        clip_norm = arguments.real(clip_norm, "clip_norm", EXAMPLE, above=0)
     if scaler is not None:
         arguments.instance(scaler, GradScaler, "scaler", "a GradScaler", 'GradScaler("cuda")')
     if size is not None:
@@ -235,57 +254,13 @@ def train_step(
     update = Update(optimizers, schedulers, clip_norm, scaler, own)
     with_buffers = [each for each in model.modules() if compat.buffers_of(each)]
     kept = with_buffers if skip_non_finite else None
-    return TrainStep(forward, model, update, size, parallel, sharded, kept, not shard_gradients)
-
-
-def require_optimizer(optimizer: Optimizer, model: nn.Module, example: str) -> None:
-    arguments.instance(optimizer, Optimizer, "The optimizer", "a torch optimizer", example)
-    if set(map(id, model.parameters())).isdisjoint(map(id, parameters_of(optimizer))):
-        raise ValueError(
-            "The optimizer holds none of the model's parameters, so nothing would train. Build it "
-            "from model.parameters(), after the model is made and sharded."
-        )
-
-
-def _require_optimizers(optimizers: Sequence[Optimizer], model: nn.Module) -> None:
-    for optimizer in optimizers or [cast("Optimizer", optimizers)]:
-        require_optimizer(optimizer, model, _EXAMPLE)
-        if isinstance(optimizer, LBFGS):
-            raise TypeError(
-                "LBFGS needs a closure. Write its step by hand, and pass that to fl.Loop."
-            )
-    held = [{*map(id, parameters_of(each))} for each in optimizers]
-    if sum(map(len, held)) > len(set().union(*held)):
-        raise ValueError("Two of the optimizers hold the same parameter. Give each to just one.")
-
-
-def _require_scheduler(scheduler: Any, optimizers: Sequence[Optimizer]) -> None:
-    steps = is_stateful(scheduler) and callable(getattr(scheduler, "step", None))
-    if not steps or isinstance(scheduler, Optimizer):
-        raise TypeError(
-            "scheduler must be a torch scheduler, or have step(), state_dict() and "
-            f"load_state_dict(), got {arguments.shown(scheduler)}. For example: {_EXAMPLE}"
-        )
-    if isinstance(getattr(scheduler, "scheduler", scheduler), ReduceLROnPlateau):
-        raise TypeError(
-            "ReduceLROnPlateau steps on a metric, not with each update. Add it to the plan: "
-            'fl.schedule(scheduler, Events.EPOCH_COMPLETED, metric="val/loss").'
-        )
-    by_hand = (
-        "fl.on(Events.EPOCH_COMPLETED, lambda m: scheduler.step(m.epoch), updates=[scheduler])"
+    checks = (
+        GradientCheck(model, optimizers),
+        None if allow_eval_mode else bare_modules(model)[0][1],
     )
-    arguments.function(scheduler.step, "The scheduler's step", (), by_hand)
-    # A wrapper, such as Accelerate's, shares its groups with the optimizer inside.
-    groups = getattr(getattr(scheduler, "optimizer", None), "param_groups", None)
-    if groups is not None and not any(groups is each.param_groups for each in optimizers):
-        raise ValueError("The scheduler belongs to another optimizer. Build it from this one.")
-
-
-def _size_if_clear(batch: object) -> int:
-    try:
-        return default_size(batch, warns=False)
-    except ValueError:  # The ranks then weigh the same, as in plain DDP.
-        return 1
+    return TrainStep(
+        forward, model, update, size, parallel, sharded, kept, not shard_gradients, *checks
+    )
 
 
 @contextmanager

@@ -38,9 +38,6 @@ class Update:
         for optimizer in self.optimizers:
             optimizer.zero_grad()
 
-    def has_gradients(self) -> bool:
-        return any(map(_has_gradients, self.optimizers))
-
     def make(self, loss: Tensor | None, *, agree: bool) -> bool:
         """Update the weights. Given the loss, first check it and the norm, and say if they pass.
 

@@ -7,7 +7,6 @@ from ignite.engine import Engine, State
 from ignite.handlers import Checkpoint, ConcatScheduler, EMAHandler
 from torch import nn
 
-from fnloop import _arguments as arguments
 from fnloop._state import libraries, traversal
 from fnloop._state.objects import metric_attributes
 from fnloop._state.objects.metric_attributes import Attributes
@@ -59,7 +58,6 @@ class HandlerStates:
         """What the run has not changed is a setting, and stays as the script has it now."""
         for key, saved in states.items():
             if (each := self._objects.get(key)) is None:
-                arguments.warn(f"The saved run had ignite's {key}, which this one lacks.")
                 continue
             self._changed[key] = {*saved["changed"]}
             for name, held in _stateful_parts(each).items():

@@ -40,6 +40,7 @@ def on_a_rank():
     repeated = (each[:1].expand(2 * size * STEPS, *each.shape[1:]) for each in data[0])
     loader = fl.loader(TensorDataset(*repeated), size)
     loss = fl.mean("loss", lambda out: out.loss)
+    log = fl.log(fl.Events.ITERATION_COMPLETED, fl.sinks.Memory(), fl.probes.metrics())
     return in_turns(
         15,
         bare=lambda: lambda: bare(data),
@@ -47,6 +48,7 @@ def on_a_rank():
         weighing=lambda: lambda: shipped.run(data, loss),
         loading=lambda: lambda: bare(loader),
         knowing=lambda: lambda: shipped.run(loader, loss),
+        logging=lambda: lambda: shipped.run(loader, loss, log),
     )
 
 
@@ -60,3 +62,7 @@ def main():
     report("Agreement of two ranks", f"{ratio(seconds, 'agreeing', 'bare') - 1:+.1%} {step}")
     report("  with train_step and a mean", f"{ratio(seconds, 'weighing', 'bare') - 1:+.1%} {step}")
     report("  the same, both on fl.loader", f"{ratio(seconds, 'knowing', 'loading') - 1:+.1%}")
+    report(
+        "  and with the mean logged on every step",
+        f"{ratio(seconds, 'logging', 'loading') - 1:+.1%}",
+    )

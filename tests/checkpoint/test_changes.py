@@ -1,10 +1,13 @@
 """What a resumed run notices of a script that has changed: its data, parameters and schedule."""
 
+import re
+
 import pytest
 import torch
 from checkpoint.pausing import DATASET, Tally, X, Y, assert_resumes, fit, pause
-from kit import STEP, warned
-from models import assert_identical, echo, linear
+from kit import STEP, refused
+from models import assert_identical, echo, forward_of, linear
+from torch import nn
 from torch.optim import SGD, Adam, lr_scheduler
 from torch.utils.data import DataLoader, SubsetRandomSampler, default_collate, random_split
 
@@ -17,22 +20,22 @@ PLACES = pytest.mark.parametrize("plans", [[pause(8)], []], ids=["mid-epoch", "a
 
 @LOADERS
 @PLACES
-def test_another_split_gets_a_warning(tmp_path, load, plans):
+def test_another_split_is_refused(tmp_path, load, plans):
     def data(seed):
         return load(random_split(DATASET, [20, 4], torch.Generator().manual_seed(seed))[0], 4)
 
     fit(tmp_path, linear(), *plans, data=data(0), epochs=2)
-    with warned("If it is split or generated at random, seed that"):
+    with refused(ValueError, "If it is split or generated at random, seed that"):
         fit(tmp_path, linear(), data=data(1))
 
 
 @PLACES
-def test_another_split_by_a_sampler_gets_a_warning(tmp_path, plans):
+def test_another_split_by_a_sampler_is_refused(tmp_path, plans):
     def data(rows):
         return DataLoader(DATASET, 4, sampler=SubsetRandomSampler([*rows]))
 
     fit(tmp_path, linear(), *plans, data=data(range(20)), epochs=2)
-    with warned("If it is split or generated at random, seed that"):
+    with refused(ValueError, "If it is split or generated at random, seed that"):
         fit(tmp_path, linear(), data=data(range(4, 24)))
 
 
@@ -181,13 +184,15 @@ def rates(folder, setting, length, iterations, **options):
 @pytest.mark.parametrize("setting", SCHEDULES)
 def test_a_longer_schedule_is_noticed_and_can_be_applied(tmp_path, setting):
     old, new = rates(tmp_path / "old", setting, 12, 12), rates(tmp_path / "new", setting, 24, 24)
-    for folder in ("warn", "ignore", "apply"):
+    for folder in ("refuse", "ignore", "apply"):
         rates(tmp_path / folder, setting, 12, 8)
-    with warned(f"In the scheduler 'scheduler', {setting}"):
-        warned_of = rates(tmp_path / "warn", setting, 24, 10)
-    ignored = rates(tmp_path / "ignore", setting, 24, 10, changes="ignore")
-    if setting != "lr_lambda":  # A function cannot be saved.
-        assert warned_of == ignored == old[8:10]
+    with refused(ValueError, f"in the scheduler 'scheduler', {setting}"):
+        rates(tmp_path / "refuse", setting, 24, 10)
+    if setting == "lr_lambda":
+        with refused(ValueError, "A function is not saved"):
+            rates(tmp_path / "ignore", setting, 24, 10, changes="ignore")
+    else:
+        assert rates(tmp_path / "ignore", setting, 24, 10, changes="ignore") == old[8:10]
     applied = rates(tmp_path / "apply", setting, 24, 16, changes="apply")
     assert applied + rates(tmp_path / "apply", setting, 24, 24) == new[8:]
 
@@ -206,3 +211,91 @@ def test_a_scheduler_that_changes_its_own_settings_raises_no_alarm(tmp_path):
         return state["scheduler"].state_dict()
 
     assert_resumes(train, tmp_path)
+
+
+def test_the_refusal_of_another_split_gives_the_seed_that_repeats_it(tmp_path):
+    def train(folder, *plans):
+        data = fl.loader(random_split(DATASET, [20, 4])[0], 4, shuffle=True)
+        return fit(tmp_path / folder, nn.Linear(4, 3), *plans, data=data)
+
+    torch.seed()
+    train("cut", pause(7))
+    torch.seed()
+    with pytest.raises(ValueError, match=r"manual_seed\((\d+)\)") as caught:
+        train("cut")
+    seed = int(re.findall(r"manual_seed\((\d+)\)", str(caught.value))[0])
+    torch.manual_seed(seed)
+    resumed = train("cut")
+    torch.manual_seed(seed)
+    assert_identical(resumed, train("whole"))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        lambda n: fl.loader(DATASET, n, shuffle=True),
+        lambda n: fl.loader(DATASET, 4, shuffle=True, seed=n),
+        lambda n: DataLoader(DATASET, n, shuffle=True),
+        lambda n: fl.grouped(fl.loader(DATASET, 1, shuffle=True), n),
+    ],
+)
+def test_ignore_goes_on_with_the_saved_batches(tmp_path, data):
+    fit(tmp_path / "cut", linear(), pause(4), data=data(4))
+    with refused(ValueError, "was 4 and is now 6"):
+        fit(tmp_path / "cut", linear(), data=data(6))
+    fit(tmp_path / "cut", linear(), pause(9), data=data(6), changes="ignore")
+    resumed = fit(tmp_path / "cut", linear(), data=data(6), changes="ignore")
+    assert_identical(resumed, fit(tmp_path / "whole", linear(), data=data(4)))
+
+
+def test_ignore_goes_on_with_the_saved_epoch_length(tmp_path):
+    saving = fl.checkpoint(tmp_path, resume=True, changes="ignore")
+    fl.Loop(float).run(range(9), saving, pause(4), epoch_length=3, epochs=3)
+    assert fl.Loop(float).run(range(9), saving, epoch_length=5, epochs=3).iteration == 9
+
+
+@pytest.mark.parametrize("how", ["fused", "foreach"])
+def test_a_file_does_not_switch_how_an_optimizer_computes(tmp_path, how):
+    for epochs, chosen in enumerate([None, True, None], 1):
+        model = linear()
+        optimizer = torch.optim.Adam(model.parameters(), **{how: chosen})
+        loop = fl.Loop(fl.train_step(forward_of(model), model, optimizer))
+        loop.run(fl.loader(DATASET, 8), fl.checkpoint(tmp_path, resume=True), epochs=epochs)
+        assert (optimizer.param_groups[0][how], optimizer.state[model.bias]["step"]) == (
+            chosen,
+            3 * epochs,
+        )
+
+
+def test_a_schedule_that_reads_a_changed_variable_raises_no_alarm(tmp_path):
+    def train(*plans):
+        optimizer, factor = torch.optim.SGD(linear().parameters(), 1.0), [1.0]
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: factor[0])
+
+        def step(batch):
+            optimizer.step()
+            scheduler.step()
+            factor[0] /= 2
+
+        fl.Loop(step).run(range(4), fl.checkpoint(tmp_path, resume=True), *plans)
+        return scheduler.get_last_lr()
+
+    train(pause(2))
+    assert train() == [1 / 8]
+
+
+def test_a_later_file_wins_only_if_its_run_began_from_the_start(tmp_path):
+    def train(folder, start, epochs, **options):
+        seen = []
+        saving = fl.checkpoint(tmp_path / folder, resume=True, keep=None, unsaved=[seen], **options)
+        fl.Loop(seen.append).run([0], saving, start=start, epochs=epochs)
+        return len(seen)
+
+    train("parent", None, 3)
+    first, second = sorted((tmp_path / "parent").glob("*.pt"))[:2]
+    assert [train("fork", first, epochs) for epochs in (4, 5, 6)] == [3, 1, 1]
+    for folder, start in (("fork", second), ("parent", first)):
+        with refused(FileExistsError, "did not begin from there"):
+            train(folder, start, 7)
+    assert train("fork", second, 7, changes="ignore") == 1
+    assert train("fork", second, 8, changes="apply") == 6

@@ -153,7 +153,6 @@ class Buffered(IterableDataset):
     [
         (lambda: DataLoader(Augmented(), 8, num_workers=1, persistent_workers=True), "fl.loader"),
         (lambda: iter([(X, Y)] * 9), "read only once.*can be read again"),
-        (lambda: DataLoader(Buffered(), 4), "shuffle buffer.*generator of its own"),
     ],
 )
 def test_where_exactness_cannot_be_had_one_warning_says_why(tmp_path, make_data, message):
@@ -176,14 +175,21 @@ class Pools:
             yield from torch.randint(40, (self.batches, 4)).tolist()
 
 
-@pytest.mark.parametrize("options", [(12, 0), (1, 1)], ids=["pools", "prefetched"])
-def test_a_sampler_that_draws_ahead_gets_a_warning(tmp_path, options):
-    def make_data():
-        return DataLoader(Augmented(), batch_sampler=Pools(options[0]), num_workers=options[1])
-
-    attempt("plain", tmp_path, limits={"iterations": 15}, make_data=make_data)
-    with pytest.warns(fl.LoopWarning, match="keeps global random draws.*generator of its own"):
-        attempt("plain", tmp_path, limits={"iterations": 16}, make_data=make_data)
+@pytest.mark.filterwarnings("ignore:.*waits for an epoch to end")
+@pytest.mark.parametrize(
+    ("make_data", "cut"),
+    [
+        (lambda: DataLoader(Augmented(), batch_sampler=Pools(12)), 15),
+        (lambda: DataLoader(Augmented(), batch_sampler=Pools(1), num_workers=1), 15),
+        (lambda: DataLoader(Buffered(), 4), 3),
+    ],
+    ids=["pools", "prefetched", "buffered"],
+)
+def test_data_that_draws_ahead_is_refused_unless_told_to_go_on(tmp_path, make_data, cut):
+    attempt("plain", tmp_path, limits={"iterations": cut}, make_data=make_data)
+    with pytest.raises(ValueError, match=r"keeps global random draws.*generator of its own"):
+        attempt("plain", tmp_path, limits={"iterations": cut + 1}, make_data=make_data)
+    attempt("plain", tmp_path, limits={"iterations": cut + 1}, make_data=make_data, changes="apply")
 
 
 class DrawnByEpoch(Augmented):
@@ -259,14 +265,15 @@ def test_data_that_shuffles_in_place_resumes(tmp_path):
     assert_identical(outcome[0], expected[0])
 
 
-def test_data_that_replays_otherwise_gets_a_warning(tmp_path):
+@pytest.mark.filterwarnings("ignore:.*waits for an epoch to end")
+def test_data_that_replays_otherwise_is_refused(tmp_path):
     def train(iterations):
         data = InPlace()
         options = {"make_data": lambda: data, "unsaved": [data]}
         attempt("plain", tmp_path, limits={"iterations": iterations}, **options)
 
     train(7)
-    with pytest.warns(fl.LoopWarning, match="with another batch.*shuffles in place"):
+    with pytest.raises(ValueError, match=r"with another batch.*shuffles in place"):
         train(9)
 
 

@@ -225,7 +225,8 @@ def test_a_file_of_each_released_format_resumes(tmp_path, fixture):
     """Each was written by `Job("loader")`, suspended at iteration 8 of 3 epochs."""
     shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
     whole = Job("loader")
-    expected = whole.loop.run(whole.data, epochs=3)
+    # A loader without a seed had the seed 0 then, and a stored run keeps that.
+    expected = whole.loop.run(fl.loader(whole.data.dataset, 8, shuffle=True, seed=0), epochs=3)
     job = Job("loader")
     nn.init.zeros_(job.model[4].weight)
     result = job.loop.run(job.data, fl.checkpoint(tmp_path, job.state, resume=True), epochs=3)

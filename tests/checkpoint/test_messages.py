@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 from fsspec.implementations.memory import MemoryFileSystem
-from kit import refused, run, warned
+from kit import refused, run
 from models import linear
 from torch import nn
 
@@ -27,13 +27,13 @@ def saving(folder, **state):
 def test_a_start_behind_the_checkpoints(tmp_path):
     first = run(2, saving(tmp_path))
     run(2, saving(tmp_path), epochs=2)
-    with warned("To go back to start=, name another folder"):
+    with refused(FileExistsError, "To go back to start=, name another folder"):
         run(2, saving(tmp_path), epochs=3, start=first)
 
 
 def test_a_start_whose_objects_nothing_takes(tmp_path):
     run(2, saving(tmp_path))
-    with warned("Add fl.checkpoint(to, state, resume=True)"):
+    with refused(ValueError, "Add fl.checkpoint(to, resume=True)"):
         run(2, epochs=2, start=fl.latest_checkpoint(tmp_path))
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from checkpoint.pausing import Tally, assert_resumes
-from kit import STEP, raising, warned
+from kit import STEP, raising, refused
 from models import echo
 
 import fnloop as fl
@@ -68,11 +68,11 @@ def test_a_kill_between_two_writes(tmp_path, monkeypatch, iteration):
     assert names(tmp_path) == ["a/iteration-00000018.pt", "b/iteration-00000018.pt"]
 
 
-def test_a_plan_whose_files_are_gone_gets_a_warning(tmp_path):
+def test_a_plan_whose_files_are_gone_is_refused(tmp_path):
     crashed(tmp_path, 9)
     shutil.rmtree(tmp_path / "b")
-    with warned("has no file of that iteration"):
-        assert train(tmp_path) == (18, 18, 18)  # A plain attribute is in the other file too.
+    with refused(FileNotFoundError, "has no file of that iteration"):
+        train(tmp_path)
 
 
 def test_copying_the_folder_keeps_its_lock(tmp_path):

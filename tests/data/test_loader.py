@@ -52,10 +52,10 @@ def test_each_epoch_and_seed_has_its_own_order_of_all_samples():
     [{"batch_size": 5}, {"num_workers": 1}, {"num_workers": 2, "persistent_workers": True}],
 )
 def test_randomness_depends_on_seed_epoch_and_position_alone(options):
-    expected = inputs(fl.loader(Augmented(), 8, shuffle=True))
+    expected = inputs(fl.loader(Augmented(), 8, shuffle=True, seed=0))
     torch.seed()
     before = torch.get_rng_state(), random.getstate()
-    actual = inputs(fl.loader(Augmented(), **{"batch_size": 8, "shuffle": True, **options}))
+    actual = inputs(fl.loader(Augmented(), seed=0, **{"batch_size": 8, "shuffle": True, **options}))
     assert_identical(actual, expected)
     assert_identical((torch.get_rng_state(), random.getstate()), before)
 
@@ -109,9 +109,9 @@ def test_bad_input_is_refused(arguments, message):
 
 
 def test_a_pass_that_was_not_announced_is_the_next_epoch():
-    data = fl.loader(Augmented(), 8, shuffle=True)
+    data = fl.loader(Augmented(), 8, shuffle=True, seed=0)
     expected = inputs(data, epochs=3)
-    data = fl.loader(Augmented(), 8, shuffle=True)
+    data = fl.loader(Augmented(), 8, shuffle=True, seed=0)
     assert_identical(torch.cat([x for _ in range(3) for x, _ in data]), expected)
 
     batches, peek = [], fl.on(fl.Events.EPOCH_STARTED, lambda m: [*data] and None)
@@ -197,11 +197,11 @@ def test_a_rare_draw_has_the_value_that_it_would_have_if_all_samples_drew(kind, 
     np.random.seed(0)  # noqa: NPY002 - the global one
     np.random.randn(1 + (not spare_normal))  # noqa: NPY002 - the global one
     before = RandomState.capture()
-    rare = torch.cat([*fl.loader(Drawing(n == 9 for n in range(12)), 4)])
+    rare = torch.cat([*fl.loader(Drawing(n == 9 for n in range(12)), 4, seed=0)])
     after = [each() for each in DRAWS.values()]
     before.restore()
     assert after == [each() for each in DRAWS.values()]
-    assert rare[9] == torch.cat([*fl.loader(Drawing([True] * 12), 4)])[9] != 0
+    assert rare[9] == torch.cat([*fl.loader(Drawing([True] * 12), 4, seed=0)])[9] != 0
 
 
 def test_subsets_of_tensors_batch_like_torchs():

@@ -58,5 +58,5 @@ class ShuffleBuffer:
 def test_data_that_replays_differently(tmp_path, data, remedy):
     data, loop = data(), fl.Loop(lambda batch: random.random())
     loop.run(data, saving(tmp_path), reply(STEP(at(4)), fl.Suspend()))
-    with warned(remedy):
+    with refused(ValueError, remedy):
         loop.run(data, saving(tmp_path))

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from checkpoint.pausing import pause
-from kit import EPOCH, refused, run, warned
+from kit import refused, run
 from models import echo
 from torch.utils.data import (
     BatchSampler,
@@ -19,7 +19,6 @@ from torch.utils.data import (
 )
 
 import fnloop as fl
-from fnloop import probes, sinks
 
 
 class Buckets:
@@ -66,7 +65,9 @@ def test_a_run_resumes_without_loading_what_it_skips(tmp_path, kind):
     def train(*plans, **options):
         torch.seed(), random.seed()
         dataset = Counting(range(12))
-        return batches_of(fl.loader(dataset, **OPTIONS[kind](), **options), *plans), dataset.loads
+        return batches_of(
+            fl.loader(dataset, **OPTIONS[kind](), **{"seed": 0} | options), *plans
+        ), dataset.loads
 
     whole, _ = train()
     assert whole[:6] != whole[6:]
@@ -84,7 +85,7 @@ def test_a_run_resumes_without_loading_what_it_skips(tmp_path, kind):
 
 def on_ranks(kind):
     options = OPTIONS[kind]() if kind in OPTIONS else {"sampler": DistributedSampler(range(12))}
-    return batches_of(fl.loader(Counting(range(12)), **options), epochs=1)
+    return batches_of(fl.loader(Counting(range(12)), seed=0, **options), epochs=1)
 
 
 @pytest.mark.parametrize("kind", OPTIONS)
@@ -100,20 +101,20 @@ def test_a_distributed_sampler_is_not_sharded_again(two):
 @pytest.mark.parametrize("iteration", [6, 9, 12])
 def test_a_sampler_whose_order_depends_on_earlier_passes(tmp_path, iteration):
     def train(*plans):
-        data = fl.loader(range(12), batch_sampler=Buckets(in_place=True))
+        data = fl.loader(range(12), batch_sampler=Buckets(in_place=True), seed=0)
         return batches_of(data, *plans, epochs=3)
 
     train(saving := fl.checkpoint(tmp_path, {}, resume=True), pause(iteration))
     assert train(saving) == train()
 
 
-def test_such_a_sampler_gets_a_warning_if_it_is_left_out(tmp_path):
+def test_such_a_sampler_is_refused_if_it_is_left_out(tmp_path):
     def train(*plans):
         saving = fl.checkpoint(tmp_path, {}, resume=True, unsaved=[buckets := Buckets(True)])
         batches_of(fl.loader(range(12), batch_sampler=buckets), saving, *plans)
 
     train(pause(9))
-    with warned("the sampler gave another order than before"):
+    with refused(ValueError, "the sampler gave another order than before"):
         train()
 
 
@@ -144,7 +145,7 @@ def test_a_list_of_images_is_not_taken_for_its_channels():
     images = [torch.zeros(3, 5 + n, 5) for n in range(4)]
     with refused(ValueError, "size="):
         run([(images, ["cat"] * 4)], fl.count_samples())
-    with warned("may be a list of images"):
+    with refused(ValueError, "size="):
         run([images], fl.count_samples())
     views = [torch.zeros(3, 5, 5)] * 2
     assert run([(views, torch.zeros(3)), [torch.zeros(3, 2)] * 4], fl.count_samples()).samples == 6
@@ -162,15 +163,6 @@ def test_the_previous_batch_is_released_before_the_next_is_fetched(grouped):
     data = fl.loader(range(8), 2, collate_fn=collate)
     fl.Loop(len).run(fl.grouped(data, 2) if grouped else data, fl.mean("size", echo))
     assert len(made) == 4
-
-
-def test_an_inner_loop_that_logs_without_its_parent():
-    memory = sinks.Memory()
-    inner = fl.Loop(float).using(fl.mean("nll", echo), fl.log(EPOCH, memory, probes.metrics()))
-    run(2, fl.on(EPOCH, lambda m: inner.run([1], parent=m) and None), epochs=2)
-    assert [step for step, _ in memory.curve("nll")] == [2, 4]
-    with warned("pass parent=moment"):
-        run(2, fl.on(EPOCH, lambda m: inner.run([1]) and None), epochs=2)
 
 
 def test_an_epoch_that_is_set_on_the_sampler_counts():

@@ -152,8 +152,8 @@ def averaged_in_half_precision(simulated):
     model = linear(1).to("sim:1", torch.bfloat16)
     average = linear(2).to("sim:1")
     expected = copy.deepcopy(average).weight.detach().lerp(model.weight.detach().float(), 0.19)
-    simulated.allocated.clear()
-    fl.Loop(str).run(range(2), fl.ema(model, average, decay=0.9))
+    clearing = fl.on(fl.Events.STARTED, lambda moment: simulated.allocated.clear())
+    fl.Loop(str).run(range(2), fl.ema(model, average, decay=0.9), clearing)
     return sum(simulated.allocated), average.weight.detach().cpu(), expected.cpu()
 
 

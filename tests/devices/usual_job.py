@@ -60,7 +60,7 @@ def train(folder, device, *plans, precision=None, fused=None, compiled=None, gro
         fl.mean("loss", lambda out: out.loss),
         fl.metric("accuracy", accuracy, lambda out: (out.prediction, out.target)),
     )
-    data = fl.loader(dataset, 8 // group, shuffle=True, **loading)
+    data = fl.loader(dataset, 8 // group, shuffle=True, seed=0, **loading)
     step = fl.train_step(forward, model, optimizer, scheduler=scheduler, clip_norm=1, scaler=scaler)
     result = fl.Loop(step).run(
         fl.grouped(data, group) if group > 1 else data,

@@ -117,9 +117,9 @@ def logging_a_mean(folder, data, *plans):
 
 
 @pytest.mark.parametrize("ending", ["a stream", "resumed", "stopped"])
-def test_the_last_step_has_only_the_value_of_all_ranks(two, tmp_path, ending):
+def test_each_step_has_only_the_value_of_all_ranks(two, tmp_path, ending):
     data = [1, 3, 5, 7] if ending == "stopped" else Stream([1, 3, 5])
     for iteration in (2, 3) if ending == "resumed" else ():
         two(logging_a_mean, tmp_path, data, reply(STEP(at(iteration)), fl.Suspend()))
     two(logging_a_mean, tmp_path, data, *[reply(STEP(at(3)), fl.Stop())] * (ending == "stopped"))
-    assert curves(tmp_path)["loss"] == [(1, 1), (2, 2), (3, 8)]
+    assert curves(tmp_path)["loss"] == [(1, 6), (2, 7), (3, 8)]

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import runpy
-import warnings
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -121,28 +120,22 @@ def undeclared(kind):
     )
     alike, differing = [(X, Y)], [(X + rank(), Y)]
     with refused(ValueError, 'data_parallel=mesh["dp"]'):
-        fl.Loop(step).run(fl.loader(TensorDataset(X, Y), 4))
-    with refused(ValueError, "its ranks have different batches"):
-        fl.Loop(step).run(differing)
-    measured = fl.loader(TensorDataset(X, Y), 4)
-    len(measured)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", fl.LoopWarning)
         fl.Loop(step).run(alike)
+    with refused(ValueError, "layer have different batches"):
         fl.Loop(step, data_parallel=mesh.get_group()).run(differing)
-        fl.Loop(step, data_parallel=mesh).run(measured)
+    with refused(ValueError, "among ranks that share a tensor-parallel layer"):
         fl.Loop(step, data_parallel=mesh_of(SHAPES[kind])).run(alike)
-    return [str(each.message) for each in caught if each.category is fl.LoopWarning]
+    measured, loop = fl.loader(TensorDataset(X, Y), 4), fl.Loop(step, data_parallel=mesh)
+    scheduler = torch.optim.lr_scheduler.StepLR(step.update.optimizers[0], len(measured))
+    with refused(ValueError, "len() was taken before the run"):
+        loop.run(measured, fl.schedule(scheduler, STEP))
+    return loop.run(measured).status
 
 
 @needs_fsdp
 @pytest.mark.parametrize("kind", ["tp", "fsdp over tp"])
 def test_tensor_parallel_ranks_never_get_different_batches_in_silence(four, kind):
-    samples, batches, length, wrong_mesh = four(undeclared, kind)[0]
-    assert "count several times" in samples
-    assert "same share of the data have different batches" in batches
-    assert "len() was taken before the run" in length
-    assert "among ranks that share a tensor-parallel layer" in wrong_mesh
+    assert four(undeclared, kind) == [fl.Status.FINISHED] * 4
 
 
 def gradients_within_a_group(shard_gradients):
@@ -173,9 +166,9 @@ def logged(has_a_length):
 
 
 @pytest.mark.parametrize("has_a_length", [True, False])
-def test_the_final_value_wins_its_step(two, has_a_length):
+def test_each_step_has_one_value_of_all_ranks(two, has_a_length):
     curve = two(logged, has_a_length)[0]
-    assert dict(curve) == {1: 1, 2: 1, 3: 6, 4: 1, 5: 1, 6: 6}
+    assert dict(curve) == dict.fromkeys(range(1, 7), 6)
     assert len(curve) == 6
 
 

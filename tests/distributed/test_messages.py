@@ -48,15 +48,6 @@ class Total:
         return self.total
 
 
-def with_a_plain_metric():
-    with pytest.warns(fl.LoopWarning, match=escape("Use torchmetrics or fl.fold(merge=)")):
-        fl.Loop(float).run([1.0], fl.metric("total", Total(), lambda out: (out,)))
-
-
-def test_a_metric_that_cannot_be_joined(two):
-    two(with_a_plain_metric)
-
-
 def asking_for_the_client():
     link = sinks.connect(sinks.Memory())
     result = fl.Loop(float).run([1.0], link)

@@ -9,7 +9,7 @@ from distributed.cluster import rank, weights, wrapped
 from models import forward_of, linear, noisy, samples
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, default_collate
+from torch.utils.data import TensorDataset, default_collate
 from torchmetrics import MetricCollection, PearsonCorrCoef
 from torchmetrics.classification import (
     MulticlassAccuracy,
@@ -100,27 +100,6 @@ def test_the_loader_knows_the_sizes_that_the_ranks_would_exchange(cluster, count
 def test_ranks_whose_data_sets_differ_exchange_their_sizes(two):
     for exchanges, seen, _ in two(on_a_loader, 12, default_collate, 2):
         assert (exchanges, seen) == (4, [8, 13, 21, 26])
-
-
-def padded():
-    dataset = TensorDataset(*samples(389))
-    data = DataLoader(dataset, 32, sampler=DistributedSampler(dataset))
-    with pytest.warns(fl.LoopWarning) as caught:
-        fl.Loop(len).run(data, fl.eval_mode())
-    return str(caught[0].message)
-
-
-def test_a_padding_sampler_gets_a_warning(two):
-    assert all("repeats 1 of" in said and "fl.loader" in said for said in two(padded))
-
-
-def without_eval_mode():
-    with pytest.warns(fl.LoopWarning, match=r"fl.eval_mode\(model\)"):
-        fl.Loop(torch.mean).run(fl.loader(torch.arange(7.0), 1), fl.mean("x", lambda out: out))
-
-
-def test_an_evaluation_that_is_taken_for_training_gets_a_warning(three):
-    three(without_eval_mode)
 
 
 def trained(kind, sizes, group):

@@ -38,7 +38,7 @@ def test_gpt2_resumes_after_its_time_limit_and_its_perplexity_falls(run):
     # Each update is logged once, at its count of tokens, and the warm-up does not start again.
     steps, rates = zip(*logged["lr/group_0"], strict=True)
     assert (steps[0], steps[-1], len(steps)) == (first.samples, second.samples, second.iteration)
-    assert rates == pytest.approx([1.1e-3] + [2e-3] * (second.iteration - 1))
+    assert rates == pytest.approx([2e-4, 1.1e-3] + [2e-3] * (second.iteration - 2))
     (_, before), (_, midway), (_, after) = logged["val/perplexity"]
     assert before > midway > after
     assert fl.latest_checkpoint("runs/gpt2").stat().st_size < 3e6

@@ -139,8 +139,3 @@ def test_other_return_values_are_ignored(value):
 def test_a_commands_class_raises(value):
     with pytest.raises(TypeError, match=r"Return (Stop|EndEpoch)\("):
         run(3, reply(STEP, value))
-
-
-def test_a_list_of_commands_is_ignored_with_a_warning():
-    with pytest.warns(fl.LoopWarning, match="tuple"):
-        assert run(3, reply(STEP, [Stop()])).iteration == 3

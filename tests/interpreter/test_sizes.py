@@ -83,8 +83,7 @@ def test_parts_are_a_groups_batches_with_their_own_outputs():
 def test_without_a_true_report_the_moment_is_its_only_part():
     group = Group(["a", "bc"])
     assert parts_after(nothing, group) == [(group, 3, None, 1)]
-    with pytest.warns(fl.LoopWarning, match="as one batch"):
-        assert parts_after(lambda group: join(group) + "!", group) == [(group, 3, "ABC!", 1)]
+    assert parts_after(lambda group: join(group) + "!", group) == [(group, 3, "ABC!", 1)]
     assert parts_after(echo, "ab") == [("ab", 2, "ab", 1)]
 
 

@@ -72,7 +72,7 @@ def test_a_handler_asks_for_a_checkpoint(tmp_path):
         fl.Save(best)
     with pytest.raises(TypeError, match=r"write fl.Save\(\)"):
         fl.Save("runs/a")
-    with pytest.warns(fl.LoopWarning, match="Add fl.checkpoint"):
+    with pytest.raises(ValueError, match=r"Add fl.checkpoint"):
         run(1, reply(STEP, fl.Save()))
 
 

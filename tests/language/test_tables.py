@@ -22,6 +22,7 @@ def test_a_plan_prints_its_handlers_in_the_order_they_run():
     assert str(plan).splitlines() == [
         "event                filter    stage    handler       publishes",
         "-------------------  --------  -------  ------------  ---------",
+        "around the run                          losses",
         "around the run                          file",
         "EPOCH_STARTED                  MEASURE  loss (reset)",
         "ITERATION_STARTED              REPORT   last",

@@ -6,7 +6,7 @@ import pytest
 import torch
 from checkpoint.pausing import pause
 from distributed.cluster import rank, weights, wrapped
-from kit import EPOCH, STEP, record, refused, run, warned
+from kit import EPOCH, STEP, record, refused, run
 from models import assert_identical, batches, echo, forward_of, linear, noisy, sgd_step, state_of
 from torch import nn
 
@@ -44,7 +44,7 @@ def test_it_resumes(tmp_path, data):
         saving = fl.checkpoint(tmp_path, {}, resume=True)
         result = fl.Loop(seen.append).run(data, skipping, saving, *plans, epochs=2)
     assert (seen, result.skipped) == ([0, 2, 3, 5, 0, 1, 2, 3, 5], (2, 5, 11))
-    with warned("Batch 3 is to be skipped, but the run resumes after it"):
+    with refused(ValueError, "Batch 3 is to be skipped, but the run resumes after it"):
         fl.Loop(echo).run(data, fl.skip_batches(2, 3), saving, epochs=3)
 
 

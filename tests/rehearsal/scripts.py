@@ -48,11 +48,6 @@ def written(folder, setup="", after=""):
 # The cuts come after iteration 2, at the end of epoch 1 (iteration 5), and after 7 and 8.
 # Each leak has its code, the first iteration that differs, and what the report must say.
 LEAKS = {
-    "an unseeded split": (
-        ("data = fl.loader(random_split(dataset, [0.9, 0.1])[0], 8)"),
-        3,
-        r"first in the batch.*Seed the split.*Subset.indices",
-    ),
     "an unseeded projection": (
         ("mix = torch.randn(4)\nscale = lambda batch: (batch[0] @ mix).abs().mean()"),
         3,

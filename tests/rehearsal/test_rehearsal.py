@@ -92,14 +92,14 @@ def test_scripts_that_resume_pass_and_leave_no_file(tmp_path, setup):
     assert leftovers(tmp_path) == ["temporary", "train.py"]
 
 
-@pytest.mark.parametrize("which", ["restore", "_restore_private"])
-def test_it_notices_when_generators_are_not_saved(tmp_path, monkeypatch, which):
+def test_it_notices_when_generators_are_not_saved(tmp_path, monkeypatch):
     setup = "rng = np.random.default_rng(0)\nscale = lambda b: rng.random()"
-    script = written(tmp_path, f"{setup}\noptions['unsaved'] = [rng]")
-    checked(script)
-    monkeypatch.setattr(RandomState, which, lambda *called, **named: [])
-    expected = "first in random/torch" if which == "restore" else "first in the output"
-    assert expected in report_on(script)
+    assert "first in the output" in report_on(
+        written(tmp_path, f"{setup}\noptions['unsaved'] = [rng]")
+    )
+    checked(script := written(tmp_path, setup))
+    monkeypatch.setattr(RandomState, "restore", lambda *called, **named: [])
+    assert "first in random/torch" in report_on(script)
 
 
 def test_the_users_own_checkpoints_stay_as_they_are(tmp_path):
@@ -231,3 +231,10 @@ def test_a_pass_notes_what_a_real_restart_may_still_lose(tmp_path):
     assert "folder has another name at each start" in report
     assert result.report.endswith("\n")
     assert [*tmp_path.rglob("final.txt")] == []
+
+
+def test_an_unseeded_split_fails_when_it_is_resumed(tmp_path):
+    report = report_on(
+        written(tmp_path, "data = fl.loader(random_split(dataset, [0.9, 0.1])[0], 8)")
+    )
+    assert re.search(r"fails when it is resumed.*Subset.indices.*seed that", report), report

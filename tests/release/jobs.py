@@ -302,7 +302,13 @@ def everything(folder, *plans, data="loader", wrapper=None):
         clocks,
         watching(job),
         fl.log(often, job.sinks, probes.metrics("loss", "smooth", "window", "val", "throughput")),
-        fl.log(STEP, job.sinks, probes.optimizer(optimizer), probes.hyperparameters({"a": 1})),
+        # The releases logged the next step's rate, as the probe still does inside a function.
+        fl.log(
+            STEP,
+            job.sinks,
+            lambda m: probes.optimizer(optimizer)(m),
+            probes.hyperparameters({"a": 1}),
+        ),
     )
     result = job.run(loop, data_of(data, size), state, plans, epochs=5)
     fl.load_checkpoint(fl.best_checkpoint(folder), {"model": (best := network())})

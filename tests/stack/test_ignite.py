@@ -11,7 +11,7 @@ import torch
 from checkpoint.pausing import pause
 from ignite.engine import Engine, Events
 from ignite.metrics import clustering, regression
-from kit import refused, run, warned
+from kit import refused, run
 from models import assert_identical, batches, curves, echo, forward_of, linear
 from torch import nn
 
@@ -113,10 +113,9 @@ def test_a_metric_gives_ignites_own_value_after_resuming(tmp_path, name):
         )
 
 
-def test_a_transform_that_does_not_fit_the_function_is_told():
+def test_a_transform_that_does_not_fit_the_function_is_left_out():
     error = metrics.MeanAbsoluteError(output_transform=lambda out: (out["prediction"], out["y"]))
-    with warned("output_transform of the metric 'm' fails"):
-        result = run([(torch.ones(2), torch.zeros(2))], fl.metric("m", error, lambda out: (out,)))
+    result = run([(torch.ones(2), torch.zeros(2))], fl.metric("m", error, lambda out: (out,)))
     assert result.metrics["m"] == 1
 
 

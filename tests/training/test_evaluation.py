@@ -167,6 +167,7 @@ def test_evaluating_on_the_training_data_leaves_it_in_its_epoch(
     shared, when, epoch_length, tmp_path
 ):
     def trained_on(*plans, evaluated=True):
+        torch.manual_seed(0)
         seen, (train, val) = [], SHARING[shared](ByEpoch())
         loop = fl.Loop(lambda batch: seen.extend(map(int, batch))).using(*plans)
         if evaluated:

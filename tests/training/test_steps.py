@@ -105,8 +105,7 @@ def test_a_groups_output_is_that_of_the_large_batch():
 def test_metrics_see_the_output_of_a_step_that_wraps_train_step():
     inner, data = sgd_step(linear(), lr=0), batches(2, 8)
     loop = fl.Loop(lambda group: {"twice": 2 * inner(group).loss})
-    with pytest.warns(fl.LoopWarning, match="see the group as one batch"):
-        result = loop.run(fl.grouped(data, 2), fl.mean("x", lambda out: out["twice"]))
+    result = loop.run(fl.grouped(data, 2), fl.mean("x", lambda out: out["twice"]))
     assert result.metrics["x"] == pytest.approx(2 * inner(whole(*data)).loss.item())
 
 
@@ -204,15 +203,6 @@ def test_a_compiled_model_trains_like_the_plain_one():
     data, model = batches(4, 4, 4), linear()
     fl.Loop(sgd_step(torch.compile(model, backend="aot_eager"))).run(fl.grouped(data, 2))
     assert_close(model.state_dict(), weights_after(fl.grouped(data, 2)))
-
-
-def test_a_model_wholly_in_eval_mode_gets_one_warning_and_stays_so():
-    model = noisy().eval()
-    with pytest.warns(fl.LoopWarning, match=r"model.train\(\)") as caught:
-        fl.Loop(sgd_step(model)).run(batches(4, 4))
-    assert (len(caught), model.training) == (1, False)
-    model.train()[1].eval()
-    fl.Loop(sgd_step(model)).run(batches(4, 4))
 
 
 class Named(NamedTuple):
@@ -320,14 +310,6 @@ def step_with(forward=echo, optimizer=OPTIMIZER, **options):
 def test_bad_input_is_refused_with_a_remedy(build, message):
     with pytest.raises((TypeError, ValueError), match=message):
         build()
-
-
-def test_a_forward_function_of_another_model_warns():
-    model = linear()
-    step = fl.train_step(forward_of(linear()), model, SGD(model.parameters()))
-    with pytest.warns(fl.LoopWarning, match="nothing trains.*same model") as caught:
-        fl.Loop(step).run(batches(4, 4))
-    assert len(caught) == 1
 
 
 def test_a_group_of_size_zero_changes_nothing_under_a_scaler():

@@ -12,6 +12,7 @@ from fnloop import _arguments as arguments
 from fnloop._checkpoint.contents import devices
 from fnloop._checkpoint.format import codec, files, shards
 from fnloop._checkpoint.format.files import RESERVED, File
+from fnloop._checkpoint.resuming.settings import HOW_IT_COMPUTES
 from fnloop._state.objects import state_dicts
 from fnloop._state.objects.state_dicts import bare_key, state_of, wrappers_in
 from fnloop._state.objects.stateful import Stateful, parameters_of
@@ -231,6 +232,8 @@ def _load_optimizer(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     if "state" not in saved:  # A wrapper, such as Lookahead, has keys of its own.
         optimizer.load_state_dict(saved)
         return
+    for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        theirs.update({key: ours[key] for key in HOW_IT_COMPUTES if key in ours})
     indices = (index for group in saved["param_groups"] for index in group["params"])
     states = {
         parameter: saved["state"][index]

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fnloop import _arguments as arguments
 from fnloop._checkpoint.contents import devices
 from fnloop._checkpoint.format import codec
 from fnloop._checkpoint.format.encoding import Encoded
@@ -73,16 +72,19 @@ def _trained_alone(objects: _Objects) -> dict[str, object]:
             places |= {(key, name): p for name, p in state_dicts.saved_parameters(held).items()}
         elif isinstance(held, Optimizer):
             places |= {(key, index): p for index, p in enumerate(parameters_of(held))}
+    has_shards = any(map(ranks.is_sharded, places.values()))
     places = {place: each for place, each in places.items() if not ranks.is_sharded(each)}
     distinct = {id(each): each for each in places.values()}
     by_id = dict(zip(distinct, digests_of_tensors([*distinct.values()]), strict=True))
     own = {place: by_id[id(each)] for place, each in places.items()}
     (share, main), *others = collectives.gather((ranks.data_share()[0], own))
     drifted = [p for n, each in others if n == share for p in main if each.get(p) != main[p]]
-    if drifted and ranks.world()[0] == 0:
-        arguments.warn(
+    # Without sharded tensors, the ranks may hold slices of a layer that the script has split.
+    if drifted and has_shards:
+        raise ValueError(
             f"Ranks with the same batches have different values of {drifted[0][1]!r} in "
-            f"{drifted[0][0]!r}. Seed the ranks of a tensor-parallel group alike."
+            f"{drifted[0][0]!r}, so they train different models. Seed the ranks of a "
+            "tensor-parallel group alike."
         )
     parameters: dict[str, dict[object, Tensor]] = {}
     optimizers: dict[str, dict[object, object]] = {}

@@ -28,6 +28,7 @@ from fnloop._state.kinds import ATOMS, MISSING, Keyed
 from fnloop._state.leftovers import Leftovers
 from fnloop._state.objects import state_dicts
 from fnloop._state.objects.stateful import parameters_of
+from fnloop._state.traversal import Traversal, key_of
 from fnloop._torch.digests import digest, digests_of_tensors
 from fnloop._torch.nested import walk
 
@@ -185,6 +186,12 @@ class Unlisted:
                 )
                 if is_in_use and not encoding.has_its_own_state(self.baseline, node):
                     raise encoding.running(node.name)
+
+    def has_changed(self, roots: object, saved: Encoded | None) -> bool:
+        """Whether the saved run had changed anything that the roots reach."""
+        entries = Decoder(self.baseline, saved, str).entries if saved and roots else []
+        within = Traversal([("", roots)]).nodes if entries else {}
+        return any(key_of(start.node.value) in within for start, _ in entries)
 
     def reset(self, saved: Encoded | None) -> None:
         """Go back to the script's start, from where a file's changes are made again."""

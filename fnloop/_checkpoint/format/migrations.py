@@ -81,20 +81,20 @@ def _from_format_2(ours: dict[str, Any]) -> dict[str, Any]:
         for part in ("objects", "metrics", "optimizers"):
             own[part] = {k: (plain, _readdressed(note)) for k, (plain, note) in own[part].items()}
         own["run"]["best_after"] = {}
-        own["run"]["data"] |= {"changes_at_start": None, "changes_at_set_epoch": None}
+        own["run"]["data"] |= {"changes_at_start": None, "changes_at_set_epoch": None, "seed": None}
         own["changes"] = None
         _upgrade_sinks(own["run"]["scopes"])
     return ours | {
         "notes": {key: _readdressed(note) for key, note in ours["notes"].items()},
         "config": secrets.hidden(ours["config"]),
         "experiment": {"seeds": [], "models": []},
+        "origins": None,
     }
 
 
 def _upgrade_sinks(scopes: Mapping[str, Any]) -> None:
     """Their state has the logged parameters, whose secrets must not reach a new file."""
     for sink in scopes.get("fnloop.sinks", {}).get("sinks", ()):
-        sink.setdefault("held", [])
         for tag, text in sink["parameters"].items():
             with suppress(ValueError):  # The text of NaN is no literal.
                 sink["parameters"][tag] = repr(secrets.hidden(literal_eval(text), tag))

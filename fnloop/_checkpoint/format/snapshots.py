@@ -1,6 +1,6 @@
 """A snapshot as the checkpoint format has it. Changing this changes the format."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import attrs
@@ -68,11 +68,12 @@ def encoded(snapshot: Snapshot, rows: HistoryRows) -> tuple[Any, codec.Note]:
             "ended": position.ended,
             "one_shot": position.one_shot is not None,
             "bookmark": position.data_state and position.data_state._asdict(),
-            "datasets_at_start": _savable_states(position.datasets_at_start),
-            "datasets": _savable_states(position.datasets),
+            "datasets_at_start": dict(position.datasets_at_start),
+            "datasets": dict(position.datasets),
             "summary": position.summary,
             "changes_at_start": position.changes_at_start,
             "changes_at_set_epoch": position.changes_at_set_epoch,
+            "seed": position.seed,
         },
         "events": [
             (_spelling(event), counted.occurrences, counted.epoch_base, counted.previous._asdict())
@@ -122,6 +123,7 @@ def decoded(data: Any, note: codec.Note, known: Iterable[type], moves: devices.M
             from_a_file=True,
             changes_at_start=place["changes_at_start"],
             changes_at_set_epoch=place["changes_at_set_epoch"],
+            seed=place["seed"],
         ),
         event_counts={
             _event(*spelling): EventCount(occurrences, base, Clock(**previous))
@@ -154,17 +156,6 @@ def _is_savable(name: str, result: object) -> bool:
         )
         return False
     return True
-
-
-def _savable_states(states: Mapping[str, object]) -> dict[str, object]:
-    savable = {}
-    for key, state in states.items():
-        try:
-            codec.encode(state, (f"The state of the {key.split()[0]}",), lambda tensor, path: None)
-            savable[key] = state
-        except codec.UnsavableError as error:
-            arguments.warn(f"This run may not resume bit for bit. {error}")
-    return savable
 
 
 def _random(state: RandomState | None) -> dict[str, object] | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Final
 
 import attrs
 from torch.optim import Optimizer
@@ -12,9 +12,11 @@ from fnloop import _arguments as arguments
 from fnloop._checkpoint.contents import devices, gradients, objects, per_rank
 from fnloop._checkpoint.contents.unlisted import Unlisted
 from fnloop._checkpoint.format import codec, migrations, snapshots
+from fnloop._checkpoint.format.encoding import Encoded
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.resuming import experiments, schedules, settings, since
 from fnloop._checkpoint.targets import CheckpointTarget
+from fnloop._data import settings as data_settings
 from fnloop._data import sources
 from fnloop._data.cursor import DataPosition
 from fnloop._distributed import collectives
@@ -28,6 +30,9 @@ from fnloop._state.kinds import ITEMS
 from fnloop._state.objects.stateful import Stateful
 from fnloop._state.traversal import schedulers_within
 from fnloop._torch import ranks
+
+_BY_RANKS: Final = ("length", "batch_size", "number of batches in a group")
+"""The data's settings that may differ on another number of ranks."""
 
 
 def resume(
@@ -53,6 +58,11 @@ def resume(
     own = per_rank.own_part(file, regrouped=regrouped)
     folds = [part for part in parts if isinstance(part, Fold)]
     known = {kind for fold in folds for kind in codec.classes_in(fold.initial)}
+    if not in_this_run and any(target.spec.changes == "ignore" for target in files):
+        saved = file.ours["data_at_first"].items()  # The baseline must already have these.
+        data_settings.adopt(
+            config.data, {k: v for k, v in saved if not regrouped or k not in _BY_RANKS}
+        )
     unlisted = unlisted_for(own["run"]["identity"])
     loads = [
         _Load(target, own_file, regrouped, in_this_run, unlisted)
@@ -79,6 +89,9 @@ def resume(
     )
     for load in () if in_this_run else loads:
         differences += load.other_experiment(config.limits, is_over=bool(is_over))
+    changes = per_rank.own_changes(file, regrouped=regrouped)
+    for load in () if in_this_run else loads:
+        differences += load.other_schedules(unlisted, changes)
     if differences:
         raise ValueError(
             f"This run differs from the one saved in {file.path}: {'; '.join(differences)}. "
@@ -87,7 +100,6 @@ def resume(
         )
 
     held = [*{id(each): each for load in loads for each in load.held.values()}.values()]
-    changes = per_rank.own_changes(file, regrouped=regrouped)
     if unlisted:
         unlisted.reset(changes)
     since.make_changes_again(parts, snapshot.scopes)
@@ -96,8 +108,8 @@ def resume(
     with unlisted.restoring(changes, moves) if unlisted else nullcontext():
         for load in loads:
             load.load_objects(moves)
-            load.target.data = None if in_data else file.ours["data_at_first"]
     for load in loads:
+        load.target.data = None if in_data else file.ours["data_at_first"]
         load.apply_settings(held)
     for schedule, changed in new_schedules:
         schedule.apply(changed)
@@ -135,6 +147,7 @@ class _Load:
         self._own = per_rank.own_part(file, regrouped=regrouped)
         self.moves = devices.Moves(self._own["devices"], self.held)
         _require_same_classes(file, self.held)
+        self.in_schedules: list[tuple[LRScheduler, list[schedules.Change]]] = []
         self._in_settings = {
             key: settings.changes(
                 _first_groups(each, unlisted),
@@ -159,6 +172,25 @@ class _Load:
         if is_over:  # The old result would pass for that of a new experiment.
             found += experiments.other_marks(ours["experiment"], target.marks)
         return collectives.gather(found)[0] if self.changes == "refuse" else []
+
+    def other_schedules(self, unlisted: Unlisted | None, changes: Encoded | None) -> list[str]:
+        """Note how each scheduler differs, and return the differences that are refused."""
+        found = []
+        for key, each in self.held.items():
+            if isinstance(each, LRScheduler) and key in self.file.contents:
+                at_first, saved = self.file.ours["schedules"].get(key, {}), self.file.contents[key]
+                functions = getattr(each, "lr_lambdas", ())
+                is_fixed = not (unlisted and unlisted.has_changed(functions, changes))
+                changed = schedules.changes(each, at_first, saved, compare_rates=is_fixed)
+                self.in_schedules += [(each, changed)] if changed else []
+                found += [f"in the scheduler {key!r}, {change.description}" for change in changed]
+                if self.changes == "ignore" and any(c.key == "lr_lambda" for c in changed):
+                    raise ValueError(
+                        f"The scheduler {key!r} has an lr_lambda that gives other rates than "
+                        'before. A function is not saved, so changes="ignore" cannot keep the old '
+                        'one. Pass that function again, or changes="apply" for the new one.'
+                    )
+        return found if self.changes == "refuse" else []
 
     def load_objects(self, moves: devices.Moves) -> None:
         own, held = self._own, self.held
@@ -193,19 +225,11 @@ class _Load:
 def _new_schedules(
     loads: Sequence[_Load], held: Sequence[object]
 ) -> list[tuple[schedules.NewSchedule, list[schedules.Change]]]:
-    """Warn of schedulers with other settings than the saved ones, or return what to apply."""
+    """The schedules to apply, kept as the script has built them."""
     to_apply: dict[Optimizer, list[schedules.Change]] = {}
     for load in loads:
-        file = load.file
-        for key, each in load.held.items():
-            if not (isinstance(each, LRScheduler) and key in file.contents):
-                continue
-            at_first = file.ours["schedules"].get(key, {})
-            changed = schedules.changes(each, at_first, file.contents[key])
-            if changed and load.changes == "apply":
-                to_apply.setdefault(each.optimizer, []).extend(changed)
-            elif changed and load.changes == "refuse" and ranks.world()[0] == 0:
-                arguments.warn(schedules.warning(key, changed))
+        for scheduler, changed in load.in_schedules if load.changes == "apply" else ():
+            to_apply.setdefault(scheduler.optimizer, []).extend(changed)
     listed = [each for each in held if isinstance(each, LRScheduler)]
     chained = {id(inner) for each in listed for inner in schedulers_within([each])[1:]}
     outer = [each for each in listed if id(each) not in chained]
@@ -225,13 +249,7 @@ def _first_groups(optimizer: Optimizer, unlisted: Unlisted | None) -> list[dict[
 
 def description(config: RunConfig) -> dict[str, object]:
     """What must stay the same about the data."""
-    holder = sources.stateful(config.data)
-    varies = sources.varies(config.data)
-    return {
-        "length": None if varies else sources.length_of(config.data),
-        "epoch_length": config.epoch_length,
-        **(holder.settings() if isinstance(holder, sources.Seekable) and not varies else {}),
-    }
+    return data_settings.of(config.data, config.epoch_length)
 
 
 def _require_same_classes(file: File, held: Mapping[str, Stateful]) -> None:
@@ -248,7 +266,7 @@ def _require_same_classes(file: File, held: Mapping[str, Stateful]) -> None:
 def _changes_in_data(ours: Mapping[str, Any], config: RunConfig, regrouped: bool) -> list[str]:
     # Rank 0's data counts, as that was saved, and as all ranks must come to one decision.
     now = collectives.gather(description(config))[0]
-    expected_to_differ = ("length", "batch_size") if regrouped else ()
+    expected_to_differ = _BY_RANKS if regrouped else ()
     # A dataset whose length varies by epoch begins a new process as it began the first.
     saved, at_first = ours["data"], ours["data_at_first"]
     return [

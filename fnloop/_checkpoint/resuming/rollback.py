@@ -21,7 +21,7 @@ from fnloop._data import sources
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.run import Run
-from fnloop._language.clock import RolledBack
+from fnloop._language.clock import Limits, RolledBack
 from fnloop._language.plan import AnyPlan, Handler
 from fnloop._state.objects.stateful import Stateful
 from fnloop._state.traversal import Traversal
@@ -106,6 +106,7 @@ def go_back(
     if file is None or identity_in(file.ours) != pending.identity:
         raise FileNotFoundError(f"The run cannot roll back: {_vanished(latest)}")
     record = pending.record._replace(returned_to=file.ours["iteration"])
+    config = attrs.evolve(config, epoch_length=file.ours["data"]["epoch_length"])
     result = restore.resume(
         file, files, config, parts, lambda identity: pending.unlisted, in_this_run=True
     )
@@ -119,7 +120,12 @@ def go_back(
     snapshot = attrs.evolve(result._snapshot, rollbacks=(*pending.earlier, record), stopping=None)
     if ranks.world()[0] == 0:
         arguments.warn(" ".join([f"{record}.", *_caveats(targets, file, config)]))
-    return start.Found(attrs.evolve(result, snapshot=snapshot))
+    return start.Found(
+        attrs.evolve(result, snapshot=snapshot),
+        Limits(**file.ours["limits"]),
+        config.epoch_length,
+        origins=file.ours["origins"] or (),
+    )
 
 
 def _vanished(latest: Sequence[CheckpointTarget]) -> str:

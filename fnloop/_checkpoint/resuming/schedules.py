@@ -67,28 +67,26 @@ def _text_of(value: object) -> str | None:
 
 
 def changes(
-    scheduler: LRScheduler, at_first: Mapping[str, object], saved: Mapping[str, Any]
+    scheduler: LRScheduler,
+    at_first: Mapping[str, object],
+    saved: Mapping[str, Any],
+    *,
+    compare_rates: bool,
 ) -> list[Change]:
+    """`compare_rates` says that a `LambdaLR`'s functions read nothing that the run changed."""
     now, at_the_save = of(scheduler), settings_of(saved)
     found = [
         Change(key, f"{key} was {at_first[key]} and is now {value}")
         for key, value in now.items()
         if key in at_first and value != at_first[key] and at_first[key] == at_the_save.get(key)
     ]
-    if isinstance(scheduler, LambdaLR) and not _has_its_saved_rates(scheduler, saved):
+    if (
+        compare_rates
+        and isinstance(scheduler, LambdaLR)
+        and not _has_its_saved_rates(scheduler, saved)
+    ):
         found.append(Change("lr_lambda", "lr_lambda gives other rates than before"))
     return found
-
-
-def warning(key: str, changed: Sequence[Change]) -> str:
-    effect = "The run goes on with the saved settings."
-    if any(change.key == "lr_lambda" for change in changed):
-        effect = "A function is not saved, so the new one takes over after the next step."
-    return (
-        f"In the scheduler {key!r}, {'; '.join(each.description for each in changed)}. {effect} "
-        'For the rates that the new schedule would have had, pass changes="apply" to '
-        'fl.checkpoint; to go on without this warning, changes="ignore".'
-    )
 
 
 def _has_its_saved_rates(scheduler: LambdaLR, saved: Mapping[str, Any]) -> bool:

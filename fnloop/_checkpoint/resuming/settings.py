@@ -12,7 +12,9 @@ from fnloop._checkpoint.format import codec
 Settings: TypeAlias = list[dict[str, Any]]
 """Each parameter group, without its parameters."""
 
-_NOT_SETTINGS: Final = {"params", "param_names", "foreach", "fused", "capturable"}
+HOW_IT_COMPUTES: Final = ("foreach", "fused", "capturable")
+"""These suit the hardware, so they are always the script's."""
+_NOT_SETTINGS: Final = {"params", "param_names", *HOW_IT_COMPUTES}
 
 
 class Change(NamedTuple):

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 import attrs
+import torch
 
-from fnloop import _arguments as arguments
 from fnloop._checkpoint.contents.unlisted import Unlisted
 from fnloop._checkpoint.format import files, migrations
 from fnloop._checkpoint.format.files import File
@@ -20,6 +21,8 @@ from fnloop._language.clock import Limits
 from fnloop._language.plan import AnyPlan
 
 Start: TypeAlias = Result | str | os.PathLike[str] | None
+Origin: TypeAlias = tuple[str | None, int]
+"""What a run was given as `start=`: a file's run, and the iteration."""
 _Files: TypeAlias = dict[CheckpointTarget, File]
 
 
@@ -30,6 +33,11 @@ class Found:
     result: Result
     saved_limits: Limits | None = None
     """The limits of the run that wrote the file, if the start is a file."""
+    epoch_length: int | None = None
+    """For a file: the script's, or the saved one if that is kept."""
+    seed: int | None = None
+    """For a file: the global seed of the saved run, if this process has another."""
+    origins: Sequence[Origin] = ()
 
 
 def find_start(
@@ -44,17 +52,26 @@ def find_start(
     begun = start.iteration if isinstance(start, Result) else None
     begun = file.ours.get("iteration", 0) if file else begun
     latest = latest_of(targets)
-    if later := newest_files([each for each in latest if each.spec.resume], latest, begun):
-        file = next(iter(later.values()))
-        begun = file.ours["iteration"]
-        if start is not None:
-            arguments.warn(
-                f"The run resumes from {file.path}, which is ahead of start=. To go back to "
-                "start=, name another folder for the checkpoints."
-            )
     identity = start._snapshot.identity if isinstance(start, Result) else None
     identity = files.identity_in(file.ours) if file else identity
-    for target in latest if later else ():
+    # A result is made anew when the script starts again, and then has another identity.
+    origins: list[Origin] = [] if begun is None else [(identity if file else None, begun)]
+    changes = next((each.spec.changes for each in latest), "refuse")
+    later = newest_files([each for each in latest if each.spec.resume], latest, begun)
+    newest = next(iter(later.values()), None)
+    is_another = newest and origins and not _began_from(newest, origins[0], start)
+    if newest and is_another and changes == "refuse":
+        raise FileExistsError(
+            f"{newest.path} is ahead of start=, and its run did not begin from there. To go back "
+            "to start=, name another folder for the checkpoints. To resume from the later file, "
+            'drop start=, or pass changes="ignore" to fl.checkpoint.'
+        )
+    if is_another and changes == "apply":
+        later = {}
+    elif newest:
+        file, begun, identity = newest, newest.ours["iteration"], files.identity_in(newest.ours)
+        origins = [*(newest.ours["origins"] or origins)]
+    for target in latest if newest else ():
         target.set_aside_files_after(begun or 0, identity)
     for target in targets:
         if target not in later:
@@ -63,20 +80,35 @@ def find_start(
         if not isinstance(start, Result):
             return None
         start = attrs.evolve(start, snapshot=migrations.fitted(start._snapshot, config.data, parts))
-        return Found(forks.with_best_files(start, targets, None))
+        return Found(forks.with_best_files(start, targets, None), origins=origins)
 
     if not targets and file.contents and file.ours:
-        arguments.warn(
-            f"The run resumes from {file.path}, but no plan says which objects take "
-            f"{[*file.contents]}, so none is loaded. Add fl.checkpoint(to, state, resume=True)."
+        raise ValueError(
+            f"The run would resume from {file.path}, but no plan says which objects take "
+            f"{[*file.contents]}, so none would be loaded. Add fl.checkpoint(to, resume=True)."
         )
+    if changes == "ignore" and file.ours:
+        config = attrs.evolve(config, epoch_length=file.ours["data"]["epoch_length"])
     sources = later or dict.fromkeys(latest or targets, file)
     result = restore.resume(file, sources, config, parts, unlisted_for)
     take_over(targets, sources, file)
     if not later and not isinstance(start, Result | None) and forks.is_a_fork(start, file, latest):
         result = forks.forked(result)
     result = forks.with_best_files(result, targets, None if isinstance(start, Result) else start)
-    return Found(result, Limits(**file.ours["limits"]))
+    seeds = [each for each in file.ours["experiment"]["seeds"][:1] if each != torch.initial_seed()]
+    limits = Limits(**file.ours["limits"])
+    return Found(result, limits, config.epoch_length, next(iter(seeds), None), origins)
+
+
+def _began_from(later: File, origin: Origin, start: Start) -> bool:
+    if later.ours["origins"] is not None:
+        return origin in map(tuple, later.ours["origins"])
+    # Earlier formats do not say. A run keeps the identity of the file that it began from.
+    is_beside = (
+        not isinstance(start, Result | None)
+        and Path(start).resolve().parent == later.path.resolve().parent
+    )
+    return origin[0] in (None, files.identity_in(later.ours)) and not is_beside
 
 
 def take_over(targets: Sequence[CheckpointTarget], loaded: _Files, file: File) -> None:
@@ -114,11 +146,12 @@ def newest_files(
             )
         return {}
     missing = [t.spec for t in targets if not have_all_objects([ahead], [t])]
-    arguments.warn(
-        f"This run does not resume bit for bit: it resumes from {file.path}, but {missing[0]!r} "
-        "has no file of that iteration, so its objects begin anew. If its files were moved, stop "
-        "the run and put them back."
-    )
+    if missing[0].changes == "refuse":
+        raise FileNotFoundError(
+            f"The run would resume from {file.path}, but {missing[0]!r} has no file of that "
+            "iteration. If its files were moved, put them back. For its objects to begin anew, "
+            'give that plan changes="apply".'
+        )
     return {ahead: file}
 
 

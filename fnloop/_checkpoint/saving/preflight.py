@@ -14,7 +14,7 @@ from fnloop._checkpoint.stores import visibility
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.stores.protocol import Store
 from fnloop._checkpoint.stores.timeouts import TimedStore
-from fnloop._data import sources
+from fnloop._data import datasets, sources
 from fnloop._distributed import collectives, ddp
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.snapshot import Snapshot
@@ -44,6 +44,7 @@ def require_savable(spec: CheckpointSpec, snapshot: Snapshot, data: object) -> N
         **{f"The fold {name!r}": state for name, (state, _) in snapshot.folds.items()},
         **{f"The scope {name!r}": state for name, state in snapshot.scopes.items()},
     }
+    states |= {f"The state of the {k.split()[0]}": v for k, v in datasets.states_of(data).items()}
     holder = sources.stateful(data)
     # Asking a loader for its state would begin a pass.
     if holder is not None and not isinstance(holder, DataLoader):

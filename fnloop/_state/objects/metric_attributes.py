@@ -9,7 +9,6 @@ from typing import Any, Final, TypeAlias
 import numpy as np
 from torch import Tensor, nn
 
-from fnloop import _arguments as arguments
 from fnloop._state import libraries
 from fnloop._state.objects import torchmetrics_compat
 from fnloop._torch import ranks
@@ -58,11 +57,10 @@ def restore(held: object, saved: Attributes) -> None:
                 setattr(holder, str(last), value)
         except LookupError:
             where = ".".join(map(str, [type(held).__name__, *steps]))
-            arguments.warn(
-                f"The saved metric had {where}, which this one lacks, so its next value may be "
+            raise ValueError(
+                f"The saved metric had {where}, which this one lacks, so its next value would be "
                 "wrong. Create it in the constructor, or keep the state as plain data."
-            )
-            return
+            ) from None
         if torchmetrics_compat.is_metric(holder):
             torchmetrics_compat.forget_result(holder)
 

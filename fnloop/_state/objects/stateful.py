@@ -1,7 +1,7 @@
 """Objects with a `state_dict`."""
 
 from collections.abc import Callable, Iterable
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,11 @@ class Stateful(Protocol):
 class Updater:
     """The base of a step that may skip an update."""
 
-    __slots__ = ()
+    reduce: Callable[[Any, int, Any], Any] | None = None
+    """A run sets it. Given a group, a batch's index and its output, it gives what to keep."""
+
+    def at_the_end(self) -> None:
+        """Raise if a whole run has shown a mistake."""
 
     def steps_left_out(self) -> int | None:
         """How many of its calls metrics should leave out, or `None` if they never should."""

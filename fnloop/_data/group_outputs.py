@@ -1,0 +1,121 @@
+"""Keeping a group's memory from growing with its length.
+
+Handlers see a group's outputs after its last batch. So that large tensors need not be kept until
+then, the metrics read each batch's output at once, and the tensors that no handler names are freed.
+"""
+
+from collections.abc import Callable
+from typing import Any, Final
+
+import attrs
+from torch import Tensor
+
+from fnloop._interpreter.protocols import Service
+from fnloop._interpreter.result import Result
+from fnloop._interpreter.run import Run
+from fnloop._language.clock import Status
+from fnloop._language.events import Events
+from fnloop._language.groups import Group
+from fnloop._language.moments import AfterStep, Moment
+from fnloop._language.plan import AnyPlan, Fold, Handler
+from fnloop._state import kinds
+from fnloop._state.objects.stateful import Host, Updater
+from fnloop._state.traversal import names_in_reach
+from fnloop._torch.nested import children, map_tensors, walk, with_children
+from fnloop._torch.outputs import Freed
+
+MOST_BYTES: Final = 2**23
+"""Of one field of the output, over the whole group."""
+
+Select = Callable[[Any, Any], object]
+
+
+@attrs.frozen(eq=False)
+class Measuring:
+    """The function of a metric's fold or handler, which takes its values from `selected`."""
+
+    fn: Callable[..., Any]
+    select: Select
+    early: Callable[[Moment, object], object] = lambda moment, value: value
+    """Makes a value small, if it is selected before the group's end."""
+
+    def __call__(self, *given: object) -> Any:
+        return self.fn(*given)
+
+
+def selected(select: Select, moment: AfterStep[Any, Any]) -> list[tuple[AfterStep[Any, Any], Any]]:
+    """Each of the moment's parts, with the value for it."""
+    parts, group = moment.parts, moment.batch
+    if type(group) is not Group:
+        return [(moment, select(group, moment.output))] if parts else []
+    if parts == (moment,) and len(group) > 1:
+        _refuse_a_partial_output(group, moment.output)
+        return [(moment, select(group, moment.output))]
+    early = group._early
+    return [
+        (part, early[select, n] if (select, n) in early else select(part.batch, part.output))
+        for n, part in enumerate(parts)
+    ]
+
+
+def _refuse_a_partial_output(group: Group[object], output: object) -> None:
+    last = group._outputs[-1] if group._outputs else None
+    of_the_last = {id(each) for each in walk(last) if isinstance(each, Tensor) and each.ndim}
+    if not of_the_last.isdisjoint(map(id, walk(output))):
+        raise ValueError(
+            "The step changed the output of a group whose tensors have different shapes, so "
+            "metrics would see only its last batch. Make the change in the forward function, or "
+            "give each batch's output with group.report(outputs, joined)."
+        )
+
+
+class StepService(Service):
+    """Tells the loop's step, if that is a `train_step`, what the run needs of it."""
+
+    def open(self, run: Run) -> None:
+        self._run, self._step = run, run.config.step
+        self._names: tuple[list[AnyPlan], set[str]] = ([], set())
+        if isinstance(self._step, Updater):
+            self._step.reduce = self._reduced
+
+    def finish(self, result: Result) -> None:
+        is_whole = result.status is Status.FINISHED and not self._run.config.start.clock.iteration
+        if isinstance(self._step, Updater) and is_whole:
+            self._step.at_the_end()
+
+    def close(self, error: BaseException | None) -> None:
+        if isinstance(step := getattr(self, "_step", None), Updater):
+            step.reduce = None
+
+    def _reduced(self, group: Group[Any], index: int, output: Any) -> Any:
+        def is_large(value: object) -> bool:
+            return isinstance(value, Tensor) and kinds.size_of(value) * len(group) > MOST_BYTES
+
+        tensors: list[Tensor] = []
+        map_tensors(lambda tensor: tensors.append(tensor) or tensor, output)  # type: ignore[func-returns-value]  # it only collects
+        run, fields = self._run, children(output)
+        if not (fields and any(map(is_large, tensors))):
+            return output
+        if any(isinstance(each, Host) for each in run.state.live.values()):
+            return output  # Another library's handlers may read anything.
+        readers = [
+            part
+            for part in run.plans.parts()
+            if isinstance(part, Handler | Fold) and Events.ITERATION_COMPLETED in part.when.events
+        ]
+        moment = run.clock.moment(Moment, Events.ITERATION_STARTED)
+        for each in [part.fn for part in readers if isinstance(part.fn, Measuring)]:
+            group._early[each.select, index] = each.early(moment, each.select(group[index], output))
+        if self._names[0] != readers:
+            others = [part.fn for part in readers if not isinstance(part.fn, Measuring)]
+            self._names = ([*readers], {*names_in_reach(*others)})
+        names = self._names[1]
+        by_position = not names.isdisjoint(("output", "parts"))
+
+        def kept(key: object, value: object) -> object:
+            if key in names or (type(key) is int and by_position):
+                return value
+            freed: Any = Freed(key)
+            return map_tensors(lambda tensor: freed if is_large(tensor) else tensor, value)
+
+        return with_children(output, {key: kept(key, value) for key, value in fields.items()})

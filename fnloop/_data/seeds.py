@@ -1,0 +1,27 @@
+"""The seed of an `fl.loader` that was given none."""
+
+from fnloop._data import sources
+from fnloop._data.sharing import current_cursor
+from fnloop._state.traversal import reached
+from fnloop._torch import ranks
+from fnloop._torch.digests import digest
+from fnloop._torch.randomness import drawn_seed
+
+
+def seed_of(ordering: sources.Ordering) -> int:
+    """A run's own data follows the run's seed. Any other draws from the global generator.
+
+    Ranks cannot draw one, as they may be seeded differently, and cannot agree on one here, as a
+    single rank may look at a batch. So outside a run their seed is 0, as `DistributedSampler`'s is.
+    """
+    cursor, is_alone = current_cursor(), ranks.world()[1] == 1
+    if cursor is None or not cursor.is_open:
+        return drawn_seed() if is_alone else 0
+    if cursor.seed is None:
+        return 0
+    known = [each for each in sources.pieces(cursor.data) if isinstance(each, sources.Ordering)]
+    if ordering not in known:
+        if is_alone:
+            return drawn_seed()
+        known += [*reached(sources.Ordering, cursor.step, cursor.data), ordering]
+    return digest((cursor.seed, known.index(ordering)))

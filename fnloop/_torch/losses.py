@@ -1,0 +1,142 @@
+"""What a loss was divided by, found by noting the calls of cross-entropy and NLL.
+
+Those divide by the targets that are not ignored, or by their class weights. An evaluation has no
+graph to read that from, and a `TorchFunctionMode` would slow every other operation. So torch's two
+kernels are wrapped while anything watches, and a value is recognised by being equal to a result.
+"""
+
+import math
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, ClassVar, Final, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from fnloop._torch import compat
+from fnloop._torch.outputs import Amount, choose
+from fnloop._torch.scalars import widened
+
+SUM: Final = math.inf
+"""The denominator of a loss with `reduction="sum"`."""
+UNKNOWN: Final = math.nan
+"""The denominator of any other value. Like `SUM`, it carries over to a total."""
+
+_MOST_KEPT: Final = 4096
+_MOST_COMPARED_ON_A_DEVICE: Final = 2
+
+
+class _Call(NamedTuple):
+    result: Tensor
+    value: Amount
+    """A copy, as the result may be changed in place."""
+    denominator: Amount
+    is_distinct: bool | Tensor
+    """A sum of one term equals its mean, and so cannot be told from that."""
+
+
+class Watch:
+    """While it is open, it notes the losses that its thread computes."""
+
+    _open: ClassVar[list["Watch"]] = []
+    _lock: ClassVar = threading.Lock()
+    _wrapping: ClassVar = ExitStack()
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._calls: list[_Call] = []
+        self._step, self._known = -1, 0
+
+    def __enter__(self) -> Self:
+        with Watch._lock:
+            if not Watch._open:
+                Watch._wrapping.enter_context(compat.class_losses_wrapped(_noting))
+            Watch._open = [*Watch._open, self]
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with Watch._lock:
+            Watch._open = [each for each in Watch._open if each is not self]
+            if not Watch._open:
+                Watch._wrapping.close()
+        self._calls.clear()
+
+    @staticmethod
+    def note(result: Tensor, denominator: Amount, is_distinct: bool | Tensor = True) -> None:
+        value = result.item() if result.is_cpu else widened(result)
+        call, thread = (
+            _Call(result.detach(), value, denominator, is_distinct),
+            threading.get_ident(),
+        )
+        for watch in Watch._open:
+            if watch._thread == thread:
+                if len(watch._calls) == _MOST_KEPT:
+                    watch._calls, watch._known = watch._calls[_MOST_KEPT // 2 :], 0
+                watch._calls.append(call)
+
+    def denominator(
+        self, value: object, step: int, size: int, *, among_sums: bool | Tensor = False
+    ) -> Amount:
+        """What the value was divided by, if it is a loss of this step. It waits for no device.
+
+        Args:
+            size: The batch's number of samples.
+            among_sums: Whether the same value was a sum in earlier steps.
+        """
+        if step != self._step:
+            del self._calls[: self._known]
+        calls, self._step, self._known = self._calls, step, len(self._calls)
+        if not calls or not isinstance(value, Tensor | float):
+            return UNKNOWN
+        is_a_tensor = isinstance(value, Tensor) and type(value) is Tensor
+        address = value.data_ptr() if isinstance(value, Tensor) and is_a_tensor else None
+        same = [call for call in calls if call.result.data_ptr() == address]
+        own: Any = value
+        if not isinstance(value, Tensor) or value.is_cpu:
+            own = value.item() if isinstance(value, Tensor) else value
+        else:
+            calls = [
+                c for c in calls[-_MOST_COMPARED_ON_A_DEVICE:] if c.result.device == own.device
+            ]
+        found: Amount = UNKNOWN
+        for _, theirs, denominator, is_distinct in reversed(same or calls):
+            if not isinstance(own, Tensor):
+                theirs, denominator, is_distinct = (
+                    float(theirs),
+                    float(denominator),
+                    bool(is_distinct),
+                )
+            is_equal = (own == theirs) | ((own != own) & (theirs != theirs))
+            if not same and (size <= 1 or is_distinct is not True):
+                # The script may have divided a sum by the number of samples or targets.
+                is_equal &= (denominator != SUM) | among_sums | (is_distinct & (size > 1))
+            if is_equal is True:
+                return denominator
+            found = choose(is_equal, denominator, found)
+        return found
+
+
+def _noting(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def noting(*given: Any, **keywords: Any) -> Tensor:
+        result = kernel(*given, **keywords)
+        if len(given) >= 5 and compat.is_an_ordinary_result(result) and given[3]:
+            scores, target, weight, reduction, ignored = given[:5]
+            if reduction == compat.MEAN_REDUCTION:
+                Watch.note(result, _count(scores, target, weight, ignored))
+            else:
+                Watch.note(result, SUM, _count(scores, target, None, ignored) > 1)
+        return result
+
+    return noting
+
+
+def _count(scores: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> Amount:
+    if target.is_floating_point():  # These are probabilities, and every row counts once.
+        return float(target.numel() // max(scores.shape[min(scores.ndim - 1, 1)], 1))
+    counted = target.ne(ignored)
+    if weight is None:
+        count = counted.count_nonzero()
+    else:
+        count = torch.sum(widened(weight)[target.long() * counted] * counted)
+    return float(count.item()) if count.is_cpu else widened(count)

@@ -1,0 +1,80 @@
+"""The factor for each batch's loss that makes a group, on all ranks, equal to one large batch."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from fnloop._distributed import collectives
+from fnloop._distributed.collectives import Sizes
+from fnloop._torch import ranks
+from fnloop._torch.losses import SUM, UNKNOWN, Watch
+from fnloop._torch.outputs import Amount, choose
+
+
+class Weighting:
+    """One update's. On several ranks, all make the same calls.
+
+    A group's total count is known only after its last forward pass. So each count is turned into
+    samples at the rate of the first batches, which keeps the gradients at their usual size, and
+    `correct` then removes what error is left.
+    """
+
+    def __init__(self, sizes: Sequence[int], by_rank: Sizes | None, watch: Watch | None) -> None:
+        """Without a `watch`, the sizes are the denominators."""
+        self._sizes, self._by_rank, self._watch = sizes, by_rank, watch
+        self._rate: tuple[Amount, Amount] = (1, 1)
+        self._worth: Amount = 0
+        """The samples that the counts so far stand for."""
+        self._denominators: list[Amount] = []
+
+    def factor(self, loss: Tensor) -> Amount:
+        """For the next batch's loss."""
+        index, self._device = len(self._denominators), loss.device
+        size = self._sizes[index]
+        count = self._watch.denominator(loss, index, size) if self._watch else UNKNOWN
+        self._denominators.append(count := count if size else 0.0)
+        is_a_mean = count < SUM
+        if self._watch and not index:
+            samples, counted = self._summed(choose(is_a_mean, size, 0), choose(is_a_mean, count, 0))
+            self._rate = (choose(counted > 0, samples, 1), choose(counted > 0, counted, 1))
+        worth = choose(is_a_mean, count * self._rate[0] / self._rate[1], size)
+        self._worth = self._worth + worth
+        factor, world_size = worth / (sum(self._sizes) or 1), 1
+        if self._by_rank is not None:  # The others' sizes have travelled during the forward pass.
+            (rank, world_size), sizes = ranks.data_share(), self._by_rank()
+            factor = factor * (sizes[rank] * world_size / (sum(sizes) or 1))
+        return choose(count == SUM, world_size, factor)
+
+    def note(self, copy: Tensor) -> None:
+        """Let metrics recognise a copy of the latest loss."""
+        Watch.note(copy, self._denominators[-1])
+
+    def correct(self, parameters: Iterable[Tensor]) -> None:
+        """Rescale the gradients, after a group's last backward pass."""
+        if not self._watch:
+            return
+        (worth,) = self._summed(self._worth)
+        samples = sum(self._by_rank() if self._by_rank else self._sizes)
+        factor = choose(worth > 0, samples, 1) / choose(worth > 0, worth, 1)
+        if isinstance(factor, Tensor) or factor != 1:
+            with torch.no_grad():
+                for gradient in [each.grad for each in parameters if each.grad is not None]:
+                    own = ranks.local_part(gradient)
+                    own.mul_(factor.to(own.device) if isinstance(factor, Tensor) else factor)
+
+    def joined(self, losses: Sequence[Tensor]) -> Tensor:
+        """The loss that this rank's batches would have had as one."""
+        total, own = sum(self._denominators), sum(self._sizes) or 1
+        terms = []
+        for loss, size, count in zip(losses, self._sizes, self._denominators, strict=True):
+            by_count = count / choose(total > 0, total, 1)
+            share = choose(total < SUM, by_count, choose(total == SUM, bool(size), size / own))
+            term = loss * (share.to(loss.dtype) if isinstance(share, Tensor) else share)
+            terms.append(choose(share > 0, term, torch.zeros_like(term)))  # No target gives NaN.
+        result = torch.as_tensor(sum(terms[1:], terms[0]))
+        Watch.note(result, total)  # For a step that returns only a part of the output.
+        return result
+
+    def _summed(self, *row: Amount) -> Sequence[Amount]:
+        return row if self._by_rank is None else collectives.summed(row, self._device)
