@@ -152,15 +152,15 @@ def exchange_sizes(size: int) -> Sizes:
     return sizes
 
 
-def summed(row: Sequence[Amount], device: torch.device) -> Sequence[Amount]:
-    """Each number's sum over the shares of the data. An accelerator's stay on the accelerator."""
+def begin_sum(row: Sequence[Amount], device: torch.device) -> Callable[[], Sequence[Amount]]:
+    """Begin to sum each number over the shares of the data. An accelerator's stay on it."""
     if device.type == "cpu" or device.type not in dist.get_backend_config():
-        rows = ranks.of_replicas(exchange([*map(float, row)]))
-        return [sum(column) for column in zip(*rows, strict=True)]
+        rows = _begin_exchange([*map(float, row)])
+        return lambda: [sum(column) for column in zip(*ranks.of_replicas(rows()), strict=True)]
     blank = torch.zeros((), dtype=torch.float64, device=device)
     totals = torch.stack([blank + each for each in row])
     dist.all_reduce(totals)
-    return (totals * ranks.data_share()[1] / ranks.world()[1]).unbind()
+    return (totals * ranks.data_share()[1] / ranks.world()[1]).unbind
 
 
 def report_a_lost_batch() -> None:

@@ -1,6 +1,6 @@
 """`train_step`: one update of the weights, from one batch or a group of them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Generic, TypeVar, cast, overload
 
@@ -79,7 +79,9 @@ class TrainStep(Updater, Generic[B, O]):
                 output = self._backward(batch, own[0], None)
             else:
                 with self._watch() as watch:
-                    output = self._backward(batch, own[0], Weighting(own, sizes, watch))
+                    weighting = Weighting(own, sizes, watch, is_a_group=False)
+                    output = self._backward(batch, own[0], weighting)
+                weighting.correct(self._parameters)
         if not any(sizes() if sizes else own):
             return output
         if self._gradients.waiting:
@@ -122,7 +124,7 @@ class TrainStep(Updater, Generic[B, O]):
         outputs: list[O] = []
         copied: set[int] = set()
         with self._watch() as watch:
-            weighting = Weighting(sizes, by_rank, watch)
+            weighting = Weighting(sizes, by_rank, watch, is_a_group=True)
 
             def add(index: int) -> None:
                 output = self._backward(group[index], sizes[index], weighting)
@@ -144,13 +146,16 @@ class TrainStep(Updater, Generic[B, O]):
                 for index in range(len(group) - 1):
                     add(index)
             add(len(group) - 1)
-        trained = (p for each in self.update.optimizers for p in parameters_of(each))
-        weighting.correct({id(p): p for p in (*self._model.parameters(), *trained)}.values())
+        weighting.correct(self._parameters)
         losses = [cast("Tensor", loss_of(each)) for each in outputs]
         loss = weighting.joined(losses) if len(group) > 1 else None
         output = joined(outputs, [size / (sum(sizes) or 1) for size in sizes], loss)
         group.report(outputs, output)
         return output
+
+    def _parameters(self) -> Iterable[Tensor]:
+        trained = (p for each in self.update.optimizers for p in parameters_of(each))
+        return {id(each): each for each in (*self._model.parameters(), *trained)}.values()
 
     def _copy_new_gradients(self, copied: set[int]) -> None:
         """A parameter's first gradient is the graph's own output, which its next run overwrites."""

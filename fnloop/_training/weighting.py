@@ -1,6 +1,6 @@
 """The factor for each batch's loss that makes a group, on all ranks, equal to one large batch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -20,46 +20,67 @@ class Weighting:
     `correct` then removes what error is left.
     """
 
-    def __init__(self, sizes: Sequence[int], by_rank: Sizes | None, watch: Watch | None) -> None:
+    def __init__(
+        self, sizes: Sequence[int], by_rank: Sizes | None, watch: Watch | None, *, is_a_group: bool
+    ) -> None:
         """Without a `watch`, the sizes are the denominators."""
         self._sizes, self._by_rank, self._watch = sizes, by_rank, watch
-        self._rate: tuple[Amount, Amount] = (1, 1)
+        self._is_a_group = is_a_group
         self._worth: Amount = 0
         """The samples that the counts so far stand for."""
         self._denominators: list[Amount] = []
 
     def factor(self, loss: Tensor) -> Amount:
         """For the next batch's loss."""
-        index, self._device = len(self._denominators), loss.device
+        index = len(self._denominators)
         size = self._sizes[index]
         count = self._watch.denominator(loss, index, size) if self._watch else UNKNOWN
         self._denominators.append(count := count if size else 0.0)
         is_a_mean = count < SUM
+        # A rank whose first count is its size fixes the rate at 1, and so need not wait for it.
+        is_plain = not index and isinstance(count, float) and count == size > 0
         if self._watch and not index:
-            samples, counted = self._summed(choose(is_a_mean, size, 0), choose(is_a_mean, count, 0))
-            self._rate = (choose(counted > 0, samples, 1), choose(counted > 0, counted, 1))
-        worth = choose(is_a_mean, count * self._rate[0] / self._rate[1], size)
+            row = choose(is_a_mean, size, 0), choose(is_a_mean, count, 0), is_plain
+            self._first = self._begin_sum(row, loss.device)
+        worth: Amount = size
+        if not (is_plain or is_a_mean is False):
+            samples, counted = self._rate() if self._watch else (1, 1)
+            worth = choose(is_a_mean, count * samples / counted, size)
         self._worth = self._worth + worth
+        if self._watch and self._is_a_group and index == len(self._sizes) - 1:
+            self._total = self._begin_sum([self._worth], loss.device)
         factor, world_size = worth / (sum(self._sizes) or 1), 1
         if self._by_rank is not None:  # The others' sizes have travelled during the forward pass.
             (rank, world_size), sizes = ranks.data_share(), self._by_rank()
             factor = factor * (sizes[rank] * world_size / (sum(sizes) or 1))
         return choose(count == SUM, world_size, factor)
 
+    def _rate(self) -> tuple[Amount, Amount]:
+        """A number of samples, and the count that stands for them."""
+        samples, counted, plain = self._first()
+        is_known = (counted > 0) & (plain == 0)
+        return choose(is_known, samples, 1), choose(is_known, counted, 1)
+
     def note(self, copy: Tensor) -> None:
         """Let metrics recognise a copy of the latest loss."""
         Watch.note(copy, self._denominators[-1])
 
-    def correct(self, parameters: Iterable[Tensor]) -> None:
-        """Rescale the gradients, after a group's last backward pass."""
+    def correct(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
+        """Rescale the gradients, after the last backward pass."""
         if not self._watch:
             return
-        (worth,) = self._summed(self._worth)
         samples = sum(self._by_rank() if self._by_rank else self._sizes)
+        first_samples, counted, plain = self._first()
+        if self._is_a_group:
+            (worth,) = self._total()
+        elif isinstance(plain, Tensor) or not plain:
+            return  # The rate was that of this very batch.
+        else:
+            worth = samples - first_samples + counted
         factor = choose(worth > 0, samples, 1) / choose(worth > 0, worth, 1)
         if isinstance(factor, Tensor) or factor != 1:
             with torch.no_grad():
-                for gradient in [each.grad for each in parameters if each.grad is not None]:
+                for gradient in [each.grad for each in parameters() if each.grad is not None]:
                     own = ranks.local_part(gradient)
                     own.mul_(factor.to(own.device) if isinstance(factor, Tensor) else factor)
 
@@ -76,5 +97,7 @@ class Weighting:
         Watch.note(result, total)  # For a step that returns only a part of the output.
         return result
 
-    def _summed(self, *row: Amount) -> Sequence[Amount]:
-        return row if self._by_rank is None else collectives.summed(row, self._device)
+    def _begin_sum(
+        self, row: Sequence[Amount], device: torch.device
+    ) -> Callable[[], Sequence[Amount]]:
+        return collectives.begin_sum(row, device) if self._by_rank else lambda: row

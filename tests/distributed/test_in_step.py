@@ -108,9 +108,8 @@ def long_run(folder):
     if rank() == 1:
         plans.append(fl.on(EACH(at(333)), lambda m: fl.EndEpoch()))
         plans.append(fl.on(EACH(at(555)), lambda m: fl.Stop()))
-    # The short rows have the loss's denominators, which each step exchanges.
     with mock.patch.object(
-        collectives, "exchange", lambda row: meetings.extend([1] * (len(row) > 2)) or exchange(row)
+        collectives, "exchange", lambda row: meetings.append(1) or exchange(row)
     ):
         result = quick.run([BATCH] * 1000, *plans, epochs=2)
     saving = fl.checkpoint(folder, {"model": model, "optimizer": optimizer}, resume=True)

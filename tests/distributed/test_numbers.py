@@ -47,8 +47,8 @@ def ungrouped(kind, rows):
 
 
 @pytest.mark.parametrize("kind", LOSSES)
-def test_ranks_with_unequal_padding_and_no_groups(three, kind):
-    rows = [[[5, 5]], [[0]], [[1, 2, 1]]]
+@pytest.mark.parametrize("rows", [[[[5, 5]], [[0]], [[1, 2, 1]]], [[[1, 1]], [[4]], [[0, 2, 1]]]])
+def test_ranks_with_unequal_padding_and_no_groups(three, kind, rows):
     expected = by_plain_torch(kind, [own[0] for own in shares_of(rows)])[0]
     assert_close(three(ungrouped, kind, rows), [expected] * 3)
 

@@ -144,3 +144,17 @@ def test_ddp(one_rank):
     assert (wrapper.module.weight.grad.item(), compat.has_rebuilt_buckets(wrapper)) == (1, False)
     assert wrapper(torch.ones(2, 1)).shape == (2, 1)
     assert compat.has_rebuilt_buckets(wrapper)
+
+
+@pytest.mark.parametrize("loss", [nn.functional.cross_entropy, nn.functional.nll_loss])
+def test_the_losses_look_their_kernels_up_on_each_call(loss):
+    calls, scores, target = [], torch.ones(1, 2), torch.tensor([0])
+
+    def wrap(kernel):
+        return lambda *given: calls.append(given[2:5]) or kernel(*given)
+
+    with compat.class_losses_wrapped(wrap):
+        assert compat.is_an_ordinary_result(loss(scores, target, ignore_index=7))
+        loss(scores, target, reduction="none")
+    loss(scores, target)
+    assert calls == [(None, compat.MEAN_REDUCTION, 7), (None, 0, -100)]
