@@ -2,6 +2,7 @@ from . import probes, sinks
 from ._arguments import LoopWarning
 from ._attachments import Handle
 from ._checkpoint.plans import before_save, checkpoint, keep_best
+from ._checkpoint.recovery.plans import recover
 from ._checkpoint.resuming.since import since
 from ._checkpoint.signal_events import on_signal
 from ._checkpoint.specs import Rollback, Save
@@ -64,7 +65,6 @@ from ._training.lr_finder import find_lr, lr_finder
 from ._training.non_finite import find_non_finite
 from ._training.profile import Profile, profile
 from ._training.progress import progress
-from ._training.recovery import recover
 from ._training.scheduling import schedule, schedule_value
 from ._training.stopping import early_stop, require_finite, time_limit
 from ._training.sweep import Sweep

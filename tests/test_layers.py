@@ -23,7 +23,7 @@ CORE = (
 )
 PRIMITIVES = {
     *("on", "fold", "scope", "during", "observe", "count_samples", "alone", "main_only", "plan"),
-    *("checkpoint", "keep_best", "before_save", "since", "skip_batches", "watchdog"),
+    *("checkpoint", "keep_best", "before_save", "since", "recover", "skip_batches", "watchdog"),
 }
 """These make the parts that a run interprets. Every other plan is a composition of them."""
 

@@ -18,7 +18,14 @@ from fnloop._checkpoint.resuming.start import Found, Origin, Start, find_start
 from fnloop._checkpoint.saving import preflight, save
 from fnloop._checkpoint.saving.finiteness import NotFiniteError
 from fnloop._checkpoint.saving.writer import AsyncWriter
-from fnloop._checkpoint.specs import BeforeSave, CheckpointSpec, Rollback, Save, specs_in
+from fnloop._checkpoint.specs import (
+    BeforeSave,
+    CheckpointSpec,
+    NeedsAFile,
+    Rollback,
+    Save,
+    specs_in,
+)
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects, latest_of
 from fnloop._data import replay
@@ -32,7 +39,7 @@ from fnloop._interpreter.snapshot import Ending, Snapshot
 from fnloop._language.clock import Status, Tick
 from fnloop._language.filters import never
 from fnloop._language.plan import AnyPlan
-from fnloop._language.schedules import every
+from fnloop._language.schedules import at, every
 from fnloop._state.objects.state_dicts import original_of
 from fnloop._state.objects.stateful import Stateful
 from fnloop._torch import ranks
@@ -54,6 +61,8 @@ class CheckpointManager(Service):
         self.unlisted: Unlisted | None = None
         self._identity: str | None = None
         self._origins: list[Origin] = []
+        self._save_at: int | None = None
+        """After a rollback, the last iteration before the batches that it skips."""
         self._awaits_a_step = False
         self._data_at_the_start: dict[str, object] | None = None
         self._expects_rollbacks = False
@@ -89,7 +98,7 @@ class CheckpointManager(Service):
             preflight.settle_gradient_sums(self.specs(), config)
         found: Found | None
         if isinstance(start, rollback.Pending):
-            self.unlisted = start.unlisted
+            self.unlisted, self._save_at = start.unlisted, start.record.returned_to
             found = rollback.go_back(self._targets, config, parts, start)
         else:
             follow = partial(self._follow_unlisted, config, parts)
@@ -113,6 +122,8 @@ class CheckpointManager(Service):
             self.unlisted.after_the_scopes(run)
         for target in self._targets:
             self._prepare(target)
+        if self._save_at and self._save_at > run.clock.iteration:
+            run.bus.interrupt_when(at(self._save_at), on_all_ranks=True)
         if (
             self._latest()
             and (why := replay.why_inexact(run.config.data))
@@ -201,7 +212,9 @@ class CheckpointManager(Service):
         now = self._run.clock.now()
         is_new, self._looked_at = now.iteration > self._looked_at, now.iteration
         for target in self._latest():
-            is_a_milestone = is_new and target.spec.also_keep(Tick(now.iteration))
+            is_a_milestone = is_new and (
+                now.iteration == self._save_at or target.spec.also_keep(Tick(now.iteration))
+            )
             if is_a_milestone or now.seconds - target.saved_at >= target.spec.longest_gap:
                 target.pending_score = 0.0
 
@@ -352,10 +365,21 @@ class CheckpointManager(Service):
             target.pending_score, target.saved_at = None, snapshot.clock.seconds
         # No file goes before all are written, so the plans always have an iteration in common.
         may_go_back = self._expects_rollbacks and (end is None or end.status is Status.SUSPENDED)
-        write_all = partial(self._write, writes, snapshot.clock.iteration, may_go_back=may_go_back)
+        values = self._run.state.live.values() if may_go_back else ()
+        needed = [n for each in values if isinstance(each, NeedsAFile) for n in each.iterations()]
+        write_all = partial(
+            self._write, writes, snapshot.clock.iteration, needed, may_go_back=may_go_back
+        )
         self._writer.submit(write_all, self._run.bus.interrupt)
 
-    def _write(self, writes: list[Callable[[], object]], at: int, *, may_go_back: bool) -> None:
+    def _write(
+        self,
+        writes: list[Callable[[], object]],
+        iteration: int,
+        needed: list[int],
+        *,
+        may_go_back: bool,
+    ) -> None:
         """This runs in the background. A rollback has until a later save to mend bad weights."""
         faults = []
         for write in writes:  # All of them run, as other ranks take part in writing shards.
@@ -365,19 +389,19 @@ class CheckpointManager(Service):
                 faults.append(error)
         if not faults:
             self._not_finite_at = None
-            self._after_the_writes(may_go_back=may_go_back)
-        elif not may_go_back or self._not_finite_at not in (None, at):
+            self._after_the_writes(needed, may_go_back=may_go_back)
+        elif not may_go_back or self._not_finite_at not in (None, iteration):
             raise faults[0]
         else:
-            self._not_finite_at = at
+            self._not_finite_at = iteration
 
-    def _after_the_writes(self, *, may_go_back: bool) -> None:
+    def _after_the_writes(self, needed: list[int], *, may_go_back: bool) -> None:
         checkpoints: list[int] = []
         for target in sorted(self._targets, key=lambda each: bool(each.spec.ranking)):
             if target.retention and target.spec.ranking:
                 target.retention.remove_surplus(checkpoints if may_go_back else ())
             elif target.retention and target.retention.has_saved:
-                target.retention.remove_surplus()
+                target.retention.remove_surplus(needed=needed)
             checkpoints += [] if target.spec.ranking else [e.iteration for e in target.entries]
 
     def _with_companions(self, chosen: list[CheckpointTarget]) -> list[CheckpointTarget]:

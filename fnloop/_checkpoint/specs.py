@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Literal, NamedTuple, Never, TypeAlias
+from typing import ClassVar, Literal, NamedTuple, Never, TypeAlias
 
 import attrs
 
@@ -92,11 +92,38 @@ class Rollback(Request):
 
     reason: str = "a handler returned Rollback"
     skip: int = 1
+    undoes: ClassVar[bool] = True
 
     def __attrs_post_init__(self) -> None:
         example = 'fl.Rollback("the gradient norm spiked", skip=2)'
         arguments.instance(self.reason, str, "The reason", "a string", example)
         arguments.whole(self.skip, "skip", example)
+
+
+@attrs.frozen(kw_only=True)
+class Retry(Rollback):
+    """`recover`'s rollback, which names its batches and may replace its own earlier ones."""
+
+    batches: tuple[int, ...]
+    iteration: int
+    """The one in which the trouble showed."""
+    latest: int
+    """The latest iteration that the run may go back to."""
+    spare: int = 0
+    """How many more it goes back, if it has a file for that."""
+    kept: int
+    """How many of the run's earlier rollbacks still hold."""
+    carried: Mapping[str, object]
+    """Scopes' states, in place of those in the file."""
+    is_a_test: bool = False
+
+
+class NeedsAFile:
+    """The base of a scope's value for which older checkpoints must be kept."""
+
+    def iterations(self) -> list[int]:
+        """For each of these, the newest file up to it stays."""
+        raise NotImplementedError
 
 
 def specs_in(parts: Iterable[object]) -> list[CheckpointSpec]:

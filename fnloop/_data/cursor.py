@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
 from typing import Any, Final, NamedTuple, Protocol
@@ -19,6 +19,7 @@ from fnloop._interpreter.clock import RunClock
 from fnloop._interpreter.protocols import Coordinator
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Phase
+from fnloop._language.commands import Request
 from fnloop._state.objects.stateful import Stateful
 from fnloop._torch.digests import digest
 from fnloop._torch.randomness import NO_DRAWS, RandomState, drawn_seed, kept_random_state
@@ -97,6 +98,9 @@ class DataCursor:
         """The cursor of the run that a handler of this one is running."""
         self.outer: DataCursor | None = None
         self.on_other_data = OtherData()
+        self.is_in_doubt = False
+        """Whether a rollback may yet undo the latest iteration."""
+        self.requests: Sequence[Request] = ()
         self.runs = 0
         """The number of inner runs so far."""
         self._epoch_length, self.ranks = epoch_length, ranks
@@ -112,6 +116,7 @@ class DataCursor:
 
     def open(self, run: Run) -> None:
         self._clock, self._specs, self.step = run.clock, run.plans.specs, run.config.step
+        self.requests = run.requests
         self.seed, self.is_open = self._seed(run.config.start.position), True
         numbers = frozenset(n for each in run.config.start.rollbacks for n in each.skipped)
         self._rolled_back = [SkipSpec(numbers)] if numbers else []

@@ -18,10 +18,11 @@ from fnloop._language.events import Events
 from fnloop._language.groups import Group
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import AnyPlan, Fold, Handler
+from fnloop._process import memory
 from fnloop._state import kinds
 from fnloop._state.objects.stateful import Host, Updater
 from fnloop._state.traversal import names_in_reach
-from fnloop._torch.nested import children, map_tensors, walk, with_children
+from fnloop._torch.nested import children, map_tensors, tensors_in, walk, with_children
 from fnloop._torch.outputs import Freed
 
 MOST_BYTES: Final = 2**23
@@ -91,13 +92,13 @@ class StepService(Service):
         def is_large(value: object) -> bool:
             return isinstance(value, Tensor) and kinds.size_of(value) * len(group) > MOST_BYTES
 
-        tensors: list[Tensor] = []
-        map_tensors(lambda tensor: tensors.append(tensor) or tensor, output)  # type: ignore[func-returns-value]  # it only collects
-        run, fields = self._run, children(output)
+        run, fields, tensors = self._run, children(output), tensors_in(output)
         if not (fields and any(map(is_large, tensors))):
             return output
         if any(isinstance(each, Host) for each in run.state.live.values()):
             return output  # Another library's handlers may read anything.
+        if any(is_large(each) and each.is_cpu for each in tensors):
+            memory.release_freed()
         readers = [
             part
             for part in run.plans.parts()

@@ -11,7 +11,7 @@ import torch
 
 from fnloop._data import sources
 from fnloop._data.generators import generators_of
-from fnloop._data.seeds import seed_of
+from fnloop._data.seeds import is_of_an_earlier_release, seed_of
 from fnloop._data.sources import takes_epochs
 from fnloop._torch import randomness, ranks
 from fnloop._torch.digests import digest
@@ -152,7 +152,9 @@ class Batches(sources.Ordering):
         elif self._shuffle:
             generator = torch.Generator().manual_seed(ordering)
             items = torch.randperm(len(items), generator=generator, device="cpu").numpy()
-        return Pass(self, items, epoch, seed, drawing, start, *share)
+        # Batch norm fails on one sample. A run of an earlier release keeps its batches.
+        fewest = 2 if share[1] > 1 and self.size > 3 and not is_of_an_earlier_release() else 1
+        return Pass(self, items, epoch, seed, drawing, start, *share, fewest)
 
     def _sampled(self, source: Iterable[Any], epoch: int, seed: int) -> list[Any]:
         length = sources.length_of(source)
@@ -184,6 +186,8 @@ class Pass(NamedTuple):
     start: int
     rank: int
     world: int
+    fewest: int
+    """The samples that each rank has in the last batch, if the one before can spare them."""
 
     def checksum(self) -> int:
         """A digest of a sampler's order, which may depend on more than the seed and the epoch."""
@@ -193,11 +197,12 @@ class Pass(NamedTuple):
         """Gives the position after so many updates."""
         start, world, total, size = self.start, self.world, len(self.items), self.batches.size
         last = total - (total - start) % (size * world) if self.batches.drop_last else total
+        least = world * self.fewest
 
         def end_of(updates: int) -> int:
             end = min(start + updates * size * world, last)
-            # The last update borrows samples, so that every rank has at least one.
-            return last - world if updates and 0 < last - end < world and size > 1 else end
+            # The last update borrows samples, so that every rank has enough.
+            return last - least if updates and 0 < last - end < least and size > 1 else end
 
         return end_of
 

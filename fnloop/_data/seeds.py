@@ -17,7 +17,7 @@ def seed_of(ordering: sources.Ordering) -> int:
     cursor, is_alone = current_cursor(), ranks.world()[1] == 1
     if cursor is None or not cursor.is_open:
         return drawn_seed() if is_alone else 0
-    if cursor.seed is None:
+    if is_of_an_earlier_release():
         return 0
     known = [each for each in sources.pieces(cursor.data) if isinstance(each, sources.Ordering)]
     if ordering not in known:
@@ -25,3 +25,9 @@ def seed_of(ordering: sources.Ordering) -> int:
             return drawn_seed()
         known += [*reached(sources.Ordering, cursor.step, cursor.data), ordering]
     return digest((cursor.seed, known.index(ordering)))
+
+
+def is_of_an_earlier_release() -> bool:
+    """Whether the run under way began in format 1 or 2."""
+    cursor = current_cursor()
+    return cursor is not None and cursor.is_open and cursor.seed is None

@@ -22,6 +22,14 @@ def current_cursor() -> DataCursor | None:
     return next(reversed(_enclosing.get()), None)
 
 
+def may_be_undone() -> bool:
+    """Whether what happens now may be taken back, by any of the runs under way."""
+    for cursor in _enclosing.get():
+        if cursor.is_in_doubt or (cursor.requests and any(r.undoes for r in cursor.requests)):
+            return True
+    return False
+
+
 def on_other_data() -> OtherData:
     cursor = current_cursor()
     return cursor.on_other_data if cursor else OtherData()

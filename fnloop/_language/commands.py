@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol, TypeAlias, TypeVar, overload
+from typing import ClassVar, Protocol, TypeAlias, TypeVar, overload
 
 import attrs
 
@@ -78,6 +78,8 @@ class Request:
     """The base of commands, such as `Save`, that a service carries out at the next boundary."""
 
     __slots__ = ()
+    undoes: ClassVar[bool] = False
+    """Whether it takes back the iteration under way."""
 
 
 class _Chained(Protocol):

@@ -72,6 +72,7 @@ class _OpenSinks(AbstractContextManager["_OpenSinks"]):
 
     def state_dict(self) -> dict[str, list[Saved]]:
         for each in self._sinks.values():
+            each.release()
             each.thread.flush()
         unopened = [saved for index, saved in enumerate(self._saved) if index not in self._taken]
         return {"sinks": [each.saved() for each in self._sinks.values()] + unopened}
@@ -87,6 +88,7 @@ class _OpenSinks(AbstractContextManager["_OpenSinks"]):
     ) -> None:
         outcome = self._outcome(error)
         for each in self._sinks.values():
+            each.release()
             each.thread.finish(outcome)
         for each in self._sinks.values():
             each.thread.join()

@@ -8,6 +8,7 @@ import numpy as np
 
 from fnloop import _arguments as arguments
 from fnloop import _secrets as secrets
+from fnloop._data.sharing import may_be_undone
 from fnloop._logging.records import (
     Histogram,
     Image,
@@ -38,11 +39,13 @@ class Saved(TypedDict):
     latest: dict[str, tuple[int, str, float | None]]
     """For each tag: its last step, its kind of record, and a number that stands for its value."""
     parameters: dict[str, str]
+    held: list[tuple[int, str, float]]
+    """The step, tag and value of each scalar that waits for a verdict on its iteration."""
 
 
 def blank(sink: Sink) -> Saved:
     place = [str(part) for part in getattr(sink, "place", ())]
-    return Saved(kind=type(sink).__name__, place=place, notes={}, latest={}, parameters={})
+    return Saved(kind=type(sink).__name__, place=place, notes={}, latest={}, parameters={}, held=[])
 
 
 class _Rehearsed:
@@ -72,6 +75,9 @@ class OpenSink:
         start = saved or self._blank
         self._latest = dict(start["latest"])
         self._parameters = dict(start["parameters"])
+        self._held: list[tuple[int, Sequence[Record | Notice], str, float | None]] = [
+            (step, [Scalar(tag, value)], "", None) for step, tag, value in start["held"]
+        ]
         self._warn = warn
         self._clashed = False
         self._step: int | None = None
@@ -92,6 +98,12 @@ class OpenSink:
         self, step: int, records: Sequence[Record | Notice], stem: str, at: float | None
     ) -> None:
         """Queue records. `at` is the time of their event, or `None` for a final value."""
+        if may_be_undone():  # Many trackers cannot delete a point.
+            held = [each if isinstance(each, Notice) else frozen_copy(each) for each in records]
+            self._held.append((step, held, stem, at))
+            return
+        if self._held:
+            self.release()
         if step != self._step:
             self._step, self._began_at = step, at
         latest = self._latest
@@ -116,6 +128,12 @@ class OpenSink:
                 weight += _weight(admitted)
         if fresh:
             self.thread.put((weight, step, time.time(), *fresh))
+
+    def release(self) -> None:
+        """Write what was held back, unless it is still in doubt."""
+        held, self._held = self._held, []
+        for each in held:
+            self.write(*each)
 
     def _admit(self, step: int, record: Record, expected: bool) -> Record | None:
         """Drop a repeated point. With `expected`, warn if its value differs from the first."""
@@ -143,6 +161,12 @@ class OpenSink:
     def saved(self) -> Saved:
         state = self._blank.copy()
         state["notes"] = dict(self.thread.notes)
+        state["held"] = [
+            (step, stem + each.tag, each.value)
+            for step, records, stem, _ in self._held
+            for each in records
+            if isinstance(each, Scalar)
+        ]
         state["latest"] = dict(self._latest)
         state["parameters"] = dict(self._parameters)
         return state

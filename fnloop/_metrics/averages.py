@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, Final, Literal, NamedTuple, TypeAlias, TypeVar, overload
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,8 +13,8 @@ from fnloop._data.group_outputs import Measuring, selected
 from fnloop._language.events import Events, Trigger
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
-from fnloop._language.primitives import count_samples, fold, scope
-from fnloop._torch.losses import SUM, Watch
+from fnloop._language.primitives import count_samples, fold
+from fnloop._torch.losses import SUM, WATCHING, Watch
 from fnloop._torch.outputs import Amount, amount, choose, selector
 from fnloop._torch.sizes import are_given
 
@@ -22,7 +23,7 @@ O = TypeVar("O")
 
 _Sums: TypeAlias = tuple[Amount, ...]
 """The total and the count by size; then, while all values are known losses, by denominator."""
-_LOSSES: Final = scope(lambda moment: Watch(), label="losses")
+_ARRAYS: Final = (Tensor, np.ndarray)
 
 
 @overload
@@ -63,7 +64,7 @@ def mean(
 
     def add(state: _Sums, moment: AfterStep[object, object]) -> _Sums:
         for part, value in selected(measure, moment):
-            if isinstance(value, Tensor) and value.ndim:
+            if isinstance(value, _ARRAYS) and value.ndim:
                 value = _averaged(moment, value)
             size = value.elements if type(value) is _Averaged else part.size
             if not size:  # An empty batch's mean is NaN, and must not spoil the rest.
@@ -72,14 +73,14 @@ def mean(
             total, count, *as_a_loss = state
             state = (total + own * size, count + size)
             if (as_a_loss or not count) and not are_given.get():
-                watch = moment.resource(_LOSSES)
+                watch = moment.resource(WATCHING)
                 state += _added(as_a_loss or (0.0, 0.0), watch, value, own, moment.iteration, size)
         return state
 
     empty: _Sums = (0.0, 0)
     return plan(
         count_samples(),
-        _LOSSES,
+        WATCHING,
         fold(
             name,
             Events.ITERATION_COMPLETED,
@@ -100,8 +101,9 @@ class _Averaged(NamedTuple):
 
 
 def _averaged(moment: Moment, value: object) -> object:
-    if isinstance(value, Tensor) and value.ndim:
-        return _Averaged(amount(value, "a mean"), value.numel())
+    if isinstance(value, _ARRAYS) and value.ndim:
+        elements = math.prod(value.shape)
+        return _Averaged(amount(value, "a mean") if elements else 0.0, elements)
     return value
 
 

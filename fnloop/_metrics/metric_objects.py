@@ -20,7 +20,7 @@ from fnloop._metrics.ignite_metrics import Feeder
 from fnloop._state.objects import metric_attributes
 from fnloop._state.objects.stateful import Updater
 from fnloop._torch.digests import digest
-from fnloop._torch.nested import map_tensors
+from fnloop._torch.nested import map_tensors, tensors_in
 from fnloop._torch.outputs import selector
 
 B = TypeVar("B")
@@ -150,18 +150,16 @@ class _Meter:
                 f"The function of {self._name!r} must return a tuple of the arguments of update(), "
                 f"got {arguments.shown(inputs)}. For one, write lambda out: (out.loss,)."
             )
-        tensors: list[Tensor] = []
-
-        def detached(tensor: Tensor) -> Tensor:
-            tensors.append(tensor)
-            return tensor.detach()
-
-        inputs = map_tensors(detached, inputs)
+        inputs = map_tensors(Tensor.detach, inputs)
         # Publishing does not reset it, as an epoch that a limit cut short may be resumed.
         if epoch != self._epoch:
             self._epoch = epoch
             self._reset()
-        if self._device is None and tensors and isinstance(self._metric, nn.Module):
+        if (
+            self._device is None
+            and isinstance(self._metric, nn.Module)
+            and (tensors := tensors_in(inputs))
+        ):
             self._device = tensors[0].device
             self._metric.to(self._device)
         (self._feeder or self._metric).update(*inputs)

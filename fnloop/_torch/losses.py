@@ -11,9 +11,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, ClassVar, Final, NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fnloop._language.moments import Moment
+from fnloop._language.primitives import scope
 from fnloop._torch import compat
 from fnloop._torch.outputs import Amount, choose
 from fnloop._torch.scalars import widened
@@ -87,7 +90,14 @@ class Watch:
         if step != self._step:
             del self._calls[: self._known]
         calls, self._step, self._known = self._calls, step, len(self._calls)
-        if not calls or not isinstance(value, Tensor | float):
+        value = (
+            value.item()
+            if isinstance(value, np.ndarray | np.floating) and value.size == 1
+            else value
+        )
+        if not calls or not (
+            isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1)
+        ):
             return UNKNOWN
         is_a_tensor = isinstance(value, Tensor) and type(value) is Tensor
         address = value.data_ptr() if isinstance(value, Tensor) and is_a_tensor else None
@@ -115,6 +125,15 @@ class Watch:
                 return denominator
             found = choose(is_equal, denominator, found)
         return found
+
+
+WATCHING: Final = scope(lambda moment: Watch(), label="losses")
+"""The plans of a run share one watch."""
+
+
+def is_of_no_target(value: object, moment: Moment) -> bool:
+    """Whether the value is a loss whose targets are all ignored. It is NaN, but does no harm."""
+    return bool(moment.resource(WATCHING).denominator(value, moment.iteration, 1) == 0)
 
 
 def _noting(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -76,6 +76,18 @@ def map_tensors(fn: Callable[[Tensor], Tensor], value: T) -> T:
     return cast("T", _mapped(fn, value, None, _DEEPEST))
 
 
+def tensors_in(value: object) -> list[Tensor]:
+    """Those that `map_tensors` visits."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
 def moved(value: T, device: torch.device) -> T:
     """Like `map_tensors`, but an object with a `to` of its own knows best what to move."""
     # A copy to the host that does not block may be read before it has arrived.

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn, Protocol, TypeAlias, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -90,6 +91,8 @@ def amount(value: object, source: str) -> Amount:
         return value.detach().mean(dtype=torch.float64).item()
     if isinstance(value, (float, int, numbers.Real)):
         return float(value)
+    if isinstance(value, np.ndarray):
+        return float(value.mean(dtype=np.float64))
     raise TypeError(
         f"The function of {source} must return a number or a tensor, got {arguments.shown(value)}. "
         "Pick one value from the output, as in lambda out: out['loss']."

@@ -1,5 +1,6 @@
 """Refusing a `train_step` that would not train as its author expects."""
 
+import inspect
 import numbers
 from collections.abc import Iterator, Sequence
 from types import FunctionType
@@ -25,7 +26,7 @@ def refuse_eval_mode(model: nn.Module) -> None:
             is_left = is_loaded and any(p.requires_grad for p in module.parameters())
         else:
             is_left = not any(each.training for each in module.modules())
-        within = module.modules() if is_left and not module.training else ()
+        within = _in_trained_parts(module) if is_left and not module.training else ()
         for layer in (each for each in within if not each.training and _depends_on_its_mode(each)):
             raise ValueError(
                 f"The model{f'.{path}' * bool(path)} is in eval mode, as from_pretrained() or an "
@@ -35,11 +36,20 @@ def refuse_eval_mode(model: nn.Module) -> None:
             )
 
 
+def _in_trained_parts(module: nn.Module) -> Iterator[nn.Module]:
+    """The module and all within it, except the parts whose parameters are all frozen."""
+    trains = [each.requires_grad for each in module.parameters()]
+    if any(trains) or not trains:
+        yield module
+        for child in module.children():
+            yield from _in_trained_parts(child)
+
+
 def _depends_on_its_mode(module: nn.Module) -> bool:
     """Whether it has running statistics, or dropout at a rate above zero."""
     if vars(module).get("track_running_stats") or isinstance(module, nn.RReLU):
         return True
-    forward = getattr(type(module), "forward", None)
+    forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
     names = code.names_in(forward.__code__).mentioned if isinstance(forward, FunctionType) else ()
     rates = [*_dropout_rates(module)]
     return "training" in names and (any(rates) if rates else "drop" in " ".join(names).lower())

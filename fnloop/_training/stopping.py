@@ -20,6 +20,7 @@ from fnloop._language.primitives import fold, on, scope
 from fnloop._language.ranking import is_better
 from fnloop._language.schedules import every
 from fnloop._torch import ranks
+from fnloop._torch.losses import WATCHING, is_of_no_target
 from fnloop._torch.outputs import Amount, WithLoss, amount, loss_of
 
 O = TypeVar("O")
@@ -85,9 +86,7 @@ def time_limit(seconds: float) -> Plan[object, object]:
 
     def opened(moment: Moment) -> nullcontext[float]:
         # The scope opens again after a rollback, which gives no more time.
-        return nullcontext(
-            seconds + (0 if moment.rollbacks and moment.event is Events.STARTED else moment.uptime)
-        )
+        return nullcontext(seconds + (0 if moment.event is Events.STARTED else moment.uptime))
 
     deadline = scope(opened, label="time_limit")
 
@@ -121,8 +120,9 @@ def require_finite(fn: Callable[[Any], Amount] = loss_of) -> Plan[object, Any]:
     arguments.function(fn, "fn", ("output",), "fl.require_finite(lambda out: out.loss)")
 
     def check(moment: AfterStep[object, object]) -> None:
-        value = float(amount(fn(moment.output), "require_finite()"))
-        if not math.isfinite(value) and moment.parts:  # A skipped update has no parts.
+        value = float(amount(loss := fn(moment.output), "require_finite()"))
+        # A skipped update has no parts.
+        if not math.isfinite(value) and moment.parts and not is_of_no_target(loss, moment):
             raise FloatingPointError(
                 f"The loss is {value} at iteration {moment.iteration} (epoch {moment.epoch}). "
                 "Check that batch, lower the learning rate, or look for a log or root of zero. To "
@@ -132,7 +132,7 @@ def require_finite(fn: Callable[[Any], Amount] = loss_of) -> Plan[object, Any]:
             )
 
     checking = on(Events.ITERATION_COMPLETED, check, label="require_finite", stage=Stage.UPDATE)
-    return plan(checking, before_save(_require_finite_weights))
+    return plan(WATCHING, checking, before_save(_require_finite_weights))
 
 
 def _require_finite_weights(state: Mapping[str, object], clock: Clock) -> None:

@@ -19,10 +19,10 @@ from fnloop._state.objects.state_dicts import bare_modules
 from fnloop._state.objects.stateful import Updater, parameters_of, saved_buffers
 from fnloop._state.traversal import reached
 from fnloop._torch import compat, ranks
-from fnloop._torch.losses import Watch
+from fnloop._torch.losses import UNKNOWN, Watch
 from fnloop._torch.models import Model, module_of
 from fnloop._torch.nested import map_tensors
-from fnloop._torch.outputs import WithLoss, joined, loss_of
+from fnloop._torch.outputs import Amount, WithLoss, choose, joined, loss_of
 from fnloop._torch.sizes import are_given, default_size, samples_in
 from fnloop._training import step_checks
 from fnloop._training.forward import Supervised
@@ -66,6 +66,7 @@ class TrainStep(Updater, Generic[B, O]):
         """A loop on several ranks calls this form, if it has exchanged the batch sizes already."""
         self.update.zero_grad()
         put_back = None if self._with_buffers is None else saved_buffers(self._with_buffers)
+        count: Amount = UNKNOWN
         if isinstance(batch, Group):
             counted = None if self.size_of else batch.sizes
             own = counted or [int((self.size_of or default_size)(each)) for each in batch]
@@ -82,6 +83,7 @@ class TrainStep(Updater, Generic[B, O]):
                     weighting = Weighting(own, sizes, watch, is_a_group=False)
                     output = self._backward(batch, own[0], weighting)
                 weighting.correct(self._parameters)
+                count = weighting.denominators[0]
         if not any(sizes() if sizes else own):
             return output
         if self._gradients.waiting:
@@ -89,7 +91,7 @@ class TrainStep(Updater, Generic[B, O]):
         if put_back is None:
             self.update.make(None, agree=sizes is not None)
             return output
-        loss = torch.as_tensor(loss_of(output) if any(own) else 0.0)
+        loss = torch.as_tensor(choose(count == 0, 0.0, loss_of(output)) if any(own) else 0.0)
         if not self.update.make(loss, agree=sizes is not None):
             put_back()
             self._left_out += 1

@@ -28,14 +28,14 @@ class Weighting:
         self._is_a_group = is_a_group
         self._worth: Amount = 0
         """The samples that the counts so far stand for."""
-        self._denominators: list[Amount] = []
+        self.denominators: list[Amount] = []
 
     def factor(self, loss: Tensor) -> Amount:
         """For the next batch's loss."""
-        index = len(self._denominators)
+        index = len(self.denominators)
         size = self._sizes[index]
         count = self._watch.denominator(loss, index, size) if self._watch else UNKNOWN
-        self._denominators.append(count := count if size else 0.0)
+        self.denominators.append(count := count if size else 0.0)
         is_a_mean = count < SUM
         # A rank whose first count is its size fixes the rate at 1, and so need not wait for it.
         is_plain = not index and isinstance(count, float) and count == size > 0
@@ -63,7 +63,7 @@ class Weighting:
 
     def note(self, copy: Tensor) -> None:
         """Let metrics recognise a copy of the latest loss."""
-        Watch.note(copy, self._denominators[-1])
+        Watch.note(copy, self.denominators[-1])
 
     def correct(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
         """Rescale the gradients, after the last backward pass."""
@@ -86,9 +86,9 @@ class Weighting:
 
     def joined(self, losses: Sequence[Tensor]) -> Tensor:
         """The loss that this rank's batches would have had as one."""
-        total, own = sum(self._denominators), sum(self._sizes) or 1
+        total, own = sum(self.denominators), sum(self._sizes) or 1
         terms = []
-        for loss, size, count in zip(losses, self._sizes, self._denominators, strict=True):
+        for loss, size, count in zip(losses, self._sizes, self.denominators, strict=True):
             by_count = count / choose(total > 0, total, 1)
             share = choose(total < SUM, by_count, choose(total == SUM, bool(size), size / own))
             term = loss * (share.to(loss.dtype) if isinstance(share, Tensor) else share)

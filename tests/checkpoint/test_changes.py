@@ -298,4 +298,6 @@ def test_a_later_file_wins_only_if_its_run_began_from_the_start(tmp_path):
         with refused(FileExistsError, "did not begin from there"):
             train(folder, start, 7)
     assert train("fork", second, 7, changes="ignore") == 1
-    assert train("fork", second, 8, changes="apply") == 6
+    assert [train("fork", second, epochs, changes="apply") for epochs in (3, 5)] == [1, 2]
+    assert fl.latest_checkpoint(tmp_path / "fork").name == "iteration-00000005.pt"
+    assert len([*tmp_path.glob("fork/abandoned-*/*.pt")]) == 5

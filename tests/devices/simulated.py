@@ -96,6 +96,8 @@ def _compute(op, *args, **kwargs):
         to_host[device] += 1
     if "device" in kwargs:
         kwargs["device"] = CPU
+    if "bitwise" in str(op):  # The dispatcher has turned a constant into a Python number.
+        args = [torch.tensor(each) if type(each) is bool else each for each in args]
     originals = {}
 
     def on_host(tensor):

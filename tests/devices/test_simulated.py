@@ -178,3 +178,21 @@ def generators_set_by_an_evaluation(simulated):
 def test_a_generator_that_did_not_move_is_left_alone(on_sim):
     """Setting a CUDA generator's state makes cuDNN seed its RNN dropout anew."""
     assert on_sim(generators_set_by_an_evaluation) == (0, [1])
+
+
+def with_padded_targets(simulated, device):
+    model, transfers = linear().to(device), []
+    data = [(x, y.masked_fill(x[:, 2] > n - 1, -100)) for n, (x, y) in enumerate(batches(*[6] * 4))]
+    step = fl.train_step(forward_of(model), model, torch.optim.SGD(model.parameters(), 0.5))
+    result = fl.Loop(step).run(
+        fl.grouped(data, 2),
+        fl.mean("loss", lambda out: out.loss),
+        fl.mean("other", lambda out: out.prediction.mean()),
+        fl.on(EACH, lambda moment: transfers.append(simulated.to_host.total())),
+    )
+    return transfers, model.weight.detach().cpu(), dict(result.metrics)
+
+
+def test_the_denominator_of_a_loss_is_found_without_waiting_for_the_device(on_sim):
+    found, expected = (on_sim(with_padded_targets, device) for device in ("sim:1", "cpu"))
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-6)

@@ -168,5 +168,7 @@ def test_the_loader_shards_without_padding(three, count, size):
     shards = three(shards_of, count, size)
     assert sorted(n for shard in shards for batch in shard for n in batch) == list(range(count))
     assert max(len(batch) for shard in shards for batch in shard) <= size
+    if size > 3 and count >= 6:  # Batch norm needs two.
+        assert min(len(batch) for shard in shards for batch in shard) >= 2
     if size > 1 and count >= 3:
         assert len({len(shard) for shard in shards}) == 1

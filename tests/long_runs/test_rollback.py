@@ -81,7 +81,7 @@ def test_a_spike_is_rolled_back_and_reported(tmp_path):
     with warned("At iteration 9, the loss spiked to"):
         result = assert_equals_a_fresh_run(tmp_path, "loader", {9}, kind=1e4)
     (rollback,) = result.rollbacks
-    assert rollback[1:] == (9, 6, (9,))
+    assert rollback[1:] == (9, 7, (9,))
 
 
 @pytest.mark.parametrize("call", ["save", "remove"])
@@ -116,15 +116,46 @@ def losses(folder, values, *plans, period=4):
     return fl.Loop(echo).run(values, saving, *plans)
 
 
-def test_trouble_that_comes_back_makes_it_skip_more(tmp_path):
-    result = losses(tmp_path, [*[1.0] * 8, math.nan, math.inf, 1.0, 1.0], fl.recover())
-    assert [each[1:] for each in result.rollbacks] == [(9, 8, (9,)), (9, 4, (8, 10))]
-    assert (result.skipped, result.iteration) == ((8, 9, 10), 9)
+@given(bad=st.sets(st.integers(1, 60)), stretch=st.integers(0, 20))
+@settings(max_examples=10)
+def test_it_skips_exactly_the_batches_that_are_not_finite(bad, stretch):
+    bad = bad | {*range(30, 30 + stretch)}
+    values = [[math.nan, math.inf][n % 2] if n in bad else 1.0 for n in range(1, 62)]
+    with tempfile.TemporaryDirectory() as folder:
+        assert losses(folder, values, fl.recover(limit=60), period=50).skipped == (*sorted(bad),)
 
 
-def test_it_gives_up_after_its_limit(tmp_path):
-    with refused(FloatingPointError, "the loss is nan, and 2 rollback(s) have not got past it"):
-        losses(tmp_path, [*[1.0] * 7, *[math.nan] * 9], fl.recover(limit=2))
+def test_a_run_whose_every_batch_is_bad_ends_with_the_cause(tmp_path):
+    with refused(FloatingPointError, "the loss is nan, as with the 2 batch(es) before it"):
+        losses(tmp_path / "long", [*[1.0] * 7, *[math.nan] * 9], fl.recover(limit=2))
+    with refused(FloatingPointError, "Every batch was skipped, as the loss is nan"):
+        losses(tmp_path / "short", [math.nan] * 9, fl.recover())
+
+
+def test_the_repeated_steps_are_at_most_those_of_the_run(tmp_path):
+    steps = []
+    saving = fl.checkpoint(tmp_path, {}, resume=True, unsaved=[steps])
+    values = [math.nan if n % 20 == 19 else 1.0 for n in range(200)]
+    fl.Loop(lambda loss: steps.append(loss) or loss).run(values, saving, fl.recover())
+    assert 200 < len(steps) <= 400
+
+
+def test_a_loss_that_grows_steadily_ends_the_run_and_a_healthy_file_stays(tmp_path):
+    with refused(FloatingPointError, "The last checkpoint up to iteration 115 is kept"):
+        losses(
+            tmp_path, [0.5 * 1.05 ** max(n - 100, 0) for n in range(700)], fl.recover(), period=20
+        )
+    assert (tmp_path / "iteration-00000100.pt").exists()
+    assert len([*tmp_path.glob("*.pt")]) == 3
+
+
+def test_a_gradient_that_is_nan_on_the_last_step(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    step = fl.train_step(lambda x: (model.weight.abs() * x).sqrt().sum(), model, optimizer)
+    data = [*torch.tensor([[1.0], [1.0], [0.0]])]
+    result = fl.Loop(step).run(data, fl.checkpoint(tmp_path, resume=True), fl.recover())
+    assert (result.skipped, bool(model.weight.isfinite())) == ((3,), True)
 
 
 def test_healthy_losses_are_left_alone(tmp_path):
@@ -136,11 +167,6 @@ def test_healthy_losses_are_left_alone(tmp_path):
     }.items():
         saving = fl.checkpoint(tmp_path / name, {}, resume=True)
         assert fl.Loop(echo).run(values.tolist(), fl.recover(), saving).rollbacks == ()
-
-
-def test_an_epochs_last_batch_may_be_one_hard_sample(tmp_path):
-    assert losses(tmp_path / "a", [*[1.0] * 20, 5.0], fl.recover()).skipped == ()
-    assert losses(tmp_path / "b", [*[1.0] * 20, 5.0, 1.0], fl.recover()).skipped == (21,)
 
 
 def test_without_a_checkpoint_plan():

@@ -1,5 +1,7 @@
 """However the data is cut, the update and the metrics are those of one large batch."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -199,3 +201,19 @@ def test_a_changed_output_with_only_the_last_batchs_tensor_is_refused():
     data = fl.grouped([torch.ones(2, 4, 2), torch.ones(2, 5, 2)], 2)
     with refused(ValueError, "group.report"):
         fl.Loop(lambda group: {**inner(group)}).run(data, fl.mean("x", lambda out: out["all"]))
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3])
+def test_eval_mode_matters_to_llama_only_with_dropout(rate):
+    model = causal(pytest.importorskip("transformers")).eval()
+    model.model.layers[0].self_attn.attention_dropout = rate
+    step = fl.train_step(lambda x: model(x, labels=x), model, torch.optim.SGD(model.parameters()))
+    with refused(ValueError, "LlamaAttention") if rate else nullcontext():
+        assert step(torch.ones(1, 3).long()).loss > 0
+
+
+def test_a_batch_whose_targets_are_all_ignored_raises_no_alarm(tmp_path):
+    guards = [fl.require_finite(), fl.recover(), fl.checkpoint(tmp_path, resume=True)]
+    as_an_array = fl.mean("loss", lambda out: out.loss.numpy())
+    result = fl.Loop(Job().step).run(BATCHES, as_an_array, *guards)
+    assert (result.iteration, result.skipped, result.metrics["loss"] > 0) == (4, (), True)

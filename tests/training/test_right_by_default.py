@@ -54,6 +54,7 @@ def test_a_model_in_eval_mode_is_refused_before_any_update(build):
         lambda: linear().eval(),
         lambda: Functional(0.0).eval(),
         lambda: nn.Sequential(nn.Dropout(0), linear()).eval(),
+        lambda: nn.Sequential(noisy().requires_grad_(False), nn.Linear(3, 3)).eval(),
         lambda: nn.Sequential(nn.BatchNorm1d(4).eval(), linear()),
         lambda: nn.Sequential(Pretrained.from_pretrained().requires_grad_(False), linear()),
     ],

@@ -95,6 +95,7 @@ def _from_format_2(ours: dict[str, Any]) -> dict[str, Any]:
 def _upgrade_sinks(scopes: Mapping[str, Any]) -> None:
     """Their state has the logged parameters, whose secrets must not reach a new file."""
     for sink in scopes.get("fnloop.sinks", {}).get("sinks", ()):
+        sink.setdefault("held", [])
         for tag, text in sink["parameters"].items():
             with suppress(ValueError):  # The text of NaN is no literal.
                 sink["parameters"][tag] = repr(secrets.hidden(literal_eval(text), tag))

@@ -3,6 +3,7 @@
 The run ends without a save. A new one then resumes, exactly as a new process would, from the file
 that `go_back` chooses. It first deletes what came after that file, and saves the file again with
 the batches to skip. After a kill before that save, the run only meets the same trouble again.
+It also saves just before those batches, so that a later rollback need not repeat the same steps.
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ from fnloop import _arguments as arguments
 from fnloop._checkpoint.contents.unlisted import Unlisted, functions_of
 from fnloop._checkpoint.format.files import File, identity_in
 from fnloop._checkpoint.resuming import restore, start
-from fnloop._checkpoint.specs import CheckpointSpec, Rollback
+from fnloop._checkpoint.specs import CheckpointSpec, Retry, Rollback
 from fnloop._checkpoint.targets import CheckpointTarget, latest_of
 from fnloop._data import sources
 from fnloop._distributed import collectives
@@ -43,6 +44,7 @@ class Pending(NamedTuple):
     """Those that each plan had, which must not be found anew."""
     uptime: float
     identity: str
+    retry: Retry | None
 
 
 def is_expected(config: RunConfig, parts: Sequence[AnyPlan], *, saves: bool) -> bool:
@@ -68,28 +70,37 @@ def agreed(
     latest = latest_of(targets)
     gone = [name for t in latest if t.retention for name in t.retention.drop_vanished()]
     saved = [entry.iteration for target in latest for entry in target.entries]
-    rows = collectives.gather(([(each.skip, each.reason) for each in own], saved))
-    skip, reason = max((each for commands, _ in rows for each in commands), key=lambda c: c[0])
+    rows = collectives.gather(([*own], saved))
+    commands = (each for own_commands, _ in rows for each in own_commands)
+    command = max(commands, key=lambda each: (type(each) is not Retry, each.skip))
     clock, oldest = run.clock, min(rows[0][1], default=None)
-    where = f"At {clock.where()}, {reason}, but the run cannot roll back"
+    where = f"At {clock.where()}, {command.reason}, but the run cannot roll back"
     if not latest:
         raise ValueError(f"{where}. {_ADD_A_PLAN}")
-    if not (skip := min(skip, clock.iteration)):
+    retry, earlier = command if isinstance(command, Retry) else None, run.config.start.rollbacks
+    if retry:
+        record = RolledBack(retry.reason, retry.iteration, retry.latest, retry.batches)
+        earlier = earlier[: retry.kept]
+    elif skip := min(command.skip, clock.iteration):
+        skipped = set(clock.skipped)
+        numbers = sorted(islice((n for n in count(clock.batches, -1) if n not in skipped), skip))
+        record = RolledBack(command.reason, clock.iteration, clock.iteration - skip, (*numbers,))
+    else:
         raise ValueError(f"{where}: it has had no batch to skip. Return fl.Stop(...) instead.")
-    if oldest is None or oldest > clock.iteration - skip:
+    if oldest is None or oldest > record.returned_to:
         if gone:
             raise FileNotFoundError(f"{where}: {_vanished(latest)}")
         raise ValueError(
-            f"{where}: it has no checkpoint from before its last {skip} batch(es). Raise keep= in "
-            "fl.checkpoint. A handler of your own also needs fl.on(..., rolls_back=True)."
+            f"{where}: it has no checkpoint from before its last "
+            f"{clock.iteration - record.returned_to} batch(es). Raise keep= in fl.checkpoint. A "
+            "handler of your own also needs fl.on(..., rolls_back=True)."
         )
-    skipped = set(clock.skipped)
-    numbers = islice((n for n in count(clock.batches, -1) if n not in skipped), skip)
-    record = RolledBack(reason, clock.iteration, clock.iteration - skip, tuple(sorted(numbers)))
+    if retry:
+        record = record._replace(returned_to=max(retry.latest - retry.spare, oldest))
     objects = {target.given: target.spec.objects for target in targets}
     uptime = clock.now().seconds + clock.epoch.run.uptime_offset
     identity = collectives.gather(run.config.start.identity)[0]
-    return Pending(record, run.config.start.rollbacks, unlisted, objects, uptime, identity)
+    return Pending(record, earlier, unlisted, objects, uptime, identity, retry)
 
 
 def go_back(
@@ -115,10 +126,19 @@ def go_back(
         if target.retention:
             target.retention.remove_after(record.returned_to)
     start.take_over(targets, files, file)
-    for target in latest:
+    retry, snapshot = pending.retry, result._snapshot
+    is_final = not (retry and retry.is_a_test)
+    for target in latest if is_final else ():
         target.pending_score = 0.0
-    snapshot = attrs.evolve(result._snapshot, rollbacks=(*pending.earlier, record), stopping=None)
-    if ranks.world()[0] == 0:
+    taken = snapshot.clock.iteration + len(snapshot.skipped)
+    record = record._replace(skipped=tuple(n for n in record.skipped if n > taken))
+    snapshot = attrs.evolve(
+        snapshot,
+        rollbacks=(*pending.earlier, *[record] * bool(record.skipped)),
+        scopes={**snapshot.scopes, **(retry.carried if retry else {})},
+        stopping=None,
+    )
+    if is_final and record.skipped and ranks.world()[0] == 0:
         arguments.warn(" ".join([f"{record}.", *_caveats(targets, file, config)]))
     return start.Found(
         attrs.evolve(result, snapshot=snapshot),

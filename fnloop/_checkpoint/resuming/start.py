@@ -13,6 +13,7 @@ from fnloop._checkpoint.format import files, migrations
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.resuming import forks, restore
 from fnloop._checkpoint.stores import visibility
+from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects, latest_of
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
@@ -60,14 +61,19 @@ def find_start(
     later = newest_files([each for each in latest if each.spec.resume], latest, begun)
     newest = next(iter(later.values()), None)
     is_another = newest and origins and not _began_from(newest, origins[0], start)
-    if newest and is_another and changes == "refuse":
+    can_go_back = all(isinstance(each.spec.store, Folder) for each in targets)
+    if newest and is_another and not (changes == "ignore" or (changes == "apply" and can_go_back)):
         raise FileExistsError(
             f"{newest.path} is ahead of start=, and its run did not begin from there. To go back "
-            "to start=, name another folder for the checkpoints. To resume from the later file, "
+            "to start=, name another folder for the checkpoints, or in a local folder pass "
+            'changes="apply". '
+            "To resume from the later file, "
             'drop start=, or pass changes="ignore" to fl.checkpoint.'
         )
     if is_another and changes == "apply":
-        later = {}
+        later, newest = {}, None
+        for retention in [each.retention for each in targets if each.retention]:
+            retention.move_away_after(begun or 0)
     elif newest:
         file, begun, identity = newest, newest.ours["iteration"], files.identity_in(newest.ours)
         origins = [*(newest.ours["origins"] or origins)]

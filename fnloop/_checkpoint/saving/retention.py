@@ -2,7 +2,10 @@
 
 import math
 import re
+import shutil
+import tempfile
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Final, NamedTuple
 from urllib.parse import quote
 
@@ -126,6 +129,17 @@ class Retention:
         self._set_aside += [entry for entry in self.entries if entry.iteration > iteration]
         self.entries = [entry for entry in self.entries if entry.iteration <= iteration]
 
+    def move_away_after(self, iteration: int) -> None:
+        """Move the later files, with their shards, into a new folder inside this one."""
+        assert isinstance(self.store, Folder)
+        later = tuple(entry.name for entry in self.entries if entry.iteration > iteration)
+        self.entries = [entry for entry in self.entries if entry.name not in later]
+        if paths := [each for each in self.store.path.iterdir() if each.name.startswith(later)]:
+            folder = Path(tempfile.mkdtemp(prefix="abandoned-", dir=self.store.path))
+            shutil.copymode(self.store.path, folder)
+            for path in paths:
+                path.rename(folder / path.name)
+
     def owner(self) -> str | None:
         """The identity of the run that wrote the first intact file. Damaged ones are set aside."""
         while self.entries:
@@ -174,9 +188,13 @@ class Retention:
         """The files that `keep` allows, among those up to an iteration."""
         return [entry for entry in self.entries if entry.iteration <= up_to][: self._keep]
 
-    def remove_surplus(self, checkpoints: Iterable[int] = ()) -> None:
-        """A best file stays if a rollback to one of these iterations would make it count again."""
+    def remove_surplus(self, checkpoints: Iterable[int] = (), needed: Iterable[int] = ()) -> None:
+        """A best file stays if a rollback to one of `checkpoints` would make it count again.
+
+        For each iteration in `needed`, the newest file up to it stays, or else the oldest.
+        """
         wanted = {*self.kept(), *(entry for each in checkpoints for entry in self.kept(each))}
+        wanted |= {e for each in needed for e in self.kept(each)[:1] or self.entries[-1:]}
         if self.prefix == LATEST:
             wanted |= {
                 e for e in self.entries if e.iteration and self._also_keep(Tick(e.iteration))
