@@ -47,6 +47,8 @@ def four(request):
 
 @pytest.fixture(scope="session")
 def gpus():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
     yield from clustered(min(torch.cuda.device_count(), 3), "nccl")
 
 

@@ -13,7 +13,7 @@ import attrs
 from fnloop import _arguments as arguments
 from fnloop._checkpoint.contents import discovery, per_rank
 from fnloop._checkpoint.contents.unlisted import Unlisted
-from fnloop._checkpoint.resuming import experiments, restore, rollback
+from fnloop._checkpoint.resuming import experiments, kernels, restore, rollback
 from fnloop._checkpoint.resuming.start import Found, Origin, Start, find_start
 from fnloop._checkpoint.saving import preflight, save
 from fnloop._checkpoint.saving.finiteness import NotFiniteError
@@ -348,6 +348,7 @@ class CheckpointManager(Service):
                     target.marks, experiments.marks_of(target.spec.objects)
                 ),
                 "origins": self._origins,
+                "kernels": kernels.now(),
                 "settings": target.settings,
                 "schedules": target.schedules,
                 "best": [

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import signal
-from typing import Literal
+import time
+from typing import Final, Literal
 
 from fnloop._checkpoint.specs import specs_in
 from fnloop._data import sources
@@ -14,7 +15,9 @@ from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
 from fnloop._interpreter.snapshot import Ending
 from fnloop._language.clock import Status
-from fnloop._process.signals import SignalHandlers, hang_up, pending
+from fnloop._process.signals import SignalHandlers, hang_up, pending, submitits
+
+_SECONDS_TO_BE_REQUEUED: Final = 20
 
 
 class SignalService(Service):
@@ -31,6 +34,7 @@ class SignalService(Service):
         """The signal that any rank has received."""
         self.exit: BaseException | None = None
         """What the run raises for that signal, once it has saved."""
+        self._requeuers = submitits()
 
     def open(self, run: Run) -> None:
         cursor = run.clock.epoch.run.cursor()
@@ -78,6 +82,11 @@ class SignalService(Service):
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._handlers.uninstall()
+        if error is None or error is self.exit:
+            for number in self._requeuers.keys() & {*self._handlers.all_received, self._agreed}:
+                self._requeuers[number](number, None)
+                # It has returned, so this is not the first task, which an early exit might end.
+                time.sleep(_SECONDS_TO_BE_REQUEUED)
         if error is None and self._handlers.received:  # It came while the scopes closed.
             raise _exit_for(self._handlers.received)
 
@@ -87,7 +96,7 @@ class SignalService(Service):
         if wanted := [
             number for spec in specs_in(self._run.plans.specs) for number in spec.signals
         ]:
-            self._handlers.install([*wanted, *hang_up()], self._run.bus.interrupt)
+            self._handlers.install([*wanted, *hang_up(), *self._requeuers], self._run.bus.interrupt)
         else:
             self._handlers.uninstall()
 

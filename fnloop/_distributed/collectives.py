@@ -64,6 +64,15 @@ def _new_group(purpose: str) -> dist.ProcessGroup:
             "GLOO_SOCKET_IFNAME=eth0, and check that every rank runs this loop. "
             f"torch says: {error}"
         ) from error
+    if (
+        int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+        and "TORCH_GLOO_LAZY_INIT" not in os.environ
+    ):
+        # torchrun keeps its store over a restart, and new ranks would read old addresses.
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=made)
+        if dist.get_rank() == 0:
+            compat.delete_gloo_addresses()
+        dist.all_reduce(torch.zeros(1, device="cpu"), group=made)
     return made
 
 

@@ -6,9 +6,12 @@ import os
 from pathlib import Path
 from typing import Any, Final
 
+from torch import nn
+
 from fnloop._checkpoint.format import files
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.stores.remote import local_file
+from fnloop._state.objects.state_dicts import bare_modules
 
 ADAPTER: Final = "adapter"
 """The key under which a folder's `peft` weights are, whose names only `peft` can place."""
@@ -43,6 +46,7 @@ def read(place: str | os.PathLike[str], *, only_models: bool) -> File:
 
 def renamed(folder: File, model: Any, state: Any) -> object:
     """transformers saves some models' weights under other names, which only it can turn back."""
+    model = bare_modules(model)[0][1] if isinstance(model, nn.Module) else model
     if not ((folder.path / "config.json").is_file() and hasattr(model, "from_pretrained")):
         return state
     live = model.state_dict().keys()

@@ -19,6 +19,7 @@ from fnloop._metrics import metric_states
 from fnloop._metrics.ignite_metrics import Feeder
 from fnloop._state.objects import metric_attributes
 from fnloop._state.objects.stateful import Updater
+from fnloop._torch import compat
 from fnloop._torch.digests import digest
 from fnloop._torch.nested import map_tensors, tensors_in
 from fnloop._torch.outputs import selector
@@ -151,6 +152,8 @@ class _Meter:
                 f"got {arguments.shown(inputs)}. For one, write lambda out: (out.loss,)."
             )
         inputs = map_tensors(Tensor.detach, inputs)
+        if compat.uses_cuda_graphs():  # A metric may keep them, and the next step overwrites them.
+            inputs = map_tensors(Tensor.clone, inputs)
         # Publishing does not reset it, as an epoch that a limit cut short may be resumed.
         if epoch != self._epoch:
             self._epoch = epoch

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import select
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -34,6 +35,7 @@ class SignalHandlers:
 
     def __init__(self) -> None:
         self.received = 0
+        self.all_received: set[int] = set()
         self._notify: Callable[[], None] | None = None
         self._earlier: dict[int, Any] = {}
         self._process = os.getpid()
@@ -71,6 +73,7 @@ class SignalHandlers:
         if number == signal.SIGINT:
             earlier = self._earlier[number]
             signal.signal(number, earlier if callable(earlier) else signal.default_int_handler)
+        self.all_received.add(number)
         if self.received:
             return
         self.received = number
@@ -84,6 +87,15 @@ class SignalHandlers:
             os.write(2, notice.encode())  # The code that was interrupted may be inside sys.stderr.
         if self._notify:
             self._notify()
+
+
+def submitits() -> dict[int, Callable[[int, None], object]]:
+    """The handler with which submitit requeues its job, by its signal, if it has set one."""
+    if "submitit" not in sys.modules:
+        return {}
+    handlers: dict[int, Any] = {number: signal.getsignal(number) for number in signal.Signals}
+    names = {n: getattr(each, "__name__", None) for n, each in handlers.items()}
+    return {n: handlers[n] for n, name in names.items() if name == "checkpoint_and_try_requeue"}
 
 
 def hang_up() -> list[int]:

@@ -8,13 +8,14 @@ from __future__ import annotations
 import ctypes
 import functools
 import inspect
+import re
 import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, cast
 
 import numpy as np
 import torch
@@ -121,6 +122,20 @@ def uses_cuda_graphs() -> bool:
     return "torch._inductor.cudagraph_trees" in sys.modules
 
 
+def has_recompiled_for_shapes() -> bool:
+    """Whether `torch.compile` has made a size dynamic by itself, on seeing a second one."""
+    if (pgo := sys.modules.get("torch._dynamo.pgo")) is None:
+        return False
+    entries = (
+        e for code in (pgo._CODE_STATE or {}).values() for e in code.automatic_dynamic.values()
+    )
+    sizes = (each.size for each in entries if isinstance(each.size, tuple))
+    # With `dynamic=True` it notes the sizes too, but no guard on them ever fails.
+    failures = sys.modules["torch._dynamo.utils"].guard_failures.values()
+    has_failed = any("size mismatch" in each.reason for code in failures for each in code)
+    return has_failed and any(pgo.auto_dynamic in each for each in sizes)
+
+
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's own buffers. Unlike `named_buffers`, this includes those that are `None`."""
     return module._buffers
@@ -183,6 +198,19 @@ def forward_in_place_of_module(
 def store_of(group: dist.ProcessGroup) -> Store:
     """`ProcessGroup.get_group_store` exists only from torch 2.9."""
     return dist.distributed_c10d._get_process_group_store(group)
+
+
+def delete_gloo_addresses() -> None:
+    """Delete from the store the keys under which gloo's ranks have found each other.
+
+    A torch without `list_keys` gives each of torchrun's attempts its own keys.
+    """
+    store: Any = store_of(cast("dist.ProcessGroup", dist.group.WORLD))
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    for key in store.list_keys() if hasattr(store, "list_keys") else ():
+        if re.search(r"//cpu//\d+/\d+$", key):
+            store.delete_key(key)
 
 
 def destroy_group(group: dist.ProcessGroup) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -129,4 +130,13 @@ def local_part(tensor: Tensor) -> Tensor:
 
 def whole(tensor: Tensor) -> Tensor:
     """All of a sharded tensor, for which all ranks call this. Any other is returned as it is."""
+    if is_sharded(tensor) and tensor.device != (device := device_for_work(tensor)):
+        tensor = tensor.to(device)
     return cast("Tensor", getattr(tensor, "full_tensor", lambda: tensor)())
+
+
+def device_for_work(tensor: Tensor) -> torch.device:
+    """Its device. But FSDP's CPU offload keeps shards on the host, and computes on the mesh."""
+    if not (tensor.is_cpu and is_sharded(tensor)):
+        return tensor.device
+    return torch.empty(0, device=cast("Any", tensor).device_mesh.device_type).device

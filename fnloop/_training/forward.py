@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fnloop import _arguments as arguments
 from fnloop._language.groups import Group
+from fnloop._torch import ranks
 from fnloop._torch.models import Model, module_of
 from fnloop._torch.nested import moved
 
@@ -56,6 +57,7 @@ def supervised(
     _require_precision(autocast)
     # model.to() changes a parameter in place, so this one keeps telling where the model is.
     anchor = next(chain(model.parameters(), model.buffers()), None)
+    is_offloaded = anchor is not None and ranks.device_for_work(anchor) != anchor.device
 
     def forward(batch: tuple[Tensor, Tensor]) -> Supervised:
         if not isinstance(batch, (tuple, list)) or len(batch) != 2:
@@ -65,6 +67,7 @@ def supervised(
             autocast is None
             and anchor is not None
             and anchor.is_cpu
+            and not is_offloaded
             and type(x) is Tensor is type(y)
             and x.is_cpu
             and y.is_cpu
@@ -75,7 +78,7 @@ def supervised(
         if anchor is None or anchor.is_meta:
             device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device
         else:
-            device = anchor.device
+            device = ranks.device_for_work(anchor) if is_offloaded else anchor.device
         if not (type(x) is Tensor is type(y) and x.device == device == y.device):
             x, y = moved((x, y), device)
         if autocast is None:

@@ -285,6 +285,8 @@ def _with_zero_gradients(loss: Tensor) -> Iterator[None]:
 
 
 def _detached(output: O) -> O:
+    if compat.uses_cuda_graphs():  # The next step overwrites it, and a handler may read it later.
+        return map_tensors(lambda tensor: tensor.detach().clone(), output)
     if isinstance(output, Supervised) and type(output.prediction) is Tensor is type(output.target):
         target = output.target.detach() if output.target.requires_grad else output.target
         fields = (output.loss.detach(), output.prediction.detach(), target)

@@ -70,11 +70,7 @@ class _HistoryWriter(Calls):
         super().__init__("WandB", context)
         theirs = wandb.run if sink == WandB() else sink.run
         self._owned = theirs is None
-        earlier = context.notes.get("run_id")
-        again = {"id": earlier, "resume": "allow"} if earlier else {}
-        self.client = theirs or sink._options.call(
-            wandb.init, project=sink.project, name=sink.name, reinit="create_new", **again
-        )
+        self.client = theirs or _started(sink, context)
         context.notes["run_id"] = self.client.id
         self._keys: dict[str, str] = {}
         # The caller may log with step=, so our rows must keep their place among theirs.
@@ -119,6 +115,25 @@ class _HistoryWriter(Calls):
     def close(self, outcome: Outcome, /) -> None:
         if self._owned:
             self.client.finish(exit_code=_EXIT_CODE[outcome])
+
+
+def _started(sink: WandB, context: Context) -> Run:
+    import wandb
+
+    start = partial(
+        sink._options.call, wandb.init, project=sink.project, name=sink.name, reinit="create_new"
+    )
+    if not (earlier := context.notes.get("run_id")):
+        return start()
+    try:
+        return start(id=earlier, resume="allow")
+    except wandb.CommError as error:  # If the service is out of reach, this fails too.
+        run = start()
+        context.warn(
+            f"W&B cannot continue its run {earlier}, as when that was deleted, so the points go to "
+            f"the new run {run.id}. W&B says: {error}"
+        )
+        return run
 
 
 def _key(tag: str) -> str:

@@ -14,6 +14,7 @@ PARTS = [
     "storage",
     "saving",
     "state",
+    "recovering",
     "agreement",
     "scale",
     "comparison",

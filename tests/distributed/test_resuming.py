@@ -6,6 +6,7 @@ import pathlib
 import pickle
 import random
 import sys
+import time
 import warnings
 import zlib
 
@@ -214,17 +215,18 @@ def test_a_plain_file_loads_into_a_sharded_model(two, tmp_path):
 
 
 def main(folder, kind):
-    """Under torchrun: rank 1 is killed in mid-epoch of the first attempt."""
+    """Under torchrun: one rank is killed at some iteration of the first attempt."""
+    is_first, draws = os.environ["TORCHELASTIC_RESTART_COUNT"] == "0", random.Random(kind)
+    victim, iteration = draws.randrange(2), draws.randrange(2, 12)
 
     def die(moment):
-        if moment.rank == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        if is_first and moment.rank == victim:
             os.kill(os.getpid(), 9)
 
-    # torchrun keeps its store over a restart, and in it the addresses of the ranks that died.
-    store, own, size = next(torch.distributed.rendezvous("env://"))
-    store = torch.distributed.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
-    torch.distributed.init_process_group("gloo", store=store, rank=own, world_size=size)
-    outcome = train(folder, kind, False, None, fl.on(EACH(at(10)), die))
+    if not is_first and os.environ["RANK"] == "0":
+        time.sleep(2)  # The other rank then finds this one's earlier address, if that is left.
+    torch.distributed.init_process_group("gloo")
+    outcome = train(folder, kind, False, None, fl.on(EACH(at(iteration)), die))
     pathlib.Path(folder, f"rank {rank()}").write_bytes(pickle.dumps(outcome))
     torch.distributed.destroy_process_group()
 

@@ -156,3 +156,22 @@ def test_a_table():
     (path,) = folders("table")[0].glob("files/media/table/samples_*.json")
     stored = json.loads(path.read_text())
     assert (stored["columns"], stored["data"]) == ([*TABLE.columns], [*map(list, TABLE.rows)])
+
+
+def test_a_resumed_run_whose_id_is_refused_goes_on_in_a_new_one(tmp_path):
+    """Offline, the client accepts any id, so the service's refusal is put in by hand."""
+    real, ids = wandb.init, []
+
+    def refusing(**options):
+        if "id" in options:
+            raise wandb.errors.CommError("run was previously created and deleted")
+        ids.append((run := real(**options)).id)
+        return run
+
+    log = fl.log(fl.Events.ITERATION_COMPLETED, offline("deleted"), probes.clock("epoch"))
+    loop = fl.Loop(float).using(log, fl.checkpoint(tmp_path / "run", resume=True))
+    with mock.patch.object(wandb, "init", refusing):
+        loop.run([1])
+        with pytest.warns(fl.LoopWarning, match="cannot continue its run"):
+            assert loop.run([1], epochs=2).iteration == 2
+    assert len({*ids}) == 2

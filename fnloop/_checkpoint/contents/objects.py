@@ -194,7 +194,7 @@ def _placed(value: Any, like: Any) -> object:
     """A whole tensor from the file, sharded if the live one is."""
     whole = isinstance(value, Tensor) and not is_sharded(value)
     if whole and is_sharded(like) and value.shape == like.shape:
-        return compat.shard_like(value, like)
+        return compat.shard_like(value, like).to(like.device)  # It may be offloaded.
     return value
 
 

@@ -89,6 +89,7 @@ def _from_format_2(ours: dict[str, Any]) -> dict[str, Any]:
         "config": secrets.hidden(ours["config"]),
         "experiment": {"seeds": [], "models": []},
         "origins": None,
+        "kernels": {},
     }
 
 

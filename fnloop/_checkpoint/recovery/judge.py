@@ -7,7 +7,7 @@ from typing import Any, Final, NamedTuple
 import attrs
 
 from fnloop._checkpoint.recovery.losses import FEWEST, Losses
-from fnloop._checkpoint.recovery.trial import LENGTH, Trial
+from fnloop._checkpoint.recovery.trial import Trial
 from fnloop._checkpoint.specs import Retry
 
 CASE: Final = "fnloop.recover case"
@@ -181,7 +181,7 @@ class Judge:
 
     def _acquitting(self, trial: Trial) -> Retry:
         """The batches that are not finite will show again, and be skipped for their own sake."""
-        self._close({}, max(trial.suspect + LENGTH, self.latest_batch))
+        self._close({}, trial.suspect)
         return self._going_back(trial, [], is_a_test=False)
 
     def _close(self, losses: Mapping[int, float], batch: int) -> None:

@@ -60,4 +60,4 @@ class Trial:
         has_broken = math.inf in self.with_it.values()
         shared = [n for n in without if n < known_until and (has_broken or n in self.with_it)]
         gaps = [self.with_it.get(n, math.inf) - without[n] for n in shared[:_COMPARED]]
-        return self.is_harmful or (bool(gaps) and mean(gaps) > losses.margin())
+        return self.is_harmful or (mean(gaps) > losses.margin() if gaps else self.is_extreme)

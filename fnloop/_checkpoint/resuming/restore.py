@@ -14,7 +14,7 @@ from fnloop._checkpoint.contents.unlisted import Unlisted
 from fnloop._checkpoint.format import codec, migrations, snapshots
 from fnloop._checkpoint.format.encoding import Encoded
 from fnloop._checkpoint.format.files import File
-from fnloop._checkpoint.resuming import experiments, schedules, settings, since
+from fnloop._checkpoint.resuming import experiments, kernels, schedules, settings, since
 from fnloop._checkpoint.targets import CheckpointTarget
 from fnloop._data import settings as data_settings
 from fnloop._data import sources
@@ -113,6 +113,9 @@ def resume(
         load.apply_settings(held)
     for schedule, changed in new_schedules:
         schedule.apply(changed)
+    if not (regrouped or in_this_run or is_over):
+        on_the_cpu = any("cpu" in each for each in own["devices"].values())
+        kernels.warn_of_others(file.ours["kernels"], on_the_cpu=on_the_cpu)
     if regrouped:
         _warn_of_other_ranks(len(shares), shares[0][1], config.data)
         if ranks.data_share()[0] >= shares[0][1]:

@@ -6,6 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from fnloop._checkpoint.saving.pinned import Blocks
+
 
 class AsyncWriter:
     """One run's writer. It holds one copy of each tensor, in buffers that it uses again."""
@@ -14,6 +16,7 @@ class AsyncWriter:
         self._thread: ThreadPoolExecutor | None = None
         self._writes: list[Future[None]] = []
         self._buffers: dict[Hashable, Tensor] = {}
+        self._pinned = Blocks()
         self._copies: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
     def stage(self, slot: Hashable, tensor: Tensor) -> Tensor:
@@ -25,7 +28,11 @@ class AsyncWriter:
         if memory not in self._copies:
             buffer = self._buffers.get(slot)
             if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                buffer = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+                buffer = (
+                    self._pinned.empty_like(tensor)
+                    if tensor.is_cuda
+                    else torch.empty_like(tensor, device="cpu")
+                )
                 self._buffers[slot] = buffer
             # The source is held too, so that no other tensor can take its address meanwhile.
             self._copies[memory] = (buffer.copy_(tensor, non_blocking=tensor.is_cuda), tensor)
@@ -58,4 +65,4 @@ class AsyncWriter:
         finally:
             if self._thread:
                 self._thread.shutdown()
-            self._buffers.clear()
+            self._buffers, self._pinned = {}, Blocks()

@@ -4,6 +4,7 @@ import errno
 import os
 import sys
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -49,6 +50,7 @@ class Folder:
         except OSError as error:
             error.add_note(f"fnloop: {self} cannot hold checkpoints. Name a folder that can.")
             raise
+        self._require_renaming()
         lock = self.path.resolve() / f".{prefix}lock"
         if lock in _locked:
             raise in_use(self)
@@ -66,6 +68,27 @@ class Folder:
                 if leftover.name.startswith(f".{prefix}") and leftover.suffix == PARTIAL:
                     leftover.unlink()
             yield
+
+    def _require_renaming(self) -> None:
+        """A file appears whole only through a rename, which a mounted bucket may lack."""
+        # The names are unique, as the folder may belong to a live run.
+        first, second = (self.path / f".probe-{uuid.uuid4().hex}" for _ in range(2))
+        try:
+            for each in (first, second):
+                each.write_bytes(b".")
+            try:
+                first.replace(second)
+                second.write_bytes(b"..")
+            except OSError as error:
+                raise OSError(
+                    f"{self} cannot rename or replace a file ({error}), as a mounted bucket may "
+                    "not, so a checkpoint there could be left half written. Pass the bucket's URL "
+                    'in its place, as in "s3://bucket/runs/a", or a folder on a disk.'
+                ) from error
+        finally:
+            for each in (first, second):
+                with suppress(OSError):
+                    each.unlink()
 
     def _lock(self, lock: Path) -> bool:
         """Take the lock. It is false on a file system that has none."""

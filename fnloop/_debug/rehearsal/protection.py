@@ -30,6 +30,7 @@ def protected(lineage: Path) -> Iterator[None]:
         "MLFLOW_TRACKING_URI": database,
         "COMET_START_ONLINE": "0",
         "NEPTUNE_MODE": "debug",
+        "CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8"),
     }
 
     def start_wandb(original: Any, /, *args: Any, **options: Any) -> object:
@@ -42,8 +43,26 @@ def protected(lineage: Path) -> Iterator[None]:
     }
     with (
         mock.patch.dict(os.environ, switches),
+        _deterministic(),
         patched(FileFunctions(Overlay(lineage)).patches() | clients),
     ):
         os.environ.pop("MLFLOW_RUN_ID", None)
         os.environ.pop("MLFLOW_EXPERIMENT_ID", None)
+        yield
+
+
+@contextmanager
+def _deterministic() -> Iterator[None]:
+    """Otherwise a GPU's two unbroken runs differ, which would hide any lost state."""
+    import torch
+    from torch.utils import deterministic
+
+    mode = torch.get_deterministic_debug_mode()
+    with ExitStack() as stack:
+        stack.callback(torch.set_deterministic_debug_mode, mode)
+        if not mode:  # A kernel without a deterministic form only warns, and memory is not filled.
+            torch.set_deterministic_debug_mode("warn")
+            fills = deterministic.fill_uninitialized_memory  # type: ignore[attr-defined]  # torch makes it a property
+            stack.callback(setattr, deterministic, "fill_uninitialized_memory", fills)
+            deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]  # as above
         yield

@@ -90,6 +90,8 @@ class Reporter:
             "Cuts": "; ".join(describe(cut, first) for cut in cuts) + ".",
             "Compared": "Batches, random states, outputs, objects, variables, metrics and "
             f"history, in {steps} iterations{ranks}.",
+            "Kernels": "The rehearsal turned on torch's deterministic mode. On a GPU, the real run "
+            "needs torch.use_deterministic_algorithms(True) for the same bits.",
         }
         # Such a variable made no difference here, but a longer run may come to depend on it.
         lost = {
@@ -147,8 +149,9 @@ class Reporter:
             "without a seed, the time, a kernel that is not deterministic, or a file or a global "
             "variable that an earlier run left.",
             "Suspects": (names and f"{_listed(names)} began with other values.") or "",
-            "Remedy": "Seed each generator, as in np.random.default_rng(0). On a GPU, call "
-            "torch.use_deterministic_algorithms(True).",
+            "Remedy": "Seed each generator, as in np.random.default_rng(0). Deterministic mode "
+            "was on, so on a GPU look for torch's warnings of kernels that lack it, and turn "
+            "torch.backends.cudnn.benchmark off.",
         }
         headline = "differs between two unbroken runs, so the rehearsal cannot tell if it resumes."
         return self._result(3, headline, rows, found.place.iteration)

@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any, cast
 
 import attrs
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fnloop import _arguments as arguments
 from fnloop._state.objects import wrapped
 from fnloop._state.objects.listed import CONTAINERS, ListedValue
-from fnloop._state.objects.stateful import Stateful, is_stateful, require_stateful
+from fnloop._state.objects.stateful import Stateful, is_stateful, parameters_of, require_stateful
 from fnloop._torch import compat
 from fnloop._torch.randomness import ListedGenerator, PrivateGenerator
 from fnloop._torch.ranks import is_sharded
@@ -46,6 +47,9 @@ def whole_state_of(held: Any) -> object:
     """As `state_of`, but all ranks call it together, and rank 0 gets ZeRO's parts from them all."""
     if wrapped.is_zero_redundancy(held):
         held.consolidate_state_dict(to=0)
+        # It copies to the host without waiting for the copies.
+        for device in {each.device for each in parameters_of(held) if not each.is_cpu}:
+            getattr(torch, device.type).synchronize(device)
         if held.rank == 0:
             return held.state_dict()
     return state_of(held)
