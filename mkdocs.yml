@@ -28,6 +28,7 @@ nav:
   - checkpoints.md
   - rehearsal.md
   - long-runs.md
+  - clusters.md
   - stores.md
   - format.md
   - processes.md
