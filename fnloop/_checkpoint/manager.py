@@ -89,6 +89,8 @@ class CheckpointManager(Service):
             known = start.objects.get(spec) if isinstance(start, rollback.Pending) else None
             target = self._add_target(spec, config, parts, known)
             preflight.require_shared(target.spec, target.prefix)
+            if start is None:
+                preflight.require_rank_zeros_files(target.spec)
         self._data_at_the_start = restore.description(config) if specs else None
         expects = rollback.is_expected(config, parts, saves=bool(self._latest()))
         if not specs and start is None:

@@ -5,6 +5,7 @@ from typing import Final
 
 from torch.utils.data import DataLoader
 
+from fnloop._distributed.collectives import LOST_CONTACT
 from fnloop._interpreter.errors import note
 from fnloop._language.moments import Moment
 
@@ -31,6 +32,8 @@ def add_to(error: BaseException, data: object) -> None:
                 f"{_ON_A_MOMENT.get(name, f'read moment.{name}')}. To run ignite's handlers as "
                 "they are, use fnloop.ignite.adapt.",
             )
+    if isinstance(error, RuntimeError) and "/gloo/transport/" in str(error):  # It has no class.
+        note(error, LOST_CONTACT)
     items = (
         data.values() if isinstance(data, Mapping) else data if type(data) in (list, tuple) else ()
     )

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Final, Literal, TypeAlias, TypeVar, cast
+from typing import Any, Final, Literal, TypeAlias, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
+from fnloop._process import background
 from fnloop._torch import compat, ranks
 from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import Amount
@@ -26,10 +28,12 @@ _ONLY_SOME: Final = (
     "If only some ranks run a loop, as under `if moment.rank == 0:`, put its handler in "
     "fl.main_only(...), or build it with fl.Loop(step, distributed=False)."
 )
-_NO_ANSWER: Final = (
-    "A rank has died or stopped answering. Look in its output for the cause, then start all ranks "
-    f"again. If it was only slow, raise init_process_group's timeout. {_ONLY_SOME}"
+LOST_CONTACT: Final = (
+    "A rank has died or stopped answering, or the network to it is down. Look in its output for "
+    "the cause, then start all again. If it was only slow, raise init_process_group's timeout."
 )
+_NO_ANSWER: Final = f"{LOST_CONTACT} {_ONLY_SOME}"
+_SECONDS_FOR_THE_STORE: Final = 3
 _WIDTH: Final = 16
 """All rows are padded to this, as gloo ends the process if their sizes differ."""
 _GATHER: Final = -1
@@ -181,11 +185,10 @@ def report_a_lost_batch() -> None:
 def abort(error: BaseException) -> None:
     """Store this rank's error for the others, and close the groups so that none of them waits."""
     if "agreeing" in _groups:
-        with suppress(RuntimeError, ValueError):  # The store may have gone with its rank.
-            told = f"Rank {dist.get_rank()} raised {type(error).__name__}: {error}"
-            if str(error) == f"{_CANNOT_GO_ON} {_NO_ANSWER}":
-                told = f"Rank {dist.get_rank()} gave up waiting. {_NO_ANSWER}"
-            compat.store_of(group()).compare_set(_failure_key(), "", told[:2000])
+        told = f"Rank {ranks.world()[0]} raised {type(error).__name__}: {error}"
+        if str(error) == f"{_CANNOT_GO_ON} {_NO_ANSWER}":
+            told = f"Rank {ranks.world()[0]} gave up waiting. {_NO_ANSWER}"
+        _ask_the_store(lambda store: store.compare_set(_failure_key(), "", told[:2000]))
     while _groups:
         with suppress(RuntimeError, ValueError, AssertionError):
             compat.destroy_group(_groups.popitem()[1][1])
@@ -197,12 +200,20 @@ def _with_other_ranks_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        told = _NO_ANSWER
-        with suppress(RuntimeError):
-            if compat.store_of(group()).check([key]):
-                told = compat.store_of(group()).get(key).decode()
+        found = _ask_the_store(lambda store: store.check([key]) and store.get(key).decode())
+        told = found or _NO_ANSWER
         # The cause's traceback is dropped, as it would keep the group's connections open.
         raise RuntimeError(f"{_CANNOT_GO_ON} {told}") from error.with_traceback(None)
+
+
+def _ask_the_store(ask: Callable[[Any], T]) -> T | None:
+    """The store may have gone with its rank. Behind a broken link, a call to it never returns."""
+    with suppress(RuntimeError, ValueError):
+        store = compat.store_of(group())
+        answer = background.Worker("fnloop-store").submit(lambda: ask(store))
+        if background.wait(lambda tick: futures.wait([answer], tick).done, _SECONDS_FOR_THE_STORE):
+            return answer.result()
+    return None
 
 
 def _failure_key() -> str:

@@ -5,10 +5,12 @@ import multiprocessing
 import os
 import signal
 import tempfile
+import threading
 import time
 import warnings
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,12 +18,13 @@ from checkpoint.job import Augmented
 from distributed.cluster import rank, weights, wrapped
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
-from kit import STEP, Stream, reply
+from kit import STEP, Stream, refused, reply
 from models import assert_identical, batches, curves, forward_of, linear, sgd_step
 from torch.utils.data import DataLoader, DistributedSampler
 
 import fnloop as fl
 from fnloop import at, every, probes, sinks
+from fnloop._torch import compat
 
 
 class Counted(Augmented):
@@ -123,3 +126,26 @@ def test_each_step_has_only_the_value_of_all_ranks(two, tmp_path, ending):
         two(logging_a_mean, tmp_path, data, reply(STEP(at(iteration)), fl.Suspend()))
     two(logging_a_mean, tmp_path, data, *[reply(STEP(at(3)), fl.Stop())] * (ending == "stopped"))
     assert curves(tmp_path)["loss"] == [(1, 6), (2, 7), (3, 8)]
+
+
+def on_swapped_hosts(root):
+    def train(host):
+        return fl.Loop(float).run([1], fl.checkpoint(root / str(host), resume=True))
+
+    train(rank())
+    with refused(FileNotFoundError, "Give rank 0 to the same host as before"):
+        train(1 - rank())
+
+
+def test_checkpoints_on_another_ranks_disk_are_not_passed_over(two, tmp_path):
+    two(on_swapped_hosts, tmp_path)
+
+
+def with_a_store_that_never_answers():
+    store = mock.Mock(compare_set=lambda *given: threading.Event().wait())
+    with mock.patch.object(compat, "store_of", return_value=store), refused(TypeError, "float"):
+        fl.Loop(float).run([None])
+
+
+def test_an_error_ends_the_run_even_if_the_store_is_out_of_reach(two):
+    two(with_a_store_that_never_answers)

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from fnloop import _arguments as arguments
 from fnloop._checkpoint.format import codec
+from fnloop._checkpoint.saving import retention
 from fnloop._checkpoint.specs import CheckpointSpec
 from fnloop._checkpoint.stores import visibility
 from fnloop._checkpoint.stores.folder import Folder
@@ -64,6 +65,20 @@ def require_shared(spec: CheckpointSpec, prefix: str) -> None:
         raise ValueError(
             f"The state is sharded, and each rank writes its own shards, but the ranks {blind} do "
             f"not see rank 0's folder. In place of {spec.store}, name a folder that all share."
+        )
+
+
+def require_rank_zeros_files(spec: CheckpointSpec) -> None:
+    """On hosts with their own disks, a scheduler may give rank 0 to another one."""
+    if ranks.world()[1] == 1 or not (spec.resume and isinstance(spec.store, Folder)):
+        return
+    found = (each for each in retention.entries(spec.store) if each.prefix == retention.LATEST)
+    newest = collectives.gather(max((each.iteration for each in found), default=-1))
+    if max(newest) > newest[0]:
+        raise FileNotFoundError(
+            f"Rank {newest.index(max(newest))} has a checkpoint of iteration {max(newest)} in "
+            f"{spec.store}, but rank 0 does not, and would lose that progress. Give rank 0 to the "
+            "same host as before, or move the folder to rank 0's host."
         )
 
 
