@@ -44,6 +44,8 @@ MILESTONES: Final = "_milestones"
 ONE_CYCLE_PHASES: Final = "_schedule_phases"
 LAST_RATES: Final = "_last_lr"
 """These four are keys of a scheduler's state."""
+SCALER_STAGES: Final = "_per_optimizer_states"
+"""Where a `GradScaler` notes, within one step, which optimizers it has unscaled and stepped."""
 EXTRA_STATE: Final = "_extra_state"
 """The last part of a state dict's key for `get_extra_state()`."""
 _CLASS_LOSSES: Final = ("cross_entropy_loss", "nll_loss_nd")

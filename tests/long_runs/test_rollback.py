@@ -13,7 +13,7 @@ from distributed.cluster import rank, weights, wrapped
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kit import EPOCH, STEP, raising, refused, warned
-from models import assert_identical, curves, echo, forward_of, linear, noisy
+from models import assert_identical, batches, curves, echo, forward_of, linear, noisy
 
 import fnloop as fl
 from fnloop import Events, at, every, probes, sinks, testing
@@ -81,7 +81,7 @@ def test_a_spike_is_rolled_back_and_reported(tmp_path):
     with warned("At iteration 9, the loss spiked to"):
         result = assert_equals_a_fresh_run(tmp_path, "loader", {9}, kind=1e4)
     (rollback,) = result.rollbacks
-    assert rollback[1:] == (9, 7, (9,))
+    assert rollback[1:] == (9, 6, (9,))
 
 
 @pytest.mark.parametrize("call", ["save", "remove"])
@@ -242,3 +242,20 @@ def on_ranks(folder, kind, skipped):
 def test_one_ranks_bad_batch_rolls_all_back(cluster, tmp_path, kind):
     rolled = cluster(on_ranks, tmp_path / "rolled", kind, None)
     assert_identical(rolled, cluster(on_ranks, tmp_path / "fresh", kind, (2, 7)))
+
+
+@pytest.mark.parametrize("factor", [math.nan, 1e3, 1e20])
+def test_a_scaler_and_batch_norms_statistics_come_through_a_bad_input(tmp_path, factor):
+    def train(folder, plan):
+        model = noisy()
+        optimizer, scaler = torch.optim.SGD(model.parameters(), 0.01), torch.amp.GradScaler("cpu")
+        step = fl.train_step(forward_of(model), model, optimizer, scaler=scaler)
+        data = [
+            (x * (factor if n == 26 else 1), y) for n, (x, y) in enumerate(batches(*[8] * 40), 1)
+        ]
+        fl.Loop(step).run(data, fl.checkpoint(folder, resume=True, when=STEP(every(5))), plan)
+        return model.state_dict()
+
+    assert_identical(
+        train(tmp_path / "a", fl.recover()), train(tmp_path / "b", fl.skip_batches(26))
+    )

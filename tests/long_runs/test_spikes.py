@@ -121,3 +121,9 @@ def test_a_run_that_is_cut_during_a_trial_ends_the_same(special, cut):
         train(Path(root, "cut"), data, fl.recover(), pause, sink=sink)
         resumed = train(Path(root, "cut"), data, fl.recover(), sink=sink)
         assert resumed == train(Path(root, "whole"), data, fl.recover())
+
+
+def test_a_run_in_which_most_batches_do_harm_ends(tmp_path):
+    data = batches(300, special=at([n for n in range(40, 300) if n % 4], 50, 3))
+    with pytest.raises(FloatingPointError, match="training is unstable"):
+        train(tmp_path, data, fl.recover())

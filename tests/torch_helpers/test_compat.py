@@ -62,6 +62,7 @@ def test_the_bytes_of_numpys_state():
 def test_optimizers_schedulers_and_scalers():
     optimizer = SGD([nn.Parameter(torch.ones(1))])
     assert compat.takes_step_hooks(optimizer)
+    assert compat.SCALER_STAGES in vars(torch.amp.GradScaler("cpu"))
     assert not compat.takes_step_hooks(SimpleNamespace())
     inner = [lr_scheduler.ConstantLR(optimizer), lr_scheduler.ConstantLR(optimizer)]
     for outer in (

@@ -7,7 +7,7 @@ from typing import Any, Final, NamedTuple
 import attrs
 
 from fnloop._checkpoint.recovery.losses import FEWEST, Losses
-from fnloop._checkpoint.recovery.trial import Trial
+from fnloop._checkpoint.recovery.trial import LENGTH, Trial
 from fnloop._checkpoint.specs import Retry
 
 CASE: Final = "fnloop.recover case"
@@ -24,6 +24,8 @@ class Step(NamedTuple):
     loss: float | None
     """It is `None` if the step made no update."""
     norm: float
+    statistics: float
+    """The norm of batch norm's running variances."""
     rollbacks: int
     skipped_in_a_row: int
 
@@ -34,12 +36,17 @@ class Case:
     trial: Trial | None = None
     judged_until = 0
     """No batch up to this one is suspected again."""
+    acquitted = -2 * LENGTH
+    """The latest suspect that was not to blame."""
+    pause = 0
 
     def state_dict(self) -> dict[str, object]:
-        return {"trial": self.trial and attrs.asdict(self.trial), "until": self.judged_until}
+        counts = (self.judged_until, self.acquitted, self.pause)
+        return {"trial": self.trial and attrs.asdict(self.trial), "counts": counts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.trial, self.judged_until = state["trial"] and Trial(**state["trial"]), state["until"]
+        self.trial = state["trial"] and Trial(**state["trial"])
+        self.judged_until, self.acquitted, self.pause = state["counts"]
 
 
 @attrs.define
@@ -54,17 +61,20 @@ class Judge:
     """Whether the data gives the same batches after a rollback."""
     losses: Losses = attrs.Factory(Losses)
     largest_norm: float = 0.0
+    largest_statistics: float = 0.0
     squares: float = 0.0
     """A recent size of the optimizers' squared gradients."""
     latest_batch: int = 0
 
     def state_dict(self) -> dict[str, object]:
-        own = (self.largest_norm, self.squares, self.latest_batch)
+        own = (self.largest_norm, self.largest_statistics, self.squares, self.latest_batch)
         return {"losses": attrs.asdict(self.losses), "others": own}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.losses = Losses(**state["losses"])
-        self.largest_norm, self.squares, self.latest_batch = state["others"]
+        self.largest_norm, self.largest_statistics, self.squares, self.latest_batch = state[
+            "others"
+        ]
 
     def needs_squares(self, step: Step) -> bool:
         is_new = self.case.trial is None and step.loss is not None and math.isfinite(step.loss)
@@ -89,6 +99,7 @@ class Judge:
             return self._suspecting(step, previous, is_stalled=is_stalled)
         self.squares = self.squares if squares is None else squares
         self.largest_norm = max(self.largest_norm, step.norm)
+        self.largest_statistics = max(self.largest_statistics, step.statistics)
         self.losses.add(step.loss, step.iteration, self.window)
         return None
 
@@ -108,12 +119,20 @@ class Judge:
             return f"the loss is {step.loss}"
         if not math.isfinite(step.norm):
             return "the update made a weight NaN or infinite"
+        if not math.isfinite(step.statistics):
+            return "a running variance is not finite"
         if len(self.losses.latest) >= FEWEST and step.norm > _JUMP * self.largest_norm > 0:
             return f"the update made the weights {step.norm / self.largest_norm:.3g} times as large"
         return None
 
     def _spikes(self, step: Step) -> bool:
-        return self.losses.is_a_spike(step.loss or 0, self.window, self.factor)
+        if len(self.losses.latest) < min(self.window, FEWEST) - bool(self.case.trial):
+            return False
+        return self._inflates(step) or self.losses.is_a_spike(step.loss or 0, self.factor)
+
+    def _inflates(self, step: Step) -> bool:
+        """Batch norm hides a huge input from the training loss, but not from an evaluation."""
+        return step.statistics > _JUMP**2 * self.largest_statistics > 0
 
     def _skipping(self, step: Step, fault: str) -> Retry:
         if step.skipped_in_a_row >= self.limit:
@@ -137,13 +156,22 @@ class Judge:
         assert step.loss is not None
         reason = f"the loss spiked to {step.loss:.4g}, from at most {max(self.losses.latest):.4g}"
         is_extreme = self.losses.is_extreme(step.loss)
+        if self._inflates(step):
+            growth = step.statistics / self.largest_statistics
+            reason, is_extreme = f"the running variances grew {growth:.3g} times", True
         if not self.can_repeat:  # A trial would lose batches, so only the spike's size can tell.
             if is_extreme:
                 return self._skipping(step, reason)
             self._close({step.batch: step.loss}, step.batch)
             return None
-        facts = (reason, step.rollbacks, is_extreme, is_extreme and is_stalled)
-        self.case.trial = trial = Trial(step.batch, step.iteration, previous, *facts)
+        facts = (
+            reason,
+            step.rollbacks,
+            is_extreme,
+            is_extreme and (is_stalled or self._inflates(step)),
+        )
+        earlier = previous if previous > self.case.judged_until else None
+        self.case.trial = trial = Trial(step.batch, step.iteration, earlier, *facts)
         return self._first_retry(trial) if trial.is_harmful else None
 
     def _in_a_trial(self, trial: Trial, step: Step, fault: str | None) -> Retry | None:
@@ -157,16 +185,20 @@ class Judge:
         if not (fault or self._spikes(step)):
             trial.without_it[step.batch] = step.loss
             return self._verdict(trial, at_the_end=False) if trial.is_over(step.batch) else None
-        if step.batch == trial.suspect:  # The batch before it was not the cause.
-            trial.skipped = []
-        (trial.not_finite if fault else trial.skipped).append(step.batch)
+        if fault:
+            trial.not_finite.append(step.batch)
+        elif step.batch == trial.suspect:  # The batch before it was not the cause.
+            trial.skipped = [trial.suspect]
+        elif trial.previous and not trial.without_it:  # The spike stays without the suspect.
+            trial.skipped, trial.previous = [trial.previous], None
+        else:
+            trial.skipped.append(step.batch)
         if trial.is_over(step.batch) and not trial.is_to_blame(self.losses, at_the_end=False):
             return self._acquitting(trial)
         return self._retry(trial)
 
     def _first_retry(self, trial: Trial) -> Retry:
-        is_known = trial.previous > self.case.judged_until
-        trial.skipped = [trial.previous if is_known else trial.suspect]
+        trial.skipped = [trial.suspect]
         return self._retry(trial)
 
     def _retry(self, trial: Trial) -> Retry:
@@ -181,7 +213,11 @@ class Judge:
 
     def _acquitting(self, trial: Trial) -> Retry:
         """The batches that are not finite will show again, and be skipped for their own sake."""
-        self._close({}, trial.suspect)
+        # A loss that keeps rising would otherwise be tested at every step.
+        is_again = trial.suspect - self.case.acquitted < 2 * LENGTH + self.case.pause
+        self.case.pause = 2 * self.case.pause + LENGTH if is_again else 0
+        self.case.acquitted = trial.suspect
+        self._close({}, trial.suspect + self.case.pause)
         return self._going_back(trial, [], is_a_test=False)
 
     def _close(self, losses: Mapping[int, float], batch: int) -> None:

@@ -27,12 +27,14 @@ class Losses:
         self.latest = [*self.latest, value][-window:]
         if value and len(self.first) < min(window, FEWEST):
             self.first = [*self.first, abs(value)]
-        if abs(value) <= 2 * max(self.first, default=math.inf):
+        if abs(value) <= 2 * self.level() or not self.first:
             self.healthy_at = iteration
 
-    def is_a_spike(self, value: float, window: int, factor: float) -> bool:
-        if len(self.latest) < min(window, FEWEST):
-            return False
+    def level(self) -> float:
+        """The size of the untrained model's loss. A run may diverge within its first few steps."""
+        return max(self.first[:3], default=0)
+
+    def is_a_spike(self, value: float, factor: float) -> bool:
         highest = max(self.latest)
         # The range serves for losses that can be negative, and is the smaller for all others.
         if value <= highest + (factor - 1) * max(abs(highest), highest - min(self.latest)):
@@ -55,7 +57,7 @@ class Losses:
 
     def has_diverged(self) -> bool:
         """A loss may begin near zero and rise by right, so it must also be large in itself."""
-        bar = _DIVERGED * max([*self.first, 1])
+        bar = _DIVERGED * max(self.level(), 1)
         return abs(self.latest[-1]) > bar and all(abs(each) > bar for each in self.latest[-FEWEST:])
 
 

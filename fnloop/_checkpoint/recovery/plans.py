@@ -3,8 +3,9 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, TypeVar, cast, overload
+from typing import Any, Final, TypeVar, cast, overload
 
+from torch import nn
 from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
@@ -18,11 +19,14 @@ from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
-from fnloop._state.traversal import trainers_in
+from fnloop._state.traversal import reached, trainers_in
+from fnloop._torch import compat
 from fnloop._torch.losses import WATCHING, is_of_no_target
 from fnloop._torch.outputs import Amount, WithLoss, amount, loss_of
 
 O = TypeVar("O")
+
+_RECENT: Final = 128
 
 
 # fmt: off
@@ -95,6 +99,9 @@ class _Recovery(NeedsAFile):
         trial = judge.case.trial
         self._cursor.is_in_doubt = trial is not None and moment.iteration >= trial.iteration
         self._optimizers = [e for e in trainers_in(moment.step) if isinstance(e, Optimizer)]
+        self._layers = [
+            m for m in reached(nn.Module, moment.step) if "running_var" in compat.buffers_of(m)
+        ]
         self._masks = weights.masks_in(self._optimizers)
 
     def iterations(self) -> list[int]:
@@ -117,6 +124,8 @@ class _Recovery(NeedsAFile):
         is_convicted = trial and trial.without_it is not None and judge.case.trial is None
         if is_convicted and moment.rank == 0:
             arguments.warn(f"{moment.rollbacks[-1]}.")
+        if is_convicted:
+            self._refuse_an_unstable_run(moment)
         self._refuse_a_lost_run(moment)
         return None
 
@@ -126,7 +135,8 @@ class _Recovery(NeedsAFile):
         own = float(amount(found := fn(moment.output), "recover()")) if counts else None
         if own is not None and math.isnan(own) and is_of_no_target(found, moment):
             own = None
-        loss, norm = _worst(moment, own, weights.norm_of(self._optimizers, self._masks))
+        norm = weights.norm_of(self._optimizers, self._masks)
+        loss, *sizes = _worst(moment, own, norm, weights.variances_of(self._layers))
         clock, in_a_row = self._cursor.clocks()[0], 0
         for number in reversed(clock.skipped):
             if number != clock.batches - in_a_row - 1:
@@ -135,9 +145,21 @@ class _Recovery(NeedsAFile):
         if in_a_row:  # Those that the script skips do not count.
             first = clock.batches - in_a_row
             in_a_row = sum(n >= first for each in moment.rollbacks for n in each.skipped)
+        norm, variances = (each or 0 for each in sizes)
         return Step(
-            clock.batches, moment.iteration, loss, norm or 0, len(moment.rollbacks), in_a_row
+            clock.batches, moment.iteration, loss, norm, variances, len(moment.rollbacks), in_a_row
         )
+
+    def _refuse_an_unstable_run(self, moment: Moment) -> None:
+        """Near too high a learning rate, most batches do harm, and none is at fault."""
+        since = self._judge.latest_batch - _RECENT
+        skipped = sum(n > since for each in moment.rollbacks for n in each.skipped)
+        if skipped > max(_RECENT // 2, self._judge.limit):
+            raise FloatingPointError(
+                f"By iteration {moment.iteration}, {skipped} of the last {_RECENT} batches were "
+                "skipped, so the training is unstable or the data is broken. Lower the learning "
+                "rate, or check those batches. To go on all the same, raise limit= in fl.recover."
+            )
 
     def _refuse_a_lost_run(self, moment: Moment) -> None:
         losses = self._judge.losses
@@ -148,7 +170,7 @@ class _Recovery(NeedsAFile):
             )
         if losses.latest and losses.has_diverged():
             raise FloatingPointError(
-                f"The loss has diverged: it grew from {max(losses.first):.4g} to "
+                f"The loss has diverged: it grew from {losses.level():.4g} to "
                 f"{losses.latest[-1]:.4g} by iteration {moment.iteration}, and no single batch is "
                 f"to blame. The last checkpoint up to iteration {losses.healthy_at} is kept. Lower "
                 "the learning rate or clip the gradients, and pass that file as start= to a run "

@@ -15,6 +15,7 @@ LENGTH: Final = 32
 """How many batches after the suspect the test covers."""
 _FEWEST: Final = 4
 _COMPARED: Final = 8
+_MOST: Final = 0.75
 
 
 @attrs.define
@@ -23,8 +24,8 @@ class Trial:
 
     suspect: int
     iteration: int
-    previous: int
-    """The batch before it, whose update may be the cause."""
+    previous: int | None
+    """The batch before it, whose update may be the cause, until that has been tried."""
     reason: str
     earlier_rollbacks: int
     is_extreme: bool
@@ -43,9 +44,11 @@ class Trial:
     def was_harmless(self, losses: Losses, *, at_the_end: bool) -> bool:
         """Whether the first losses after the suspect show that there is no need to go back."""
         after = [*self.with_it.values()]
+        if self.is_extreme:
+            return False
         if len(after) == _FEWEST or (at_the_end and 0 < len(after) < _FEWEST):
             return losses.are_usual(after)
-        return at_the_end and not after and not self.is_extreme
+        return at_the_end and not after
 
     def is_to_blame(self, losses: Losses, *, at_the_end: bool) -> bool:
         without = self.without_it or {}
@@ -59,5 +62,9 @@ class Trial:
         known_until = min((n for n in self.not_finite if n in self.with_it), default=math.inf)
         has_broken = math.inf in self.with_it.values()
         shared = [n for n in without if n < known_until and (has_broken or n in self.with_it)]
-        gaps = [self.with_it.get(n, math.inf) - without[n] for n in shared[:_COMPARED]]
-        return self.is_harmful or (mean(gaps) > losses.margin() if gaps else self.is_extreme)
+        gaps = [self.with_it.get(n, math.inf) - without[n] for n in shared]
+        if self.is_harmful or not gaps or mean(gaps[:_COMPARED]) > losses.margin():
+            return True
+        # Early in a run, the harm may only be that the loss no longer falls.
+        is_steady = sum(each > 0 for each in gaps) > _MOST * len(gaps)
+        return self.is_extreme and is_steady and mean(gaps) > abs(mean([*without.values()])) / 10

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fnloop._state.objects.stateful import parameters_of
@@ -18,6 +18,11 @@ def norm_of(optimizers: Sequence[Optimizer], masks: set[int]) -> float:
     """`masks` has the ids of the parameters that are infinite on purpose."""
     trained = (p for each in optimizers for p in parameters_of(each) if p.requires_grad)
     return _norm(each for each in trained if id(each) not in masks)
+
+
+def variances_of(layers: Sequence[nn.Module]) -> float:
+    found = (compat.buffers_of(each).get("running_var") for each in layers)
+    return _norm(each for each in found if each is not None)
 
 
 def masks_in(optimizers: Sequence[Optimizer]) -> set[int]:
