@@ -171,7 +171,8 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
 
     def __len__(self) -> int:
         rank, world = self._batches.share()
-        self.measured_for: int | None = world
+        if not ranks.depth():
+            self.measured_for: int | None = world
         return self._batches.length(rank, world)
 
     def set_epoch(self, epoch: int) -> None:

@@ -41,7 +41,7 @@ class Seekable:
     """The epoch that `set_epoch` announced, if any, and the number of passes begun since."""
 
     measured_for: int | None = None
-    """The number of shares that the latest `len` was worked out for."""
+    """The number of shares that the latest `len` outside a run was worked out for."""
 
     latest_sizes: list[int]
     """Each rank's number of samples, in the batch that was given last."""

@@ -132,7 +132,7 @@ def has_recompiled_for_shapes() -> bool:
         e for code in (pgo._CODE_STATE or {}).values() for e in code.automatic_dynamic.values()
     )
     sizes = (each.size for each in entries if isinstance(each.size, tuple))
-    # With `dynamic=True` it notes the sizes too, but no guard on them ever fails.
+    # With `dynamic=True` it notes the sizes too, but as a rule no guard on them fails.
     failures = sys.modules["torch._dynamo.utils"].guard_failures.values()
     has_failed = any("size mismatch" in str(each) for code in failures for each in code)
     return has_failed and any(pgo.auto_dynamic in each for each in sizes)

@@ -12,15 +12,27 @@ import warnings
 from pathlib import Path
 
 import cloudpickle
+import numpy as np
 import torch
 import torch.distributed as dist
 
 import fnloop as fl
 
+SLOW_TO_IMPORT = [
+    "torch._dynamo",
+    "torch.distributed.fsdp",
+    "torch.distributed.checkpoint",
+    "torchmetrics",
+    "hypothesis",
+    "pytest",
+]
+
 
 def serve(rank, size, store, pipe, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     faulthandler.enable()
+    multiprocessing.set_start_method("spawn", force=True)
+    torch.seed(), np.random.seed()  # noqa: NPY002 - forked ranks would share the global one
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(rank)
@@ -64,7 +76,8 @@ class Cluster:
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(SLOW_TO_IMPORT)
         for rank in range(self.size):
             ours, theirs = context.Pipe()
             where = (rank, self.size, f"{self._folder.name}/store", theirs, self._backend)

@@ -109,4 +109,4 @@ def rank_1_dies():
 def test_a_rank_that_dies_without_a_word(two):
     with refused(AssertionError, "Rank 1: It died") as raised:
         two(rank_1_dies)
-    assert "Look in its output for the cause, then start all ranks again" in str(raised.value)
+    assert "Look in its output for the cause, then start all again" in str(raised.value)

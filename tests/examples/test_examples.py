@@ -130,7 +130,7 @@ def test_recover_trains_through_bad_batches_that_ruin_a_run_without_it(run):
     clean, recovered, ruined = (each.metrics["val/accuracy"] for each in results.values())
     assert abs(clean - recovered) < 0.01
     assert (clean > 0.95, ruined < 0.2) == (True, True)
-    assert results["with recover"].skipped == (150, 299, 300, 301)
+    assert results["with recover"].skipped == (150, 300, 301)
     assert "the loss spiked" in str(caught[0].message)
     assert Image.open("runs/recover/curves.png").format == "PNG"
 

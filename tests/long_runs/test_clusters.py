@@ -56,8 +56,9 @@ def test_another_number_of_threads_is_told(tmp_path):
 def test_kernels_that_a_short_batch_has_changed_are_told(tmp_path, dynamic):
     def train(*plans):
         torch.compiler.reset()  # A new process has compiled nothing.
+        torch._dynamo.utils.guard_failures.clear()
         model = torch.compile(linear(), backend="eager", dynamic=dynamic)
-        fit(tmp_path, model, *plans, data=batches(4, 4, 3))
+        fit(tmp_path, model, *plans, data=batches(6, 6, 5))
 
     try:
         train(pause(4))

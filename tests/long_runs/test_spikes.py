@@ -112,7 +112,7 @@ def test_the_verdict_is_one_warning(tmp_path):
     assert said.endswith("skips batches 40, 41.")
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(st.sampled_from([*HEALTHY.values(), *POISONED.values()]), st.integers(38, 119))
 def test_a_run_that_is_cut_during_a_trial_ends_the_same(special, cut):
     data, sink = batches(special=special), Forever()

@@ -152,8 +152,9 @@ class _Recovery(NeedsAFile):
 
     def _refuse_an_unstable_run(self, moment: Moment) -> None:
         """Near too high a learning rate, most batches do harm, and none is at fault."""
-        since = self._judge.latest_batch - _RECENT
-        skipped = sum(n > since for each in moment.rollbacks for n in each.skipped)
+        numbers = [n for each in moment.rollbacks for n in each.skipped]
+        since = max(numbers) - _RECENT
+        skipped = sum(n > since for n in numbers)
         if skipped > max(_RECENT // 2, self._judge.limit):
             raise FloatingPointError(
                 f"By iteration {moment.iteration}, {skipped} of the last {_RECENT} batches were "

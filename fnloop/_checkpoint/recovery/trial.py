@@ -67,4 +67,5 @@ class Trial:
             return True
         # Early in a run, the harm may only be that the loss no longer falls.
         is_steady = sum(each > 0 for each in gaps) > _MOST * len(gaps)
-        return self.is_extreme and is_steady and mean(gaps) > abs(mean([*without.values()])) / 10
+        lasts = mean(gaps[-_COMPARED:]) > abs(mean([*without.values()])) / 10
+        return self.is_extreme and is_steady and lasts

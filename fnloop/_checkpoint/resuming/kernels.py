@@ -23,7 +23,7 @@ def warn_of_others(saved: Mapping[str, Any], *, on_the_cpu: bool) -> None:
     if saved.get("recompiled") and not compat.has_recompiled_for_shapes():
         causes.append(
             "torch.compile had switched to kernels for any shape, as after a short last batch, "
-            "and begins again with others; for the same bits, pass dynamic=False or dynamic=True"
+            "and begins again with others; for the same bits, pass dynamic=False"
         )
     if causes and ranks.world()[0] == 0:
         arguments.warn(f"This run may round otherwise than before: {'. Also, '.join(causes)}.")
