@@ -113,8 +113,11 @@ def _added(
     """The total and the denominator with this value; or nothing, if it is no known loss."""
     total, count = sums
     denominator = watch.denominator(value, iteration, size, among_sums=count == SUM)
-    if isinstance(denominator, float) and math.isnan(denominator):
-        return ()
+    if type(denominator) is float:
+        if 0 < denominator < SUM:
+            return total + own * denominator, count + denominator
+        if math.isnan(denominator):
+            return ()
     term = choose(denominator == 0, 0.0, own * choose(denominator == SUM, 1.0, denominator))
     return total + term, count + denominator
 

@@ -26,6 +26,7 @@ SUM: Final = math.inf
 UNKNOWN: Final = math.nan
 """The denominator of any other value. Like `SUM`, it carries over to a total."""
 
+_FEW_TARGETS: Final = 256
 _MOST_KEPT: Final = 4096
 _MOST_COMPARED_ON_A_DEVICE: Final = 2
 
@@ -90,14 +91,24 @@ class Watch:
         if step != self._step:
             del self._calls[: self._known]
         calls, self._step, self._known = self._calls, step, len(self._calls)
+        if not calls:
+            return UNKNOWN
+        _, latest, count, _ = calls[-1]
+        if (
+            type(latest) is type(count) is float
+            and count < SUM
+            and type(value) is Tensor
+            and value.is_cpu
+            and not value.ndim
+            and value.item() == latest
+        ):
+            return count  # This is the usual case on the CPU, where a step may be very short.
         value = (
             value.item()
             if isinstance(value, np.ndarray | np.floating) and value.size == 1
             else value
         )
-        if not calls or not (
-            isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1)
-        ):
+        if not (isinstance(value, float) or (isinstance(value, Tensor) and value.numel() == 1)):
             return UNKNOWN
         is_a_tensor = isinstance(value, Tensor) and type(value) is Tensor
         address = value.data_ptr() if isinstance(value, Tensor) and is_a_tensor else None
@@ -153,6 +164,9 @@ def _noting(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _count(scores: Tensor, target: Tensor, weight: Tensor | None, ignored: int) -> Amount:
     if target.is_floating_point():  # These are probabilities, and every row counts once.
         return float(target.numel() // max(scores.shape[min(scores.ndim - 1, 1)], 1))
+    if weight is None and target.is_cpu and target.ndim == 1 and target.numel() <= _FEW_TARGETS:
+        labels = target.tolist()  # Two of torch's operations would take several times as long.
+        return float(len(labels) - labels.count(ignored))
     counted = target.ne(ignored)
     if weight is None:
         count = counted.count_nonzero()
