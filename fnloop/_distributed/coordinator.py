@@ -73,6 +73,8 @@ class RankCoordinator(Coordinator):
         self._joined_at, self._joined_samples = 0.0, run.clock.samples or 0
         if uneven := shares.uneven_samplers(run.config.data):
             self._refuse_to_evaluate("the DistributedSampler repeats or drops samples")
+        if self.independent:
+            shares.refuse_accelerates_padding(run.config.data, run.config.step)
         if uneven and self.independent:
             models = reached(nn.Module, run.config.step)
             shares.refuse_uneven_shards(models, run.config.data, self.size)

@@ -12,6 +12,7 @@ from torch.utils.data import DistributedSampler
 
 from fnloop._data import sources
 from fnloop._distributed import collectives, ddp
+from fnloop._state.traversal import names_in_reach
 from fnloop._torch.nested import children, with_children
 from fnloop._torch.outputs import joined
 from fnloop._torch.sizes import samples_in
@@ -19,7 +20,10 @@ from fnloop._torch.sizes import samples_in
 
 def uneven_samplers(data: object) -> list[DistributedSampler[Any]]:
     """Those that repeat or drop samples, to give every rank as many."""
-    samplers = (each for each in sources.pieces(data) if isinstance(each, DistributedSampler))
+    # timm and others have samplers with the same attributes, which are no subclasses.
+    names = {"total_size", "num_replicas", "dataset"}
+    pieces: Iterator[Any] = sources.pieces(data)
+    samplers = (each for each in pieces if names <= getattr(each, "__dict__", {}).keys())
     return [each for each in samplers if each.total_size != sources.length_of(each.dataset)]
 
 
@@ -39,6 +43,20 @@ def without_padding(sampler: DistributedSampler[Any]) -> Iterator[None]:
         yield
     finally:
         sampler.total_size, sampler.num_samples = before
+
+
+def refuse_accelerates_padding(data: object, step: object) -> None:
+    """It fills the last batches with the first samples, which only `gather_for_metrics` drops."""
+    loader: Any = sources.root(data)
+    sampler = loader.batch_sampler if sources.is_prepared(loader) else None
+    is_evened = getattr(sampler, "even_batches", False) and not getattr(sampler, "drop_last", True)
+    pads = is_evened and (sources.length_of(loader.dataset) or 0) % (loader.total_batch_size or 1)
+    if pads and "gather_for_metrics" not in names_in_reach(step):
+        raise ValueError(
+            "This evaluation's loader is prepared by Accelerate, which repeats samples to even out "
+            "the ranks, and that would skew the metrics. Evaluate on fl.loader(dataset, "
+            "batch_size) without preparing it, or use DataLoaderConfiguration(even_batches=False)."
+        )
 
 
 def refuse_uneven_shards(models: Sequence[nn.Module], data: object, world_size: int) -> None:

@@ -184,3 +184,35 @@ def test_ranks_with_different_seeds_agree_on_the_order(two):
     (own, second), (others, others_second) = two(order_of_a_run, 0)
     assert sorted(own + others) == sorted(second + others_second) == [*range(12)]
     assert second != own != two(order_of_a_run, 5)[0][0]
+
+
+class Padding:
+    """A sampler of another library's."""
+
+    def __init__(self, dataset):
+        self.dataset, self.num_replicas, self.total_size = dataset, 2, len(dataset) + 1
+
+    def __iter__(self):
+        return iter([*range(len(self.dataset)), 0][rank() :: 2])
+
+
+def with_other_libraries_padding():
+    from accelerate.data_loader import prepare_data_loader
+
+    def prepared(count, **options):
+        return prepare_data_loader(
+            DataLoader(range(count), 2), num_processes=2, process_index=rank(), **options
+        )
+
+    def mean_of(data):
+        return fl.Loop(echo).run(data, fl.eval_mode(), fl.mean("x", echo)).metrics["x"]
+
+    for data in (DataLoader(range(5), 2, sampler=Padding(range(5))), prepared(5)):
+        with refused(ValueError, "skew the metrics"):
+            mean_of(data)
+    return mean_of(prepared(8)), mean_of(prepared(5, even_batches=False))
+
+
+def test_other_libraries_padding_is_refused(two):
+    pytest.importorskip("accelerate")
+    assert two(with_other_libraries_padding) == [(3.5, 2)] * 2
