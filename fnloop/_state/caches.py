@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Final
 
 import numpy as np
 from torch import nn
-from torch.amp.grad_scaler import GradScaler
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from fnloop._state import code, kinds
@@ -33,8 +32,6 @@ def without_hidden(node: Node, attributes: dict[str, object]) -> dict[str, objec
             shown = ("training", *compat.MODULE_MEMBERS)
             return {name: attributes[name] for name in shown if name in attributes}
         return attributes
-    if issubclass(kind, GradScaler):
-        return {k: v for k, v in attributes.items() if k != compat.SCALER_STAGES}
     if not node.in_data and role is Role.USER:
         return attributes
     # A stream's position comes back through its own `state_dict`.

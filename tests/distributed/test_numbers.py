@@ -216,3 +216,4 @@ def with_other_libraries_padding():
 def test_other_libraries_padding_is_refused(two):
     pytest.importorskip("accelerate")
     assert two(with_other_libraries_padding) == [(3.5, 2)] * 2
+    two.close()  # Accelerate has now fixed its view of the processes, which later tests set up.

@@ -131,7 +131,7 @@ def test_recover_trains_through_bad_batches_that_ruin_a_run_without_it(run):
     assert abs(clean - recovered) < 0.01
     assert (clean > 0.95, ruined < 0.2) == (True, True)
     assert results["with recover"].skipped == (150, 300, 301)
-    assert "the loss spiked" in str(caught[0].message)
+    assert str(caught[0].message).endswith("skips batch 150.")
     assert Image.open("runs/recover/curves.png").format == "PNG"
 
 

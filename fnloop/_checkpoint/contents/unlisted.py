@@ -29,6 +29,7 @@ from fnloop._state.leftovers import Leftovers
 from fnloop._state.objects import state_dicts
 from fnloop._state.objects.stateful import parameters_of
 from fnloop._state.traversal import Traversal, key_of
+from fnloop._torch import compat
 from fnloop._torch.digests import digest, digests_of_tensors
 from fnloop._torch.nested import walk
 
@@ -136,6 +137,8 @@ class Unlisted:
             id(p) for o in listed for p in parameters_of(o)
         }
         for start in [*changes, *(each for each in self._last_modes or () if each not in changes)]:
+            if start.node.step == f".{compat.SCALER_STAGES}":
+                continue  # A scaler leaves this dict behind after its first step.
             now: Any = changes.get(start, {})
             if isinstance(start.kind, Keyed):
                 now = {
