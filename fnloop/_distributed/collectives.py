@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import pickle
 from collections.abc import Callable, Iterator, Sequence
@@ -53,6 +54,7 @@ def group(purpose: Literal["agreeing", "writing"] = "agreeing") -> dist.ProcessG
     held = _groups.get(purpose)
     if held is None or held[0] is not dist.group.WORLD:
         held = _groups[purpose] = (dist.group.WORLD, _new_group(purpose))
+        atexit.register(_close_groups, os.getpid())
     return held[1]
 
 
@@ -189,7 +191,12 @@ def abort(error: BaseException) -> None:
         if str(error) == f"{_CANNOT_GO_ON} {_NO_ANSWER}":
             told = f"Rank {ranks.world()[0]} gave up waiting. {_NO_ANSWER}"
         _ask_the_store(lambda store: store.compare_set(_failure_key(), "", told[:2000]))
-    while _groups:
+    _close_groups(os.getpid())
+
+
+def _close_groups(owner: int) -> None:
+    """A gloo thread that frees a tensor while Python shuts down would abort the process."""
+    while _groups and os.getpid() == owner:  # A forked child does not have the threads.
         with suppress(RuntimeError, ValueError, AssertionError):
             compat.destroy_group(_groups.popitem()[1][1])
 

@@ -19,6 +19,17 @@ def step(batch):
     model(batch).sum().backward()
 fl.Loop(step).run([torch.ones(1)])
 """
+ENDING = """
+import atexit, pathlib
+def count_threads():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    print(f"<{sum('gloo' in name for name in names)} threads>")
+atexit.register(count_threads)
+import torch, fnloop as fl
+torch.distributed.init_process_group("gloo")
+fl.Loop(str).run([1])
+torch.distributed.destroy_process_group()
+"""
 
 
 def torchrun(*arguments, status=0, ranks=2):
@@ -59,3 +70,9 @@ def test_a_killed_rank_is_restarted_and_the_run_resumes_bit_for_bit(two, tmp_pat
 def test_a_rank_that_raises_ends_the_job_with_its_error(tmp_path):
     (script := tmp_path / "script.py").write_text(RAISING)
     assert "LookupError: the cause" in torchrun(script, status=1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_no_gloo_thread_is_left_to_abort_the_process_as_python_shuts_down(tmp_path):
+    (script := tmp_path / "script.py").write_text(ENDING)
+    assert torchrun(script).count("<0 threads>") == 2
