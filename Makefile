@@ -70,4 +70,5 @@ format: .venv/has-dev
 	touch $@
 
 include trackers.mk
+include streams.mk
 include versions.mk

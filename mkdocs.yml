@@ -26,6 +26,7 @@ nav:
   - logging.md
   - trackers.md
   - checkpoints.md
+  - data.md
   - rehearsal.md
   - long-runs.md
   - clusters.md

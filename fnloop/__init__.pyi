@@ -8,7 +8,9 @@ from ._checkpoint.signal_events import on_signal
 from ._checkpoint.specs import Rollback, Save
 from ._checkpoint.stores.protocol import Store
 from ._data.cycling import cycle
+from ._data.draws import draws
 from ._data.loader import loader
+from ._data.shuffling import shuffled
 from ._data.skipping import skip_batches
 from ._data.wrappers import epochwise, grouped, replayed
 from ._debug.fingerprints.comparing import Difference, first_difference
@@ -133,6 +135,7 @@ __all__ = [
     "cycle",
     "derived",
     "diff_checkpoints",
+    "draws",
     "during",
     "early_stop",
     "ema",
@@ -178,6 +181,7 @@ __all__ = [
     "schedule",
     "schedule_value",
     "scope",
+    "shuffled",
     "since",
     "sinks",
     "skip_batches",

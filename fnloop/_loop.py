@@ -26,7 +26,7 @@ from fnloop._language.plan import Plan, active, joined_unchecked, plan
 from fnloop._tables import Table, Tabular
 from fnloop._torch import ranks
 from fnloop._torch.scalars import leaves
-from fnloop._torch.sizes import are_given, default_size
+from fnloop._torch.sizes import default_size, given_size
 from fnloop._wiring import run_with_rollbacks
 
 B = TypeVar("B")
@@ -200,7 +200,7 @@ class Loop(Tabular, Generic[B, O]):
         )
         with nullcontext() if self._distributed else ranks.Alone(), ExitStack() as stack:
             stack.enter_context(ranks.InRun(self._replicas))
-            stack.callback(are_given.reset, are_given.set(self._size is not None))
+            stack.callback(given_size.reset, given_size.set(self._size))
             return run_with_rollbacks(config, start, self._attachments)
 
     if not TYPE_CHECKING:  # To a type checker it would allow any attribute.

@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 import fnloop as fl
 from fnloop import Events, sinks
 
+pytest.register_assert_rewrite("data.resuming")
+
 untimed = settings(deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.register_profile("quick", untimed, max_examples=100, derandomize=True)
 settings.register_profile("long", untimed, max_examples=2_000, derandomize=False, print_blob=True)

@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice
-from typing import Any, Final, NamedTuple, Protocol
+from typing import Any, Final, NamedTuple, Protocol, cast
 
 import torch
 from torch.utils.data import DataLoader
 
-from fnloop._data import datasets, skipping, sources
+from fnloop._data import adapters, bases, datasets, skipping, sources
 from fnloop._data.changes import DataChanges, OtherData
 from fnloop._data.generators import generators_of
 from fnloop._data.replay import batch_digest, first_batch_again, replayed
@@ -90,7 +90,7 @@ class DataCursor:
         self, data: Iterable[object], epoch_length: int | None, ranks: Coordinator, *, saved: bool
     ) -> None:
         """`saved` says that the run takes checkpoints, which must know more about the data."""
-        self.data = data
+        self.data = data = adapters.adapted(data)
         self.side: DataSide | None = None
         """It is set if the run takes checkpoints."""
         self.is_open = False
@@ -201,7 +201,7 @@ class DataCursor:
         self._completed = True
 
     def close(self) -> None:
-        orderings = (p for p in sources.pieces(self.data) if isinstance(p, sources.Ordering))
+        orderings = (p for p in sources.pieces(self.data) if isinstance(p, bases.Ordering))
         if self.is_open and self.seed is not None and any(p.seed is None for p in orderings):
             drawn_seed()  # The next run then has another seed, even if the step draws nothing.
         self.is_open = False
@@ -266,7 +266,7 @@ class DataCursor:
                 self._read(iter(data))
             elif position.data_state and (holder := sources.stateful(data)) is not None:
                 # `fl.loader` draws its order again, from the sampler as it was when the pass began.
-                if not isinstance(holder, sources.Seekable):
+                if not isinstance(holder, bases.Seekable):
                     self._restore(now)
                     now = None
                 self._load_state(holder, position.data_state, goes_on=goes_on)
@@ -320,15 +320,16 @@ class DataCursor:
         return bool(why)
 
     def _load_state(self, holder: Stateful, data_state: DataState, *, goes_on: bool) -> None:
-        if not isinstance(holder, sources.Seekable) or (goes_on and not data_state.finished):
+        if not isinstance(holder, bases.Seekable) or (goes_on and not data_state.finished):
             if goes_on and self._position.random is not None:
                 # torch's samplers have no state, and draw the pass's order again.
                 self._position.random.restore(generators_of(self.data))
             holder.load_state_dict(copy.deepcopy(data_state.state))
             holder.state_dict()  # torchdata's loader loads only now, drawing random numbers.
-        # An unfinished pass is begun even if the run leaves it, or the next would continue it.
-        batches = iter(()) if data_state.finished else iter(self.data)
+        if data_state.finished or not goes_on:
+            adapters.leave_the_pass(cast("Iterable[object]", holder), finished=data_state.finished)
         if goes_on:
+            batches = iter(() if data_state.finished else self.data)
             self._read(batches, finished=data_state.finished)
         elif data_state.number != self._position.number:
             self.set_epoch_again()
@@ -393,7 +394,7 @@ class DataCursor:
             self._position = self._position._replace(one_shot=sources.root(self.data))
         self._latest_read = (self._position.number, finished or self._position.finished)
         holder, clock, self._state_now = sources.stateful(self.data), self._clock, None
-        if isinstance(holder, sources.Seekable) and not self._latest_read[1]:
+        if isinstance(holder, bases.Seekable) and not self._latest_read[1]:
             state_after, begun = holder.state_after, clock.batches
             each = sources.batches_per_item(self.data)
             self._state_now = lambda: state_after((clock.batches - begun) * each)

@@ -2,11 +2,12 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 import attrs
 
 from fnloop._data import replay, sources
+from fnloop._data.adapters import adapted, leave_the_pass
 from fnloop._data.generators import generators_of
 from fnloop._data.sharing import on_other_data
 from fnloop._state.baseline import kept
@@ -35,7 +36,7 @@ def cycle(data: Iterable[B]) -> Iterator[B]:
             "fl.cycle reads its data again for each pass, but this can be read only once. Pass the "
             "loader itself, as in fl.cycle(loader)."
         )
-    return _Cycle(data)
+    return _Cycle(adapted(data))
 
 
 class _Cycle(Generic[B]):
@@ -77,10 +78,13 @@ class _Cycle(Generic[B]):
             return iter(())
         with kept_random_state(generators_of(data)):
             RandomState(**place["random"]).restore(generators_of(data))
-            if (holder := sources.stateful(data)) is not None:
+            if (holder := sources.stateful(data)) is not None and "own" in place:
                 self._announce()
                 holder.load_state_dict(place.pop("own"))
-                return iter(()) if place["taken"] == sources.length_of(data) else iter(data)
+                if place["taken"] != sources.length_of(data):
+                    return iter(data)
+                leave_the_pass(cast("Iterable[B]", holder), finished=True)
+                return iter(())
             with kept(data):
                 self._announce()
                 random = RandomState.capture(generators_of(data))

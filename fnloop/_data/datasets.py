@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from fnloop._data import sources
+from fnloop._data import bases, sources
 from fnloop._state.libraries import is_local
 from fnloop._state.objects.stateful import is_stateful
 
@@ -20,7 +20,7 @@ def within(data: object) -> dict[str, Any]:
     samplers = {id(sampler) for loader in loaders for sampler in sources.samplers_of(loader)}
     found: dict[str, Any] = {}
     for piece in pieces:
-        ours = sources.Wrapper | sources.Relay | sources.Ordering
+        ours = bases.Wrapper | bases.Relay | bases.Ordering
         around = isinstance(piece, DataLoader | Sampler | ours)
         if not around and id(piece) not in samplers:
             found[f"{type(piece).__name__} {len(found)}"] = piece
@@ -32,7 +32,7 @@ def samplers_and_collators(data: object) -> dict[str, Any]:
     pieces = [*sources.pieces(data)]
     loaders = [p for p in pieces if isinstance(p, DataLoader) and not is_stateful(p)]
     collators = [
-        piece._collate if isinstance(piece, sources.Relay) else getattr(piece, "collate_fn", None)
+        piece._collate if isinstance(piece, bases.Relay) else getattr(piece, "collate_fn", None)
         for piece in pieces
     ]
     found = [
@@ -69,7 +69,7 @@ def load_states(data: object, states: Mapping[str, object], *, streams: bool = T
 def with_state(data: object) -> dict[str, Any]:
     """The datasets whose own state the run saves."""
     holder = sources.stateful(data)
-    if sources.is_replayed(data) or not isinstance(holder, sources.Seekable | None):
+    if sources.is_replayed(data) or not isinstance(holder, bases.Seekable | None):
         return {}
     # A Hugging Face stream's state is only its position, which the replay finds.
     found = within(data).items()

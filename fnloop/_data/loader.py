@@ -11,10 +11,11 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
-from fnloop._data import sources
+from fnloop._data import bases, sources
 from fnloop._data.orders import Batches, Pass
 from fnloop._data.samples import Collating, SeededDataset
 from fnloop._data.sharing import is_inside_a_run, on_other_data
+from fnloop._language.groups import Group
 from fnloop._torch import ranks
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ def loader(
     batch_size: int = 1,
     shuffle: bool = False,
     *,
+    global_batch_size: int | None = None,
     sampler: Iterable[object] | None = None,
     batch_sampler: Iterable[Sequence[object]] | None = None,
     seed: int | None = None,
@@ -59,6 +61,9 @@ def loader(
         dataset: Anything with a length and an index.
         batch_size: For each rank.
         shuffle: Whether each epoch has another order.
+        global_batch_size: The number of samples in each update, over all ranks. The loader then
+            yields groups for `train_step`, which hold the same samples on any number of ranks and
+            with any `batch_size`.
         sampler: Its indices are drawn at the start of each pass, with the global generators and
             its own seeded from the seed and the epoch. Unless it is a `DistributedSampler`, they
             are shared out among the ranks.
@@ -76,7 +81,8 @@ def loader(
 
     Raises:
         TypeError: The dataset is a stream.
-        ValueError: It is empty, or two arguments both decide the order.
+        ValueError: It is empty, two arguments both decide the order, or `batch_size` on all ranks
+            does not divide `global_batch_size`.
 
     Example:
         >>> [batch.tolist() for batch in fl.loader(range(5), 2)]
@@ -116,6 +122,10 @@ def loader(
             f"A sampler must be read anew in each epoch, got {arguments.shown(batches.source)}. "
             "Pass a torch Sampler, or a list of indices."
         )
+    if global_batch_size is not None:
+        batches.keep_global_size(
+            arguments.whole(global_batch_size, "global_batch_size", "global_batch_size=512")
+        )
     return Loader(
         SeededDataset(dataset._source if type(dataset) is SeededDataset else dataset, collate),
         batches,
@@ -129,10 +139,8 @@ def loader(
     )
 
 
-class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
+class Loader(DataLoader[Any], bases.Seekable, Generic[B]):
     """Unlike its base, it is typed by its batches, so a wrong `collate_fn` is a type error."""
-
-    next_pass: tuple[int | None, int]
 
     def __init__(self, dataset: SeededDataset, batches: Batches, **options: Any) -> None:
         # With a generator of its own, starting a pass draws nothing from the global one.
@@ -149,8 +157,7 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
             vars(self)["sampler"] = batches.source
         self._batches = batches
         batches.announced()
-        self._state = {"epoch": 0, "position": 0}
-        self._loaded: Mapping[str, int] | None = None
+        self.global_batch_size = batches.global_size
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "collate_fn" and type(value) is not Collating:
@@ -162,6 +169,7 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
 
     def adopt(self, saved: Mapping[str, Any]) -> None:
         self._batches.adopt(saved)
+        self.global_batch_size = self._batches.global_size
         if not self._batches.has_whole_batches:
             vars(self).update(batch_size=self._batches.size, drop_last=self._batches.drop_last)
 
@@ -169,32 +177,25 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
         stacks = cast("SeededDataset", self.dataset)._collate is default_collate
         return self._batches.layout() if stacks else None
 
+    def leaves_a_rank_out(self) -> bool:
+        """Whether an epoch's last global batch has fewer samples than there are ranks."""
+        rest = (self._batches.total() or 0) % (self.global_batch_size or 1)
+        return 0 < rest < self._batches.share()[1] and not self.drop_last
+
     def __len__(self) -> int:
         rank, world = self._batches.share()
-        if not ranks.depth():
+        if not (ranks.depth() or self.global_batch_size):
             self.measured_for: int | None = world
         return self._batches.length(rank, world)
 
     def set_epoch(self, epoch: int) -> None:
-        self.next_pass = (epoch, 0)
+        super().set_epoch(epoch)
         self._batches.announced()  # This call comes later than any that it would report.
 
-    def state_dict(self) -> dict[str, int]:
-        return dict(self._loaded or self._state)
-
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Make the next pass resume at this position, unless another epoch has been announced."""
-        self._loaded = dict(state)
-        if self.next_pass[0] is None:
-            self.next_pass = (None, state["epoch"])
-
     def __iter__(self) -> Iterator[B]:  # type: ignore[override]  # torch names its own iterator
-        loaded, self._loaded = self._loaded or {}, None
         if (told := self._batches.announced()) is not None:
             self.next_pass = (told, 0)
-        announced, since = self.next_pass
-        epoch, self.next_pass = (announced or 0) + since, (announced, since + 1)
-        start = loaded["position"] if loaded.get("epoch") == epoch else 0
+        epoch, start, loaded = self._start_a_pass()
         latest = loaded or self._state
         # The state of an earlier release has no seed, as that was 0.
         drawn = latest.get("seed", 0 if latest["epoch"] or latest["position"] else None)
@@ -219,7 +220,8 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
         try:
             # Under another default device, torch could not draw the workers' seed.
             with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):
-                return self._tracked(super().__iter__(), current, state)
+                track = self._grouped if self.global_batch_size else self._tracked
+                return track(super().__iter__(), current, state)
         finally:
             self._batches.own_pass = None
 
@@ -232,4 +234,13 @@ class Loader(DataLoader[Any], sources.Seekable, Generic[B]):
             state["position"] = end
             yield batch
             del batch  # The next one needs its memory.
+        state.update(epoch=current.epoch + 1, position=0)
+
+    def _grouped(self, batches: Iterator[B], current: Pass, state: dict[str, int]) -> Iterator[Any]:
+        for update in current.updates():
+            own = [next(batches) for _ in update.batches]
+            state["position"] = update.end
+            yield Group((), stand_in=own[0]) if update.is_a_stand_in else Group(own)
+            del own  # The next ones need their memory.
+        next(batches, None)  # This lets the workers go.
         state.update(epoch=current.epoch + 1, position=0)

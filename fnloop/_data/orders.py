@@ -9,7 +9,7 @@ from typing import Any, Final, NamedTuple, cast
 import numpy as np
 import torch
 
-from fnloop._data import sources
+from fnloop._data import bases, sources
 from fnloop._data.generators import generators_of
 from fnloop._data.seeds import is_of_an_earlier_release, seed_of
 from fnloop._data.sources import takes_epochs
@@ -35,7 +35,7 @@ class Draw(NamedTuple):
     seed: int
 
 
-class Batches(sources.Ordering):
+class Batches(bases.Ordering):
     """Cuts an epoch's order into one slice for each update, and each slice among the ranks.
 
     The order's items are samples. With a batch sampler they are whole batches, and `size` is 1.
@@ -44,6 +44,8 @@ class Batches(sources.Ordering):
     source: Iterable[Any] | None = None
     """The user's sampler or batch sampler."""
     replicas: ranks.Replicas | None = None
+    global_size: int | None = None
+    """The number of samples in an update, if that does not depend on the ranks."""
     _was_told = False
     _epochs: Sequence[object] = ()
     own_pass: Pass | None = None
@@ -56,6 +58,34 @@ class Batches(sources.Ordering):
         self.size: int = size
         self.seed = seed
         self.epoch: int = 0
+
+    def keep_global_size(self, size: int) -> None:
+        if self.has_whole_batches or self._shards_itself():
+            raise ValueError(
+                "With global_batch_size the loader makes the batches and shares them out, which "
+                f"the {type(self.source).__name__} does too. Use shuffle=True, or a sampler that "
+                "gives all ranks' indices."
+            )
+        self.global_size = size
+        if size % self.size:  # A run may yet say that the data has fewer shares than ranks.
+            self._require_a_divisor(self.share()[1])
+
+    def _require_a_divisor(self, world: int) -> None:
+        total, unit = self.global_size or 0, self.size * world
+        if total % unit:
+            sizes = [n for n in range(1, total // world + 1) if not total % (n * world)]
+            near = [
+                *[n for n in sizes if n < self.size][-1:],
+                *[n for n in sizes if n > self.size][:1],
+            ]
+            totals = [n for n in (total - total % unit, total - total % unit + unit) if n]
+            remedies = [f"batch_size={n}" for n in near] + [
+                f"global_batch_size={n}" for n in totals
+            ]
+            raise ValueError(
+                f"global_batch_size={total} is no multiple of batch_size={self.size} on {world} "
+                f"rank(s). The nearest that fit are {', '.join(remedies)}. Pass one of those."
+            )
 
     @property
     def batch_size(self) -> int | None:
@@ -89,6 +119,7 @@ class Batches(sources.Ordering):
         return {
             "number of samples": len(self._sized),
             "batch_size": self.size,
+            "global_batch_size": self.global_size,
             "shuffle": self._shuffle,
             "drop_last": self._drop_last,
             "seed": self.seed or 0,
@@ -101,12 +132,17 @@ class Batches(sources.Ordering):
         if self.source is None:
             self._shuffle = own["shuffle"]
         if not self.has_whole_batches:
-            self.size, self._drop_last = own["batch_size"], own["drop_last"]
+            is_free = self.global_size and own["global_batch_size"]
+            self.size = self.size if is_free else own["batch_size"]
+            self.global_size, self._drop_last = own["global_batch_size"], own["drop_last"]
         self.seed = own["seed"] if own["seed"] or own["use of seed="] else None
 
+    def total(self) -> int | None:
+        return sources.length_of(self._sized if self.source is None else self.source)
+
     def layout(self) -> tuple[int, int, bool] | None:
-        total = sources.length_of(self._sized if self.source is None else self.source)
-        known = total and not (self.has_whole_batches or self._shards_itself())
+        total = self.total()
+        known = total and not (self.has_whole_batches or self.global_size or self._shards_itself())
         return (total, self.size, self._drop_last) if total and known else None
 
     def share(self) -> tuple[int, int]:
@@ -117,9 +153,11 @@ class Batches(sources.Ordering):
         return any(getattr(each, "num_replicas", 1) > 1 for each in self._samplers())
 
     def length(self, rank: int, world: int) -> int:
-        total = sources.length_of(self._sized if self.source is None else self.source)
+        total = self.total()
         if total is None:
             raise TypeError("The loader has no length, as its sampler has none. Give it a __len__.")
+        if self.global_size:
+            return (total + (self.global_size - 1) * (not self._drop_last)) // self.global_size
         updates, rest = divmod(total, self.size * world)
         shared = rest > rank or (rest and updates and self.size > 1)
         return updates + bool(shared and not self._drop_last)
@@ -130,6 +168,11 @@ class Batches(sources.Ordering):
     def __iter__(self) -> Iterator[object]:
         if self.own_pass is not None:
             return self.own_pass.orders()
+        if self.global_size:
+            raise TypeError(
+                "A loader with global_batch_size yields groups, and shares them among the ranks "
+                "itself. Pass it to the loop as it is, without accelerator.prepare()."
+            )
         orders = self.begin(self.epoch, 0, (0, 1)).orders()
         return (
             [Draw(epoch, *each) for each in zip(indices, seeds, strict=True)]
@@ -143,6 +186,7 @@ class Batches(sources.Ordering):
 
         `drawn` is the seed that the pass had before, if the loader has none of its own.
         """
+        self._require_a_divisor(share[1])
         seed = self.seed if self.seed is not None else seed_of(self) if drawn is None else drawn
         ordering, drawing = np.random.SeedSequence([seed, epoch]).generate_state(2).tolist()
         items: Any = range(len(self._sized))
@@ -175,6 +219,15 @@ class Batches(sources.Ordering):
         return items
 
 
+class Update(NamedTuple):
+    """One rank's part of a global batch."""
+
+    batches: list[range]
+    end: int
+    is_a_stand_in: bool
+    """Whether no sample is left for this rank, so that it gets another's to count for nothing."""
+
+
 class Pass(NamedTuple):
     """One rank's batches of one epoch."""
 
@@ -196,18 +249,33 @@ class Pass(NamedTuple):
     def ends(self) -> Callable[[int], int]:
         """Gives the position after so many updates."""
         start, world, total, size = self.start, self.world, len(self.items), self.batches.size
-        last = total - (total - start) % (size * world) if self.batches.drop_last else total
-        least = world * self.fewest
+        stride = self.batches.global_size or size * world
+        last = total - (total - start) % stride if self.batches.drop_last else total
+        least = 0 if self.batches.global_size else world * self.fewest
 
         def end_of(updates: int) -> int:
-            end = min(start + updates * size * world, last)
+            end = min(start + updates * stride, last)
             # The last update borrows samples, so that every rank has enough.
             return last - least if updates and 0 < last - end < least and size > 1 else end
 
         return end_of
 
+    def updates(self) -> Iterator[Update]:
+        """A short global batch is cut evenly, as batch norm fails on a last batch of one."""
+        for begin, end in pairwise(map(self.ends(), count())):
+            if begin >= end:
+                return
+            own = range(begin + self.rank, end, self.world)
+            number = min(-((begin - end) // (self.batches.size * self.world)), len(own))
+            cuts = [-(-n * len(own) // number) for n in range(number + 1)] if own else []
+            batches = [own[first:last] for first, last in pairwise(cuts)]
+            yield Update(batches or [range(begin, end)[: self.batches.size]], end, not own)
+
     def slices(self) -> Iterator[range]:
         """The positions of this rank's batches, each ending where the update's slice does."""
+        if self.batches.global_size:
+            yield from (each for update in self.updates() for each in update.batches)
+            return
         for begin, end in pairwise(map(self.ends(), count())):
             if begin + self.rank >= end:
                 return

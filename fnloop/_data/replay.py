@@ -8,9 +8,9 @@ from typing import Final, cast
 from torch.utils.data import DataLoader, IterableDataset
 
 from fnloop import _arguments as arguments
-from fnloop._data import sources
+from fnloop._data import bases, sources
 from fnloop._data.changes import OtherData
-from fnloop._data.generators import generators_of
+from fnloop._data.generators import generators_of, may_draw
 from fnloop._state.objects.stateful import is_stateful
 from fnloop._terminal import is_live
 from fnloop._torch import ranks
@@ -26,7 +26,7 @@ _UNLIKELY_SEED: Final = 0x5EED_F00D
 def why_inexact(data: object) -> str | None:
     """Why a run on this data may not resume bit for bit, with the remedy."""
     holder = sources.stateful(data)
-    if isinstance(holder, sources.Seekable):
+    if isinstance(holder, bases.Seekable):
         if sources.has_workers(data) and generators_of(getattr(holder, "dataset", None)):
             return (
                 "the dataset has a random generator of its own, of which each worker has a copy. "
@@ -34,10 +34,11 @@ def why_inexact(data: object) -> str | None:
             )
         return None
     remedy = "Use fl.loader, which is exact with any workers; or num_workers=0."
-    if getattr(holder, "num_workers", 0):
+    is_noisy = sources.has_workers(data) and may_draw(data)
+    if is_noisy and holder is not None:
         return f"the loader's state lacks its workers' random state, if they draw any. {remedy}"
     for piece in sources.pieces(data):
-        if getattr(piece, "persistent_workers", False):
+        if getattr(piece, "persistent_workers", False) and holder is None:
             return f"persistent workers keep a random state that cannot be saved. {remedy}"
         if getattr(piece, "num_workers", 0) and not getattr(piece, "in_order", True):
             return f"with in_order=False the batches come in no fixed order. {remedy}"
@@ -101,7 +102,8 @@ def replayed(
 
 
 def batch_digest(batch: object, data: object) -> int:
-    grouped = sources.batches_per_item(data) > 1 and isinstance(batch, Iterable)
+    grouped = sources.batches_per_item(data) > 1 or sources.global_batch_size(data)
+    grouped = grouped and isinstance(batch, Iterable)
     return digest([*cast("Iterable[object]", batch)] if grouped else batch)
 
 
@@ -145,7 +147,7 @@ def first_batch_again(data: Iterable[object], at_start: RandomState) -> int | No
     inner = sources.root(data)
     plain = isinstance(inner, DataLoader) and not is_stateful(inner)
     in_torchs_order = plain and not _may_carry_draws(data)
-    harmless = in_torchs_order or isinstance(inner, (sources.Seekable, *sources.FIXED))
+    harmless = in_torchs_order or isinstance(inner, (bases.Seekable, *sources.FIXED))
     if not harmless or why_inexact(data):
         return None
     at_start.restore(generators_of(data))

@@ -10,7 +10,7 @@ import attrs
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
-from fnloop._data import sources
+from fnloop._data import bases, sources
 from fnloop._data.orders import Draw, Order
 from fnloop._state import code, traversal
 from fnloop._state.objects.stateful import is_stateful
@@ -39,7 +39,7 @@ class Collating:
         return samples.batch if type(samples) is Collated else self.fn(samples)
 
 
-class SeededDataset(Dataset[Any], sources.Relay):
+class SeededDataset(Dataset[Any], bases.Relay):
     """Stands for the user's dataset, for reading and writing, and loads a batch at a time."""
 
     _reader: _Reader | None = None

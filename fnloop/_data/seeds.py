@@ -1,6 +1,6 @@
 """The seed of an `fl.loader` that was given none."""
 
-from fnloop._data import sources
+from fnloop._data import bases, sources
 from fnloop._data.sharing import current_cursor
 from fnloop._state.traversal import reached
 from fnloop._torch import ranks
@@ -8,7 +8,7 @@ from fnloop._torch.digests import digest
 from fnloop._torch.randomness import drawn_seed
 
 
-def seed_of(ordering: sources.Ordering) -> int:
+def seed_of(ordering: bases.Ordering) -> int:
     """A run's own data follows the run's seed. Any other draws from the global generator.
 
     Ranks cannot draw one, as they may be seeded differently, and cannot agree on one here, as a
@@ -19,11 +19,11 @@ def seed_of(ordering: sources.Ordering) -> int:
         return drawn_seed() if is_alone else 0
     if is_of_an_earlier_release():
         return 0
-    known = [each for each in sources.pieces(cursor.data) if isinstance(each, sources.Ordering)]
+    known = [each for each in sources.pieces(cursor.data) if isinstance(each, bases.Ordering)]
     if ordering not in known:
         if is_alone:
             return drawn_seed()
-        known += [*reached(sources.Ordering, cursor.step, cursor.data), ordering]
+        known += [*reached(bases.Ordering, cursor.step, cursor.data), ordering]
     return digest((cursor.seed, known.index(ordering)))
 
 

@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 
-from fnloop._data import sources
+from fnloop._data import bases, sources
 from fnloop._data.changes import OtherData
 from fnloop._data.cursor import DataCursor
 from fnloop._data.generators import generators_of
@@ -56,7 +56,7 @@ class SharedData:
     def __enter__(self) -> None:
         self._pieces = {id(p): p for outer in self._outer for p in sources.pieces(outer.data)}
         self._wrappers = {
-            key: vars(p).copy() for key, p in self._pieces.items() if isinstance(p, sources.Wrapper)
+            key: vars(p).copy() for key, p in self._pieces.items() if isinstance(p, bases.Wrapper)
         }
         # An outer run may be cycling through a loader where it cannot be seen.
         loaders = sources.seekables(self._cursor.data) if self._outer else []

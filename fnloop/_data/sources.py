@@ -1,12 +1,14 @@
 """What can be learnt about the user's data without reading any."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any, cast
+from collections.abc import Iterable, Iterator, Sized
+from typing import cast
 
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, Sampler
 
 from fnloop import _arguments as arguments
+from fnloop._data import adapters
+from fnloop._data.bases import Ordering, Relay, Resumable, Seekable, Wrapper
 from fnloop._state import traversal
 from fnloop._state.objects.stateful import Stateful, is_stateful
 from fnloop._torch import compat
@@ -18,61 +20,6 @@ _TORCH_PIECES = (DataLoader, Dataset, Sampler)
 _LARGEST_CONTAINER = 32
 _SHUFFLE_BUFFER = "BufferShuffledExamplesIterable"
 """The part of a Hugging Face stream whose rows are left out of the stream's state."""
-
-
-class Wrapper:
-    """The base of fnloop's wrappers around other data, such as `grouped`."""
-
-    source: object
-    batches_per_item = 1
-    varies_by_epoch = False
-    asks_for_replay = False
-    drained = False
-    """Whether its latest pass has seen the end of the source, while items may be left to yield."""
-
-
-class Seekable:
-    """The base of `fl.loader`, which can begin a pass at any position, on any number of ranks."""
-
-    state_after: Callable[[int], object]
-    """Gives the state after so many batches of the pass that was begun last."""
-
-    next_pass: tuple[int | None, int] = (None, 0)
-    """The epoch that `set_epoch` announced, if any, and the number of passes begun since."""
-
-    measured_for: int | None = None
-    """The number of shares that the latest `len` outside a run was worked out for."""
-
-    latest_sizes: list[int]
-    """Each rank's number of samples, in the batch that was given last."""
-
-    def layout(self) -> tuple[int, int, bool] | None:
-        """What decides `latest_sizes`; or `None`, if those may not be the sizes of the batches."""
-        raise NotImplementedError
-
-    def settings(self) -> dict[str, object]:
-        """What must stay the same for a run to resume exactly."""
-        raise NotImplementedError
-
-    def adopt(self, saved: Mapping[str, Any]) -> None:
-        """Take those settings from an earlier run."""
-        raise NotImplementedError
-
-
-class Ordering:
-    """The base of `fl.loader`'s batch sampler, whose `set_epoch` only notes the number."""
-
-    has_whole_batches = False
-    """Whether the user's batch sampler makes the batches."""
-    seed: int | None
-
-
-class Relay:
-    """The base of a wrapper that calls `set_epoch` on its dataset inside a loader's worker."""
-
-    _source: Any
-    _epoch: int | None = None
-    _collate: Callable[[list[Any]], object]
 
 
 def root(data: object) -> object:
@@ -186,12 +133,23 @@ def stateful(data: object) -> Stateful | None:
     """The data inside our wrappers, if it resumes through a state of its own."""
     if type(inner := data) in FIXED:
         return None
-    while isinstance(inner, Wrapper):
+    while isinstance(inner, Wrapper) and not isinstance(inner, Resumable):
         inner = inner.source
+    inner = adapters.adapted(cast("Iterable[object]", inner))
     # Accelerate's loaders all have the two methods, which fail unless the one inside has them.
     actual = vars(inner)["base_dataloader"] if is_prepared(inner) else inner
     usable = is_stateful(actual) and not (_forgets_its_order(inner) or is_replayed(data))
     return cast("Stateful", inner) if usable else None
+
+
+def is_portable(data: object) -> bool:
+    """Whether its state holds for any number of ranks."""
+    holder = stateful(data)
+    return isinstance(holder, Seekable) or (isinstance(holder, Resumable) and holder.is_portable)
+
+
+def global_batch_size(data: object) -> int | None:
+    return inner.global_batch_size if isinstance(inner := root(data), Seekable) else None
 
 
 def is_replayed(data: object) -> bool:

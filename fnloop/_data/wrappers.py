@@ -5,7 +5,8 @@ from itertools import islice
 from typing import Generic, TypeVar
 
 from fnloop import _arguments as arguments
-from fnloop._data import sources
+from fnloop._data import bases, sources
+from fnloop._data.adapters import adapted
 from fnloop._language.groups import Group
 from fnloop._state.traversal import reached
 
@@ -27,9 +28,11 @@ def grouped(data: Iterable[B], n: int) -> Iterable[Group[B]]:
     """
     example = "fl.grouped(loader, 4)"
     sources.require_iterable(data, example)
+    if sources.global_batch_size(data):
+        raise TypeError("With global_batch_size, the loader yields groups itself. Drop fl.grouped.")
     if isinstance(data, _Grouped):
         raise TypeError("The data is grouped already. Group it once, by the product of the two.")
-    return _Grouped(data, arguments.whole(n, "The size of a group", example))
+    return _Grouped(adapted(data), arguments.whole(n, "The size of a group", example))
 
 
 def epochwise(data_for: Callable[[int], Iterable[B]]) -> Iterable[B]:
@@ -57,7 +60,7 @@ def replayed(data: Iterable[B]) -> Iterable[B]:
     return _Replayed(data)
 
 
-class _Replayed(sources.Wrapper, Generic[B]):
+class _Replayed(bases.Wrapper, Generic[B]):
     source: Iterable[B]
     asks_for_replay = True
 
@@ -67,14 +70,8 @@ class _Replayed(sources.Wrapper, Generic[B]):
     def __iter__(self) -> Iterator[B]:
         return iter(self.source)
 
-    def __len__(self) -> int:
-        length = sources.length_of(self.source)
-        if length is None:
-            raise TypeError("The data has no length, as its source has none. Pass sized data.")
-        return length
 
-
-class _Grouped(sources.Wrapper, Generic[B]):
+class _Grouped(bases.Wrapper, Generic[B]):
     source: Iterable[B]
 
     def __init__(self, source: Iterable[B], n: int) -> None:
@@ -93,16 +90,8 @@ class _Grouped(sources.Wrapper, Generic[B]):
                 yield group
             del group  # The next one needs its memory.
 
-    def __len__(self) -> int:
-        length = sources.length_of(self.source)
-        if length is None:
-            raise TypeError(
-                "The grouped data has no length, as its source has none. Group sized data."
-            )
-        return -(-length // self.batches_per_item)
 
-
-class _Epochwise(sources.Wrapper, Generic[B]):
+class _Epochwise(bases.Wrapper, Generic[B]):
     source: Iterable[B] | None = None
     varies_by_epoch = True
 
@@ -111,7 +100,7 @@ class _Epochwise(sources.Wrapper, Generic[B]):
 
     def set_epoch(self, epoch: int) -> None:
         # The function may hide a loader in its result, as zip does.
-        for loader in reached(sources.Seekable, self._data_for):
+        for loader in reached(bases.Seekable, self._data_for):
             sources.tell_epoch(loader, epoch)
         self.source = None  # The function must not find the last epoch's data here.
         self.source = self._of(epoch + 1)
@@ -119,16 +108,7 @@ class _Epochwise(sources.Wrapper, Generic[B]):
     def _of(self, epoch: int) -> Iterable[B]:
         data = self._data_for(epoch)
         sources.require_iterable(data, "fl.epochwise(lambda epoch: DataLoader(dataset))")
-        return data
+        return adapted(data)
 
     def __iter__(self) -> Iterator[B]:
         return iter(self._of(1) if self.source is None else self.source)
-
-    def __len__(self) -> int:
-        length = sources.length_of(self.source)
-        if length is None:
-            raise TypeError(
-                "This epoch's data has no known length. "
-                "Call set_epoch() first, and return data that has a len()."
-            )
-        return length

@@ -14,7 +14,7 @@ from typing import Final, cast
 import torch
 from torch import nn
 
-from fnloop._data import sources
+from fnloop._data import bases, sources
 from fnloop._data.cursor import DataCursor
 from fnloop._distributed import collectives, shares
 from fnloop._distributed.layout import LayoutCheck
@@ -48,7 +48,7 @@ class RankCoordinator(Coordinator):
         """Whether the run measures with gradients on, but no optimizer was found."""
         self._length_holds = False
         """Whether every rank is sure to have a batch until the epoch's agreed length."""
-        self._sized_by: sources.Seekable | None = None
+        self._sized_by: bases.Seekable | None = None
         """The data, if it knows every rank's sizes, so that they need not be exchanged."""
         self._uncounted: collectives.Sizes | None = None
         """The sizes of the batches under way, until they are added to the clock."""
@@ -108,10 +108,10 @@ class RankCoordinator(Coordinator):
         sure = bool(sources.length_of(self._config.data)) and not sources.is_stream(
             self._config.data
         )
-        data = self._config.data if isinstance(self._config.data, sources.Seekable) else None
+        data = self._config.data if isinstance(self._config.data, bases.Seekable) else None
         plain = self._config.size is None and self._config.epoch_length is None
         layout = data.layout() if data is not None and plain else None
-        seeks = isinstance(sources.stateful(self._config.data), sources.Seekable)
+        seeks = isinstance(sources.stateful(self._config.data), bases.Seekable)
         fragile = bool(self._specs) and not seeks and sources.has_workers(self._config.data)
         row = [-1 if own is None else own, sure, *(layout or (0, 0, 0))]
         rows = collectives.exchange([*row, fragile])

@@ -94,3 +94,27 @@ def fix_buckets(wrapper: DistributedDataParallel) -> None:
             wrapper, lambda: reduce(torch.add, (each.sum().to(device) for each in parameters))
         )
         torch.autograd.backward(total)
+
+
+def synchronise_buffers(wrapper: DistributedDataParallel) -> None:
+    """Do what DDP does before an iteration's first forward pass, which then involves no other."""
+    with wrapper.no_sync():
+        compat.forward_in_place_of_module(wrapper, lambda: torch.empty(0))
+
+
+def synchronise_gradients(wrapper: DistributedDataParallel) -> None:
+    """Average the gradients that were accumulated under `no_sync`, by a pass that adds nothing."""
+    parameters = [parameter for parameter in wrapper.parameters() if parameter.requires_grad]
+    nothing: Any = _NoGradients
+    total = compat.forward_in_place_of_module(wrapper, lambda: nothing.apply(*parameters))
+    torch.autograd.backward(total)
+
+
+class _NoGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *parameters: torch.Tensor) -> torch.Tensor:
+        return parameters[0].new_zeros(())
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[None, ...]:
+        return (None,) * len(context.needs_input_grad)

@@ -9,11 +9,14 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from fnloop._data import sources
+from fnloop._data import bases, sources
+from fnloop._data.draws import Draws
+from fnloop._data.loader import Loader
 from fnloop._data.replay import batch_digest
 from fnloop._distributed import collectives, ddp
 from fnloop._interpreter.run import Run
 from fnloop._language.plan import Handler
+from fnloop._state.objects.stateful import Updater
 from fnloop._state.traversal import reached
 from fnloop._torch import ranks
 
@@ -27,7 +30,7 @@ _REMEDY: Final = (
 class LayoutCheck:
     def __init__(self, run: Run) -> None:
         self._data, step = run.config.data, run.config.step
-        self._peers = peers = next(_tensor_parallel_ranks(step), None)
+        self._peers = peers = next(tensor_parallel_ranks(step), None)
         replicas, shares = ranks.replicas(), ranks.data_share()[1]
         if peers and not replicas:
             raise ValueError(
@@ -43,11 +46,23 @@ class LayoutCheck:
                     "inputs, pass the process group and not a mesh."
                 )
         inner = sources.root(self._data)
-        is_plain = isinstance(inner, DataLoader) and not isinstance(inner, sources.Seekable)
+        is_plain = isinstance(inner, DataLoader) and not isinstance(inner, bases.Seekable)
+        self._draws = isinstance(inner, Draws)
+        is_plain |= self._draws
         models = reached(nn.Module, step) if is_plain and torch.is_grad_enabled() else []
         self._must_differ = not replicas and bool(ddp.replicated(models) or ddp.sharded(models))
         self.is_due = self._must_differ or bool(self._peers)
         """Whether the ranks' first batches are yet to be compared."""
+        if (
+            isinstance(inner, Loader)
+            and torch.is_grad_enabled()
+            and inner.leaves_a_rank_out()
+            and not reached(Updater, step)
+        ):
+            raise ValueError(
+                "An epoch's last global batch has fewer samples than there are ranks, and only "
+                "fl.train_step can take an empty group. Pass drop_last=True to fl.loader."
+            )
         loaders = sources.seekables(self._data) if replicas else []
         if wrong := [e.measured_for for e in loaders if e.measured_for not in (None, shares)]:
             _refuse_schedules(run, wrong[0], shares)
@@ -57,10 +72,14 @@ class LayoutCheck:
         self.is_due = False
         rows = {*collectives.gather((min(self._peers or [0]), batch_digest(batch, self._data)))}
         if self._must_differ and len(rows) == 1:
+            remedy = (
+                "Draw from the global generators, which fl.draws seeds for each rank"
+                if self._draws
+                else "Use fl.loader, or give the DataLoader a DistributedSampler"
+            )
             raise ValueError(
                 "Every rank has the same batch, so the ranks repeat each other's work and count "
-                "each sample several times. Use fl.loader(dataset, batch_size), or give the "
-                "DataLoader a DistributedSampler. If it is meant, pass "
+                f"each sample several times. {remedy}. If it is meant, pass "
                 "data_parallel=dist.group.WORLD to the Loop."
             )
         if self._peers and len(rows) > len({group for group, _ in rows}):
@@ -80,7 +99,7 @@ def _refuse_schedules(run: Run, measured_for: int | None, shares: int) -> None:
         )
 
 
-def _tensor_parallel_ranks(step: object) -> Iterator[list[int]]:
+def tensor_parallel_ranks(step: object) -> Iterator[list[int]]:
     """For each linear layer that is split otherwise than by FSDP, the ranks that share it."""
     modules = reached(nn.Module, step) if "torch.distributed.tensor" in sys.modules else []
     in_fsdp = {id(inner) for outer in ddp.sharded(modules) for inner in outer.modules()}

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
-from fnloop._data import sources
+from fnloop._data import bases, sources
 from fnloop._distributed import collectives, ddp
 from fnloop._state.traversal import names_in_reach
 from fnloop._torch.nested import children, with_children
 from fnloop._torch.outputs import joined
+from fnloop._torch.rows import chosen_rows, columns_in, is_a_column
 from fnloop._torch.sizes import samples_in
 
 
@@ -81,7 +82,7 @@ def in_order(shares: Sequence[tuple[list[object], list[int | None]]], data: obje
     batches. Of other data, each rank is taken to have one stretch.
     """
     pieces = [*sources.pieces(data)] if len(shares) > 1 else []
-    orderings = [each for each in pieces if isinstance(each, sources.Ordering)]
+    orderings = [each for each in pieces if isinstance(each, bases.Ordering)]
     by_sample = any(isinstance(each, DistributedSampler) for each in pieces) or any(
         not each.has_whole_batches for each in orderings
     )
@@ -101,51 +102,25 @@ def in_order(shares: Sequence[tuple[list[object], list[int | None]]], data: obje
 def _interleaved(items: Sequence[Any], sizes: Sequence[int | None]) -> Sequence[object]:
     """The item of the ranks' joined batch; or one for each sample, if their shapes differ."""
     rows = [size or samples_in(item) or 0 for item, size in zip(items, sizes, strict=True)]
-    columns = [[*_columns(item, n)] for item, n in zip(items, rows, strict=True)]
+    columns = [[*columns_in(item, n)] for item, n in zip(items, rows, strict=True)]
     if len(items) == 1 or not all(columns):
         return items
     order = [(rank, row) for row in range(max(rows)) for rank, n in enumerate(rows) if row < n]
     if len({repr([getattr(each, "shape", ())[1:] for each in own]) for own in columns}) > 1:
-        return [_row(items[rank], rows[rank], row) for rank, row in order]
+        return [chosen_rows(items[rank], rows[rank], slice(row, row + 1)) for rank, row in order]
     return [_merged(items, rows, order)]
-
-
-def _is_a_column(value: object, rows: int) -> bool:
-    """Whether it has an entry for each sample. A list of such tensors holds fields instead."""
-    if isinstance(value, Tensor | np.ndarray):
-        return value.shape[:1] == (rows,)
-    if type(value) is not list or len(value) != rows:
-        return False
-    return not all(isinstance(e, Tensor | np.ndarray) and _is_a_column(e, rows) for e in value)
-
-
-def _columns(item: object, rows: int) -> Iterator[object]:
-    if _is_a_column(item, rows):
-        yield item
-    else:
-        for child in (children(item) or {}).values():
-            yield from _columns(child, rows)
 
 
 def _merged(values: Sequence[Any], rows: list[int], order: list[tuple[int, int]]) -> object:
     first = values[0]
-    if all(map(_is_a_column, values, rows)):
+    if all(map(is_a_column, values, rows)):
         found = [values[rank][row] for rank, row in order]
-        if isinstance(first, list):
-            return found
+        if isinstance(first, list | tuple):
+            return type(first)(found)
         return torch.stack(found) if isinstance(first, Tensor) else np.stack(found)
-    if not [*_columns(first, rows[0])]:
+    if not [*columns_in(first, rows[0])]:
         return joined(values, [n / sum(rows) for n in rows])
     inside = [children(each) or {} for each in values]
     return with_children(
         first, {k: _merged([e[k] for e in inside], rows, order) for k in inside[0]}
-    )
-
-
-def _row(item: Any, rows: int, row: int) -> object:
-    if _is_a_column(item, rows):
-        return item[row : row + 1]
-    inside = children(item) or {}
-    return (
-        with_children(item, {k: _row(v, rows, row) for k, v in inside.items()}) if inside else item
     )

@@ -9,10 +9,12 @@ B_co = TypeVar("B_co", covariant=True)
 class Group(Generic[B_co]):
     """The batches of one accumulated update, as `grouped` yields them. Iterate over it."""
 
-    __slots__ = ("_batches", "_early", "_joined", "_outputs", "_sizes")
+    __slots__ = ("_batches", "_early", "_joined", "_outputs", "_sizes", "_stand_in")
 
-    def __init__(self, batches: Iterable[B_co]) -> None:
+    def __init__(self, batches: Iterable[B_co], *, stand_in: B_co | None = None) -> None:
         self._batches = tuple(batches)
+        self._stand_in = stand_in
+        """For an empty group: another rank's batch, on which this one joins the collectives."""
         self._sizes: tuple[int, ...] | None = None
         self._outputs: Sequence[object] = ()
         self._joined: object = None

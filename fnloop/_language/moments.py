@@ -250,7 +250,11 @@ class AfterStep(BeforeStep[B_co], Generic[B_co, O_co]):
         if self._iteration in self._epoch.run.left_out:
             return ()
         group, _, output = self._detail
-        if type(group) is not Group or not group._outputs or group._joined is not output:
+        if (
+            type(group) is not Group
+            or group._joined is not output
+            or (group and not group._outputs)
+        ):
             return (self,)
         parts = zip(group, group._counted(self._epoch.run.size_of), group._outputs, strict=True)
         where = (self._event, self._epoch, self._iteration, self._seconds, self._samples)

@@ -16,7 +16,7 @@ from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import count_samples, fold
 from fnloop._torch.losses import SUM, WATCHING, Watch
 from fnloop._torch.outputs import Amount, amount, choose, selector
-from fnloop._torch.sizes import are_given
+from fnloop._torch.sizes import given_size
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -72,7 +72,7 @@ def mean(
             own = value.mean if type(value) is _Averaged else amount(value, source)
             total, count, *as_a_loss = state
             state = (total + own * size, count + size)
-            if (as_a_loss or not count) and not are_given.get():
+            if (as_a_loss or not count) and not given_size.get():
                 watch = moment.resource(WATCHING)
                 state += _added(as_a_loss or (0.0, 0.0), watch, value, own, moment.iteration, size)
         return state

@@ -14,7 +14,7 @@ from fnloop._torch.nested import map_tensors
 from fnloop._torch.outputs import selector
 from fnloop._torch.scalars import NonNumber
 from fnloop._torch.sizes import samples_in
-from fnloop._training.cells import Cell, cell
+from fnloop._training.cells import Cell, share_cell
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -39,8 +39,10 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
     """
     select = selector(name, fn, with_batch, 'fl.collect("logits", lambda out: out.prediction)')
     # The items, and how many of them have been published.
-    kept: Resource[Cell[tuple[list[object], int]], object] = cell(name, ([], 0))
-    sizes: Resource[Cell[list[int | None]], object] = cell(f"{name} sizes", [])
+    kept: Resource[Cell[tuple[list[object], int]], object] = share_cell(name, _joined)
+    sizes: Resource[Cell[list[int | None]], object] = share_cell(
+        f"{name} sizes", lambda shares: [n for each in shares for n in each]
+    )
 
     def keep(moment: Moment) -> Publish | None:
         held = moment.resource(kept)
@@ -67,6 +69,10 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
     keeping = Measuring(keep, select, _on_the_host)
     handler = on(when, keeping, label=name, stage=Stage.MEASURE, publishes=name, commands=False)
     return plan(kept, sizes, handler)
+
+
+def _joined(shares: list[tuple[list[object], int]]) -> tuple[list[object], int]:
+    return [item for items, _ in shares for item in items], sum(shown for _, shown in shares)
 
 
 def _on_the_host(moment: Moment, item: object) -> object:

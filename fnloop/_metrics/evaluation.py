@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 from fnloop import _arguments as arguments
-from fnloop._data import sources
+from fnloop._data import bases, sources
 from fnloop._distributed.evaluating import Evaluation, evaluating, modules_of
 from fnloop._distributed.shares import refuse_uneven_shards
 from fnloop._language.commands import Publish
@@ -134,7 +134,7 @@ def _require_rereadable(data: object) -> None:
 
 
 def _has_one_place(piece: object) -> bool:
-    own_state = is_stateful(piece) and not isinstance(piece, sources.Seekable)
+    own_state = is_stateful(piece) and not isinstance(piece, bases.Seekable)
     return own_state or bool(getattr(piece, "persistent_workers", False))
 
 

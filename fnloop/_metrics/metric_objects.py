@@ -18,7 +18,7 @@ from fnloop._language.primitives import on, scope
 from fnloop._metrics import metric_states
 from fnloop._metrics.ignite_metrics import Feeder
 from fnloop._state.objects import metric_attributes
-from fnloop._state.objects.stateful import Updater
+from fnloop._state.objects.stateful import SHARES, Updater
 from fnloop._torch import compat
 from fnloop._torch.digests import digest
 from fnloop._torch.nested import map_tensors, tensors_in
@@ -213,11 +213,17 @@ class _Meter:
             "unpublished": self._unpublished,
             "metric": None if ignites else metric_states.state_of(self._metric),
             "attributes": attributes,
+            SHARES: None,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._epoch, self._unpublished = state["epoch"], state["unpublished"]
         self._reset()
-        if state["metric"] is not None:
+        if (taken := state.get(SHARES)) is not None and metric_states.can_merge(self._metric):
+            found = [each["metric"] for each in taken if each["epoch"] == self._epoch is not None]
+            self._unpublished = any(each["unpublished"] for each in taken)
+            if found:
+                metric_states.merge(self._metric, found)
+        elif state["metric"] is not None:
             metric_states.restore(self._metric, state["metric"])
         metric_attributes.restore(self._metric, state.get("attributes", {}))

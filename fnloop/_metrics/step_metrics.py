@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from fnloop._language.events import Events
 from fnloop._language.moments import Moment
@@ -10,11 +11,10 @@ from fnloop._language.primitives import fold, scope
 from fnloop._state.traversal import reached
 from fnloop._torch.outputs import Amount, amount
 from fnloop._training.train_step import TrainStep
-from fnloop._training.update import Update
 
 
 def step_metrics() -> Plan[object, object]:
-    """The metrics `grad_norm`, `skipped_updates` and, with a scaler, `loss_scale`.
+    """Publish `grad_norm`, `skipped_updates` and, where they apply, `loss_scale` and `micro_batch`.
 
     The norm is the latest one, before clipping. The count is over the whole run, of the updates
     that `skip_non_finite` or the scaler skipped. The loop's step must be a `train_step`, or call
@@ -33,17 +33,20 @@ def step_metrics() -> Plan[object, object]:
     held = scope(_watching, label="step_metrics")
 
     def norm(earlier: Amount | None, moment: Moment) -> Amount | None:
-        latest = moment.resource(held).norm
+        latest = moment.resource(held).update.norm
         return earlier if latest is None else amount(latest, "grad_norm")
 
     def count(earlier: int, moment: Moment) -> int:
-        update = moment.resource(held)
+        update = moment.resource(held).update
         skipped, update.was_skipped = update.was_skipped, False
         return earlier + skipped
 
     def scale(earlier: Amount | None, moment: Moment) -> Amount | None:
-        scaler = moment.resource(held).scaler
+        scaler = moment.resource(held).update.scaler
         return scaler.get_scale() if scaler and scaler.is_enabled() else None
+
+    def micro_batch(earlier: Amount | None, moment: Moment) -> Amount | None:
+        return moment.resource(held).micro_batch_size
 
     when, stage = Events.ITERATION_COMPLETED, Stage.MEASURE
     return plan(
@@ -51,6 +54,7 @@ def step_metrics() -> Plan[object, object]:
         fold("grad_norm", when, None, norm, stage=stage, publish=_if_known),
         fold("skipped_updates", when, 0, count, stage=stage, publish=float),
         fold("loss_scale", when, None, scale, stage=stage, publish=_if_known),
+        fold("micro_batch", when, None, micro_batch, stage=stage, publish=_if_known),
     )
 
 
@@ -59,7 +63,7 @@ def _if_known(value: Amount | None) -> object:
 
 
 @contextmanager
-def _watching(moment: Moment) -> Iterator[Update]:
+def _watching(moment: Moment) -> Iterator[TrainStep[Any, Any]]:
     steps = reached(TrainStep, moment.step)
     if len(steps) != 1:
         raise TypeError(
@@ -69,6 +73,6 @@ def _watching(moment: Moment) -> Iterator[Update]:
     update = steps[0].update
     update.watchers, update.norm, update.was_skipped = update.watchers + 1, None, False
     try:
-        yield update
+        yield steps[0]
     finally:
         update.watchers -= 1

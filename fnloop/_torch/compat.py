@@ -13,7 +13,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Final, cast
 
@@ -195,6 +195,33 @@ def forward_in_place_of_module(
         return output
     finally:
         del vars(wrapper)["_run_ddp_forward"]
+
+
+@contextmanager
+def before_fsdp_collectives(module: Any, call: Callable[[], None]) -> Iterator[None]:
+    """Call this before each all-gather and reduce-scatter, once its buffers are allocated."""
+    with ExitStack() as stack:
+        for group in module._get_fsdp_state()._fsdp_param_groups:
+            for name in ("_all_gather_comm", "_reduce_scatter_comm"):
+                stack.callback(setattr, group, name, collective := getattr(group, name))
+                setattr(group, name, _Preceded(collective, call))
+        yield
+
+
+class _Preceded:
+    def __init__(self, collective: Any, call: Callable[[], None]) -> None:
+        self._collective, self._call, self.allocate = collective, call, collective.allocate
+
+    def __call__(self, *given: object, **keywords: object) -> object:
+        self._call()
+        return self._collective(*given, **keywords)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """The allocators of the CPU and of MPS, cuBLAS and cuDNN have no class of error for this."""
+    texts = r"DefaultCPUAllocator|out of memory|(CUBLAS|CUDNN)_STATUS_\w*ALLOC\w*_FAILED"
+    is_told = isinstance(error, RuntimeError) and re.search(texts, str(error))
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or bool(is_told)
 
 
 def store_of(group: dist.ProcessGroup) -> Store:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fnloop import _arguments as arguments
 from fnloop._torch.nested import children, walk, with_children
+from fnloop._torch.rows import is_a_column
 from fnloop._torch.scalars import widened
 
 T = TypeVar("T")
@@ -27,21 +28,17 @@ WithLoss: TypeAlias = HasLoss | Mapping[str, object] | Amount | tuple[Tensor, *t
 """Has a `loss` field or key, is a plain tuple that begins with the loss, or is the loss itself."""
 
 
-class Freed:
-    """Stands for a large tensor in a group's output. Any use of it raises."""
+class Absent:
+    """Stands for a tensor that an accumulated output does not have. Any use of it raises."""
 
-    def __init__(self, field: object) -> None:
-        self._field = field
+    def __init__(self, why: str) -> None:
+        self._why = why
 
     def __repr__(self) -> str:
-        return f"<freed tensor of {self._field!r}>"
+        return "<absent tensor>"
 
     def _refuse(self, *given: object) -> NoReturn:
-        raise RuntimeError(
-            f"The output's {self._field!r} is large and no handler's code names it, so it was "
-            "freed after each batch of the group. To have it kept, read it by its name, as in "
-            "moment.output.prediction; or measure it with fl.mean, fl.metric or fl.collect."
-        )
+        raise RuntimeError(self._why)
 
     __getitem__ = __len__ = __float__ = __add__ = __sub__ = __mul__ = __eq__ = __gt__ = _refuse
 
@@ -54,7 +51,9 @@ class Freed:
     def __torch_function__(
         cls, fn: object, types: object, given: object, *rest: object
     ) -> NoReturn:
-        next((each for each in walk([given, rest]) if type(each) is cls), cls("tensor"))._refuse()
+        next(
+            (each for each in walk([given, rest]) if type(each) is cls), cls("A tensor is absent.")
+        )._refuse()
 
 
 def choose(condition: bool | Tensor, one: Amount, other: Amount) -> Amount:
@@ -110,28 +109,44 @@ def selector(
     return fn if with_batch else lambda batch, output: fn(output)
 
 
-def joined(outputs: Sequence[T], weights: Sequence[float], loss: Tensor | None = None) -> T:
+def joined(
+    outputs: Sequence[T],
+    weights: Sequence[float],
+    loss: Tensor | None = None,
+    rows: Sequence[int] = (),
+) -> T:
     """The output that one large batch would have given, as far as that can be told.
 
     Floats are averaged by weight, whole numbers added up, and tensors and lists of strings
     concatenated. The rest is the last batch's. `loss` replaces the average of the losses.
+    `rows` are those of micro-batches, whose last one must not pass for the whole batch.
     """
     known = {} if loss is None else {id(loss_of(outputs[-1])): loss}
-    return outputs[0] if len(outputs) == 1 else cast("T", _joined(outputs, weights, known))
+    return outputs[0] if len(outputs) == 1 else cast("T", _joined(outputs, weights, known, rows))
 
 
-def _joined(values: Sequence[Any], weights: Sequence[float], known: Mapping[int, object]) -> object:
+def _joined(
+    values: Sequence[Any],
+    weights: Sequence[float],
+    known: Mapping[int, object],
+    rows: Sequence[int],
+) -> object:
     last = values[-1]
     if id(last) in known:
         return known[id(last)]
-    if freed := [value for value in values if type(value) is Freed]:
-        return freed[0]
+    if absent := [value for value in values if type(value) is Absent]:
+        return absent[0]
     if any(type(value) is not type(last) for value in values):
         return last
-    if isinstance(last, Tensor) and last.ndim:
-        alike = all(value.ndim and value.shape[1:] == last.shape[1:] for value in values)
-        return torch.cat(list(values)) if alike else last
-    if isinstance(last, float) or (isinstance(last, Tensor) and last.is_floating_point()):
+    if isinstance(last, Tensor | np.ndarray) and last.ndim:
+        if all(value.ndim and value.shape[1:] == last.shape[1:] for value in values):
+            return torch.cat([*values]) if isinstance(last, Tensor) else np.concatenate(values)
+        return _unjoinable(values) if rows else last
+    if rows and type(last) in (list, tuple) and all(map(is_a_column, values, rows)):
+        return type(last)(item for value in values for item in value)
+    if isinstance(last, float | np.floating) or (
+        isinstance(last, Tensor) and last.is_floating_point()
+    ):
         terms = [value * weight for value, weight in zip(values, weights, strict=True) if weight]
         return sum(terms[1:], terms[0]) if terms else last
     if type(last) is int or (isinstance(last, Tensor) and last.dtype is not torch.bool):
@@ -143,5 +158,13 @@ def _joined(values: Sequence[Any], weights: Sequence[float], known: Mapping[int,
         return last
     shared = [key for key in columns[-1] if all(key in column for column in columns)]
     return with_children(
-        last, {k: _joined([c[k] for c in columns], weights, known) for k in shared}
+        last, {k: _joined([c[k] for c in columns], weights, known, rows) for k in shared}
+    )
+
+
+def _unjoinable(values: Sequence[Any]) -> Absent:
+    return Absent(
+        f"The micro-batches gave tensors of the shapes {[tuple(each.shape) for each in values]}, "
+        "which cannot be joined. Have the forward function give each sample the same shape, or a "
+        "list with an item for each sample."
     )

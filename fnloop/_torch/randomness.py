@@ -1,7 +1,7 @@
 """Capturing and restoring every random generator that a run may draw from."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Final, Self, TypeAlias
 
@@ -101,8 +101,10 @@ NO_DRAWS: Final = RandomState((), {}, torch.empty(0, dtype=torch.uint8, device="
 """Stands for the state before work that draws nothing."""
 
 
-def seed_globals(seed: int) -> None:
-    """Seed the host's generators. `torch.manual_seed` is slow, and reseeds accelerators too."""
+def seed_globals(seed: int, accelerators: Iterable[str] = ()) -> None:
+    """Seed the host's generators, and these. `torch.manual_seed` is slow, and seeds them all."""
+    for kind in accelerators:
+        getattr(torch, kind).manual_seed(seed)
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     # NumPy's generator is the same kind as torch's, and must not draw the same numbers.

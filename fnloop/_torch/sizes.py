@@ -1,6 +1,7 @@
 """The size of a batch, where the user has not said how to count it."""
 
 import numbers
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Final, cast
 
@@ -15,8 +16,8 @@ _REMEDY: Final = (
 _CHANNELS: Final = 3
 
 
-are_given: Final = ContextVar("fnloop.sizes_are_given", default=False)
-"""Whether the run under way has a `size=`, which then is also the denominator of its loss."""
+given_size: Final = ContextVar[Callable[[Any], int] | None]("fnloop.given_size", default=None)
+"""The `size=` of the run under way, if any, which then also gives the denominator of its loss."""
 
 
 def default_size(batch: object) -> int:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from fnloop._language.plan import Plan, Resource, plan
 from fnloop._language.primitives import scope
+from fnloop._state.objects.stateful import SHARES
 
 T = TypeVar("T")
 
@@ -25,6 +26,23 @@ class Cell(Generic[T]):
 
 def cell(name: str, initial: T) -> Resource[Cell[T], object]:
     return scope(lambda moment: nullcontext(Cell(copy.deepcopy(initial))), name=name)
+
+
+class _Share(Cell[T]):
+    def __init__(self, value: T, merge: Callable[[list[T]], T]) -> None:
+        self.value, self._merge = value, merge
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"value": self.value, SHARES: None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        taken = state.get(SHARES)
+        self.value = state["value"] if taken is None else self._merge([e["value"] for e in taken])
+
+
+def share_cell(name: str, merge: Callable[[list[T]], T]) -> Resource[Cell[T], object]:
+    """A cell for this rank's share of the data. It begins as `merge([])`."""
+    return scope(lambda moment: nullcontext(_Share(merge([]), merge)), name=name)
 
 
 class _Cells:

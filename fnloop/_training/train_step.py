@@ -1,12 +1,11 @@
 """`train_step`: one update of the weights, from one batch or a group of them."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Generic, TypeVar, cast, overload
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, TypeVar, overload
 
 import attrs
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
@@ -19,16 +18,16 @@ from fnloop._state.objects.state_dicts import bare_modules
 from fnloop._state.objects.stateful import Updater, parameters_of, saved_buffers
 from fnloop._state.traversal import reached
 from fnloop._torch import compat, ranks
-from fnloop._torch.losses import UNKNOWN, Watch
+from fnloop._torch.losses import UNKNOWN
 from fnloop._torch.models import Model, module_of
-from fnloop._torch.nested import map_tensors
-from fnloop._torch.outputs import Amount, WithLoss, choose, joined, loss_of
-from fnloop._torch.sizes import are_given, default_size, samples_in
+from fnloop._torch.outputs import Amount, WithLoss, choose, loss_of
+from fnloop._torch.rows import rows_of
+from fnloop._torch.sizes import default_size, given_size, samples_in
 from fnloop._training import step_checks
-from fnloop._training.forward import Supervised
+from fnloop._training.accumulation import Accumulation, Part, Piece
+from fnloop._training.out_of_memory import Halving
 from fnloop._training.step_checks import EXAMPLE, GradientCheck
 from fnloop._training.update import Scheduler, Update
-from fnloop._training.weighting import Weighting
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -39,21 +38,17 @@ L = TypeVar("L", bound=WithLoss)
 class TrainStep(Updater, Generic[B, O]):
     """A step that takes a batch or a `Group`. Build one with `train_step`."""
 
-    _forward: Callable[[B], O]
-    _model: nn.Module
+    _accumulation: Accumulation[B, O]
     update: Update
     size_of: Callable[[B], int] | None
     """Counts a batch. A `Loop` without a `size=` of its own uses this."""
-    _parallel: bool
-    _sharded: bool
+    _micro_batch: int | Halving | None
     _with_buffers: list[nn.Module] | None
     """The modules whose buffers a skipped update puts back. `None` if none is ever skipped."""
-    _keeps_whole_gradients: bool
     _gradients: GradientCheck
-    _mode_of: nn.Module | None
-    """The model without its wrappers. It is `None` if eval mode is allowed."""
-    _checked_mode: bool | None = None
     _left_out: int = 0
+    micro_batch_size: int | None = None
+    """Under `micro_batch=`, the most samples that a forward pass of the latest call took."""
 
     @overload
     def __call__(self, batch: B, /) -> O: ...
@@ -67,23 +62,22 @@ class TrainStep(Updater, Generic[B, O]):
         self.update.zero_grad()
         put_back = None if self._with_buffers is None else saved_buffers(self._with_buffers)
         count: Amount = UNKNOWN
+        output: O
         if isinstance(batch, Group):
             counted = None if self.size_of else batch.sizes
             own = counted or [int((self.size_of or default_size)(each)) for each in batch]
-            sizes = self._exchanged(sum(own), sizes)
-            output = self._accumulate(batch, own, sizes)
         else:
             size = int(self.size_of(batch)) if self.size_of else samples_in(batch)
             own = [1 if size is None else size]  # The ranks then weigh the same, as in plain DDP.
-            sizes = self._exchanged(own[0], sizes)
-            if sizes is None:
-                output = self._backward(batch, own[0], None)
-            else:
-                with self._watch() as watch:
-                    weighting = Weighting(own, sizes, watch, is_a_group=False)
-                    output = self._backward(batch, own[0], weighting)
-                weighting.correct(self._parameters)
-                count = weighting.denominators[0]
+            if self._micro_batch and not self.size_of:
+                own = [int((given_size.get() or rows_of)(batch))]
+        sizes = self._exchanged(sum(own), sizes)
+        if self._micro_batch or isinstance(batch, Group):
+            output, _, count = self._accumulated(batch, own, sizes)
+        elif sizes is None:
+            output = self._accumulation.backward(batch, own[0], None)
+        else:
+            output, _, count = self._accumulation.of_one(batch, own[0], sizes)
         if not any(sizes() if sizes else own):
             return output
         if self._gradients.waiting:
@@ -100,92 +94,32 @@ class TrainStep(Updater, Generic[B, O]):
     def at_the_end(self) -> None:
         self._gradients.at_the_end()
 
-    def _watch(self) -> AbstractContextManager[Watch | None]:
-        """A count that the user gives wins over the loss's own."""
-        return nullcontext() if self.size_of or are_given.get() else Watch()
-
     def steps_left_out(self) -> int | None:
         return None if self._with_buffers is None else self._left_out
 
     def _exchanged(self, own: int, known: Sizes | None) -> Sizes | None:
         """Each rank's size, or `None` if this rank trains by itself."""
-        if not self._parallel or ranks.world()[1] == 1:
+        if not self._accumulation.is_parallel or ranks.world()[1] == 1:
             return None
         return known or collectives.exchange_sizes(own)
 
-    def _accumulate(self, group: Group[B], sizes: Sequence[int], by_rank: Sizes | None) -> O:
-        if (
-            self._sharded
-            and ranks.world()[1] > 1
-            and len({n for (n,) in collectives.exchange([len(group)])}) > 1
-        ):
-            raise ValueError(
-                "A sharded model needs groups of as many batches on every rank. Use fl.loader, "
-                "which gives the ranks equal numbers of batches."
-            )
-        outputs: list[O] = []
-        copied: set[int] = set()
-        with self._watch() as watch:
-            weighting = Weighting(sizes, by_rank, watch, is_a_group=True)
+    def _accumulated(self, given: B | Group[B], own: Sequence[int], by_rank: Sizes | None) -> Part:
+        batches: list[Any] = [*given] if isinstance(given, Group) else [given]
+        if isinstance(given, Group) and not batches:
+            batches, own = [given._stand_in], [0]
+        accumulation, micro = self._accumulation, self._micro_batch
 
-            def add(index: int) -> None:
-                output = self._backward(group[index], sizes[index], weighting)
-                is_last = index == len(group) - 1
-                # The next forward pass may reuse this memory, as it does with CUDA graphs.
-                output = map_tensors(lambda t: t if t.ndim else t.clone(), output)
-                weighting.note(cast("Tensor", loss_of(output)))
-                if self.reduce and len(group) > 1:
-                    output = self.reduce(group, index, output)
-                if not is_last:
-                    output = map_tensors(lambda t: t.clone() if t.ndim else t, output)
-                outputs.append(output)
-                if not is_last and compat.uses_cuda_graphs():
-                    self._copy_new_gradients(copied)
+        def attempt(most: int | None, confirm: Callable[[], None] | None) -> Part:
+            sized = zip(batches, own, strict=True)
+            pieces = [accumulation.pieces_of(*e, most) if micro else [Piece(*e)] for e in sized]
+            if micro:
+                self.micro_batch_size = max(piece.rows for each in pieces for piece in each)
+            return accumulation.of_several(given, pieces, by_rank, self.reducer, confirm)
 
-            whole = self._keeps_whole_gradients
-            unsynced = ddp.without_gradient_sync(self._model, fsdp_too=whole)
-            with unsynced if self._parallel else nullcontext():
-                for index in range(len(group) - 1):
-                    add(index)
-            add(len(group) - 1)
-        weighting.correct(self._parameters)
-        losses = [cast("Tensor", loss_of(each)) for each in outputs]
-        loss = weighting.joined(losses) if len(group) > 1 else None
-        output = joined(outputs, [size / (sum(sizes) or 1) for size in sizes], loss)
-        group.report(outputs, output)
-        return output
-
-    def _parameters(self) -> Iterable[Tensor]:
-        trained = (p for each in self.update.optimizers for p in parameters_of(each))
-        return {id(each): each for each in (*self._model.parameters(), *trained)}.values()
-
-    def _copy_new_gradients(self, copied: set[int]) -> None:
-        """A parameter's first gradient is the graph's own output, which its next run overwrites."""
-        for parameter in self._model.parameters():
-            if parameter.grad is not None and id(parameter) not in copied:
-                copied.add(id(parameter))
-                parameter.grad = parameter.grad.clone()
-
-    def _backward(self, batch: B, size: int, weighting: Weighting | None) -> O:
-        output = self._forward(batch)
-        # The forward function may set the mode itself, so this comes after it.
-        if self._mode_of is not None and self._mode_of.training is not self._checked_mode:
-            step_checks.refuse_eval_mode(self._model)
-            self._checked_mode = self._mode_of.training
-        loss = loss_of(output)
-        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
-            raise _unusable(loss)
-        factor = weighting.factor(loss) if weighting else float(bool(size))
-        if isinstance(factor, Tensor):
-            loss, counts = loss * factor.to(loss.dtype), bool(size)
-        else:
-            loss, counts = loss if factor == 1 else loss * factor, bool(factor)
-        # The mean over a batch of size 0 is NaN, but other ranks wait for this backward pass.
-        if size or self._parallel:
-            scaler = self.update.scaler
-            with nullcontext() if counts else _with_zero_gradients(loss):
-                torch.autograd.backward(loss if scaler is None else scaler.scale(loss))
-        return _detached(output)
+        if not isinstance(micro, Halving):
+            return attempt(micro, None)
+        longest = max(map(rows_of, batches))
+        return micro.repeated(attempt, batches, longest, together=by_rank is not None)
 
 
 def train_step(
@@ -197,6 +131,7 @@ def train_step(
     clip_norm: float | None = None,
     scaler: GradScaler | None = None,
     size: Callable[[B], int] | None = None,
+    micro_batch: int | Literal["auto"] | None = None,
     skip_non_finite: bool = False,
     shard_gradients: bool = True,
     allow_eval_mode: bool = False,
@@ -216,6 +151,9 @@ def train_step(
         clip_norm: The largest total norm of the unscaled gradients, over all optimizers.
         scaler: For float16.
         size: Counts a batch, if the loss is a mean over other things than its samples.
+        micro_batch: Split each batch along its first dimension into pieces of at most so many
+            samples, and accumulate. `"auto"` begins with the whole batch, and whenever memory runs
+            out, halves the size and repeats the iteration.
         skip_non_finite: Make no update if the loss or the gradient norm is not finite on any rank.
             The buffers are put back, and metrics leave the step out. It waits for an accelerator.
         shard_gradients: Under FSDP2, shard the gradients after each batch of a group. `False`
@@ -250,6 +188,9 @@ def train_step(
         arguments.instance(scaler, GradScaler, "scaler", "a GradScaler", 'GradScaler("cuda")')
     if size is not None:
         arguments.function(size, "size", ("batch",), "size=lambda batch: len(batch[0])")
+    if micro_batch not in (None, "auto"):
+        example = 'micro_batch=4, or micro_batch="auto"'
+        micro_batch = arguments.whole(micro_batch, "micro_batch", example)
     # The forward function may hold the wrapper, where `model` is the module inside it.
     outer = [w for w in reached(DistributedDataParallel, forward) if w.module is model]
     model = outer[0] if outer else model
@@ -261,47 +202,10 @@ def train_step(
     update = Update(optimizers, schedulers, clip_norm, scaler, own)
     with_buffers = [each for each in model.modules() if compat.buffers_of(each)]
     kept = with_buffers if skip_non_finite else None
-    checks = (
-        GradientCheck(model, optimizers),
-        None if allow_eval_mode else bare_modules(model)[0][1],
+    in_step = sharded or any(isinstance(each, nn.SyncBatchNorm) for each in model.modules())
+    mode_of = None if allow_eval_mode else bare_modules(model)[0][1]
+    accumulation = Accumulation(
+        forward, model, update, size, parallel, in_step, not shard_gradients, mode_of
     )
-    return TrainStep(
-        forward, model, update, size, parallel, sharded, kept, not shard_gradients, *checks
-    )
-
-
-@contextmanager
-def _with_zero_gradients(loss: Tensor) -> Iterator[None]:
-    """Zero times NaN is NaN, so each gradient is replaced just before its parameter takes it."""
-    with ExitStack() as hooks:
-        seen, waiting = set(), [loss.grad_fn]
-        while waiting:
-            if (node := waiting.pop()) is not None and node not in seen:
-                seen.add(node)
-                waiting += [following for following, _ in node.next_functions]
-                if (leaf := getattr(node, "variable", None)) is not None:
-                    hooks.enter_context(leaf.register_hook(torch.zeros_like))
-        yield
-
-
-def _detached(output: O) -> O:
-    if compat.uses_cuda_graphs():  # The next step overwrites it, and a handler may read it later.
-        return map_tensors(lambda tensor: tensor.detach().clone(), output)
-    if isinstance(output, Supervised) and type(output.prediction) is Tensor is type(output.target):
-        target = output.target.detach() if output.target.requires_grad else output.target
-        fields = (output.loss.detach(), output.prediction.detach(), target)
-        return cast("O", tuple.__new__(Supervised, fields))
-    return map_tensors(Tensor.detach, output)
-
-
-def _unusable(loss: object) -> Exception:
-    if not isinstance(loss, Tensor):
-        return TypeError(f"The loss must be a tensor, got {loss!r}. Drop the .item() or float().")
-    if loss.numel() != 1:
-        return ValueError(
-            f"The loss must be one number, but its shape is {tuple(loss.shape)}. Take its .mean()."
-        )
-    return ValueError(
-        "The loss has no gradient. Check that it is not detached, that some parameter has "
-        "requires_grad=True, and that the step does not run under no_grad() or eval_mode()."
-    )
+    micro = Halving(forward, model, update) if micro_batch == "auto" else micro_batch
+    return TrainStep(accumulation, update, size, micro, kept, GradientCheck(model, optimizers))

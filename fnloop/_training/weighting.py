@@ -61,10 +61,6 @@ class Weighting:
         is_known = (counted > 0) & (plain == 0)
         return choose(is_known, samples, 1), choose(is_known, counted, 1)
 
-    def note(self, copy: Tensor) -> None:
-        """Let metrics recognise a copy of the latest loss."""
-        Watch.note(copy, self.denominators[-1])
-
     def correct(self, parameters: Callable[[], Iterable[Tensor]]) -> None:
         """Rescale the gradients, after the last backward pass."""
         if not self._watch:
@@ -84,20 +80,23 @@ class Weighting:
                     own = ranks.local_part(gradient)
                     own.mul_(factor.to(own.device) if isinstance(factor, Tensor) else factor)
 
-    def joined(self, losses: Sequence[Tensor]) -> Tensor:
-        """The loss that this rank's batches would have had as one."""
-        total, own = sum(self.denominators), sum(self._sizes) or 1
-        terms = []
-        for loss, size, count in zip(losses, self._sizes, self.denominators, strict=True):
-            by_count = count / choose(total > 0, total, 1)
-            share = choose(total < SUM, by_count, choose(total == SUM, bool(size), size / own))
-            term = loss * (share.to(loss.dtype) if isinstance(share, Tensor) else share)
-            terms.append(choose(share > 0, term, torch.zeros_like(term)))  # No target gives NaN.
-        result = torch.as_tensor(sum(terms[1:], terms[0]))
-        Watch.note(result, total)  # For a step that returns only a part of the output.
-        return result
-
     def _begin_sum(
         self, row: Sequence[Amount], device: torch.device
     ) -> Callable[[], Sequence[Amount]]:
         return collectives.begin_sum(row, device) if self._by_rank else lambda: row
+
+
+def joined_loss(
+    losses: Sequence[Tensor], sizes: Sequence[int], denominators: Sequence[Amount]
+) -> Tensor:
+    """The loss that these batches would have had as one."""
+    total, own = sum(denominators), sum(sizes) or 1
+    terms = []
+    for loss, size, count in zip(losses, sizes, denominators, strict=True):
+        by_count = count / choose(total > 0, total, 1)
+        share = choose(total < SUM, by_count, choose(total == SUM, bool(size), size / own))
+        term = loss * (share.to(loss.dtype) if isinstance(share, Tensor) else share)
+        terms.append(choose(share > 0, term, torch.zeros_like(term)))  # No target gives NaN.
+    result = torch.as_tensor(sum(terms[1:], terms[0]))
+    Watch.note(result, total)  # Metrics can then recognise it.
+    return result

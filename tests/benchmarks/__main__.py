@@ -10,6 +10,7 @@ import torch
 PARTS = [
     "dispatch",
     "loading",
+    "resuming",
     "standard_job",
     "storage",
     "saving",

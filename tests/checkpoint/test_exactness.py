@@ -102,8 +102,7 @@ def test_workers_that_augment(tmp_path, data, iteration):
 def test_a_stateful_loader_with_workers_is_exact_if_they_draw_nothing(tmp_path, when):
     data, limits = "stateful workers", {"epochs": 3}
     for plans in ([fl.on(when, lambda moment: fl.Suspend())], []):
-        with pytest.warns(fl.LoopWarning, match="workers' random state.*fl.loader"):
-            _, outcome = attempt(data, tmp_path, *plans, limits=limits)
+        _, outcome = attempt(data, tmp_path, *plans, limits=limits)
     assert_identical(outcome, unbroken(data, limits=limits))
 
 
@@ -152,6 +151,7 @@ class Buffered(IterableDataset):
     ("make_data", "message"),
     [
         (lambda: DataLoader(Augmented(), 8, num_workers=1, persistent_workers=True), "fl.loader"),
+        (lambda: stateful(Augmented(), num_workers=1), "workers' random state.*fl.loader"),
         (lambda: iter([(X, Y)] * 9), "read only once.*can be read again"),
     ],
 )

@@ -20,8 +20,8 @@ def saving(folder, **state):
     ("mistake", "kind", "remedy"),
     [
         (lambda: fl.grouped(fl.grouped([1], 2), 2), TypeError, "Group it once"),
-        (lambda: len(fl.grouped(iter([1]), 2)), TypeError, "Group sized data"),
-        (lambda: len(fl.epochwise(range)), TypeError, "return data that has a len()"),
+        (lambda: len(fl.grouped(iter([1]), 2)), TypeError, "Pass data that has a len()"),
+        (lambda: len(fl.epochwise(range)), TypeError, "Pass data that has a len()"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

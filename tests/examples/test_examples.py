@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from distributed.test_torchrun import torchrun
 from models import assert_identical, curves
 from PIL import Image
 from safetensors.torch import load_file
@@ -83,6 +84,18 @@ def test_the_gan_logs_its_samples_and_resumes_bit_for_bit(run):
     assert [step for step, _ in ours] == [20, 40, 60]
     assert len({png for _, png in ours}) == 3
     assert Image.open(io.BytesIO(ours[0][1])).size == (80, 80)
+
+
+def test_a_gpt_that_is_killed_on_two_ranks_resumes_on_one(run):
+    script = ROOT / "docs" / "examples" / "pretrain_gpt.py"
+    torchrun(script, "--iterations=30", "--kill-at=25", status=1)
+    assert fl.latest_checkpoint("runs/pretrain").name == "iteration-00000020.pt"
+    with pytest.warns(fl.LoopWarning, match="Each update has the same samples"):
+        moved = run("pretrain_gpt", "--iterations 30 --batch-size 16")
+    whole = run("pretrain_gpt", "--iterations 30 --batch-size 32 --out whole")
+    losses = [[point.value for point in each.history["loss"]] for each in (moved, whole)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert losses[0][-1] < 0.8 * losses[0][0]
 
 
 def test_reinforce_stops_at_the_reward(run):

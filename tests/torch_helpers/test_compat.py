@@ -18,6 +18,13 @@ from fnloop._state.objects import torchmetrics_compat
 from fnloop._torch import compat
 
 
+def test_an_allocation_that_fails_is_recognised():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8)
+    assert compat.is_out_of_memory(caught.value)
+    assert not compat.is_out_of_memory(RuntimeError("shapes cannot be multiplied"))
+
+
 def test_tensors():
     tensor = torch.full([4], 2.0, dtype=torch.bfloat16)
     before = compat.version_of(tensor)

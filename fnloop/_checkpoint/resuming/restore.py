@@ -1,5 +1,6 @@
 """From a checkpoint file to the result that a run resumes from, with its objects loaded."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Final
@@ -8,16 +9,14 @@ import attrs
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from fnloop import _arguments as arguments
 from fnloop._checkpoint.contents import devices, gradients, objects, per_rank
 from fnloop._checkpoint.contents.unlisted import Unlisted
 from fnloop._checkpoint.format import codec, migrations, snapshots
 from fnloop._checkpoint.format.encoding import Encoded
 from fnloop._checkpoint.format.files import File
-from fnloop._checkpoint.resuming import experiments, kernels, schedules, settings, since
+from fnloop._checkpoint.resuming import experiments, kernels, regrouping, schedules, settings, since
 from fnloop._checkpoint.targets import CheckpointTarget
 from fnloop._data import settings as data_settings
-from fnloop._data import sources
 from fnloop._data.cursor import DataPosition
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
@@ -53,8 +52,7 @@ def resume(
             f"{file.path} holds no run to resume, only objects. Load those with "
             "fl.load_checkpoint(path, state), and run without start=."
         )
-    shares = per_rank.shares_in(file)
-    regrouped = shares != collectives.gather(ranks.data_share())
+    regrouped = per_rank.shares_in(file) != collectives.gather(ranks.data_share())
     own = per_rank.own_part(file, regrouped=regrouped)
     folds = [part for part in parts if isinstance(part, Fold)]
     known = {kind for fold in folds for kind in codec.classes_in(fold.initial)}
@@ -71,7 +69,13 @@ def resume(
     moves = loads[0].moves if loads else devices.Moves({}, {})
     for load in loads[1:]:
         moves.known = load.moves.known | moves.known
-    snapshot = snapshots.decoded(own["run"], own["note"], known, moves)
+
+    def decoded(part: Mapping[str, Any]) -> Snapshot:
+        # Decoding changes its input, and another rank's part may be this one's too.
+        run = copy.deepcopy(part["run"]) if regrouped else part["run"]
+        return snapshots.decoded(run, part["note"], known, moves)
+
+    snapshot = decoded(own)
 
     in_data = (
         [] if in_this_run and not regrouped else _changes_in_data(file.ours, config, regrouped)
@@ -117,12 +121,14 @@ def resume(
         on_the_cpu = any("cpu" in each for each in own["devices"].values())
         kernels.warn_of_others(file.ours["kernels"], on_the_cpu=on_the_cpu)
     if regrouped:
-        _warn_of_other_ranks(len(shares), shares[0][1], config.data)
-        if ranks.data_share()[0] >= shares[0][1]:
-            snapshot = attrs.evolve(snapshot, services={})
-    if regrouped or in_data:
-        snapshot = _on_other_data(snapshot, config)
-    elif in_this_run and isinstance(position := snapshot.position, DataPosition):
+        regrouping.warn(file, config.data)
+        snapshot = regrouping.on_other_ranks(snapshot, file, folds, decoded)
+    if not in_data and regrouping.has_the_same_updates(file.ours, config.data):
+        if regrouped or file.ours["data"]["batch_size"] != description(config)["batch_size"]:
+            snapshot = regrouping.in_other_batches(snapshot)
+    elif regrouped or in_data:
+        snapshot = regrouping.on_other_data(snapshot, config)
+    if in_this_run and isinstance(position := snapshot.position, DataPosition):
         snapshot = attrs.evolve(snapshot, position=position._replace(from_a_file=False))
 
     states = {fold: snapshot.folds[fold.name] for fold in folds if fold.name in snapshot.folds}
@@ -269,7 +275,9 @@ def _require_same_classes(file: File, held: Mapping[str, Stateful]) -> None:
 def _changes_in_data(ours: Mapping[str, Any], config: RunConfig, regrouped: bool) -> list[str]:
     # Rank 0's data counts, as that was saved, and as all ranks must come to one decision.
     now = collectives.gather(description(config))[0]
-    expected_to_differ = _BY_RANKS if regrouped else ()
+    expected_to_differ: Sequence[str] = _BY_RANKS if regrouped else ()
+    if regrouping.has_the_same_updates(ours, config.data):
+        expected_to_differ = ["batch_size"]
     # A dataset whose length varies by epoch begins a new process as it began the first.
     saved, at_first = ours["data"], ours["data_at_first"]
     return [
@@ -283,32 +291,3 @@ def _changes_in_data(ours: Mapping[str, Any], config: RunConfig, regrouped: bool
 
 def _saved_settings(file: File, key: str) -> settings.Settings:
     return settings.of(file.contents[key]["param_groups"])
-
-
-def _on_other_data(snapshot: Snapshot, config: RunConfig) -> Snapshot:
-    """The rest of the epoch under way is of unknown length, and the data's state may not fit."""
-    portable = isinstance(sources.stateful(config.data), sources.Seekable)
-    position = snapshot.position
-    assert isinstance(position, DataPosition)
-    kept = position.data_state if portable or sources.varies(config.data) else None
-    return attrs.evolve(
-        snapshot,
-        clock=snapshot.clock._replace(epoch_length=config.epoch_length),
-        position=position._replace(data_state=kept, inexact=True),
-    )
-
-
-def _warn_of_other_ranks(before: int, shares: int, data: object) -> None:
-    now, shares_now = ranks.world()[1], ranks.data_share()[1]
-    split = f", with the data in {shares_now} shares and not {shares}" if before == now else ""
-    if isinstance(sources.stateful(data), sources.Seekable):
-        samples = "No sample is repeated or dropped, unless fewer than one for each rank are left."
-    else:
-        samples = "In that epoch, samples may be repeated or dropped; fl.loader avoids that."
-    if ranks.world()[0] == 0:
-        arguments.warn(
-            f"The checkpoint is from {before} rank(s), and this run has {now}{split}. No longer "
-            "exact are the random draws, the batches that make up each update, each rank's own "
-            f"state, and the training metrics of the epoch under way. {samples} To resume exactly, "
-            f"run on {before} rank(s){', split as before' * bool(split)}."
-        )

@@ -1,11 +1,11 @@
 """Refusing, before the first step, a checkpoint that could not bring the run back."""
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.data import DataLoader
 
 from fnloop import _arguments as arguments
 from fnloop._checkpoint.format import codec
@@ -15,7 +15,8 @@ from fnloop._checkpoint.stores import visibility
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.stores.protocol import Store
 from fnloop._checkpoint.stores.timeouts import TimedStore
-from fnloop._data import datasets, sources
+from fnloop._data import datasets
+from fnloop._data.cursor import DataPosition
 from fnloop._distributed import collectives, ddp
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.snapshot import Snapshot
@@ -46,10 +47,8 @@ def require_savable(spec: CheckpointSpec, snapshot: Snapshot, data: object) -> N
         **{f"The scope {name!r}": state for name, state in snapshot.scopes.items()},
     }
     states |= {f"The state of the {k.split()[0]}": v for k, v in datasets.states_of(data).items()}
-    holder = sources.stateful(data)
-    # Asking a loader for its state would begin a pass.
-    if holder is not None and not isinstance(holder, DataLoader):
-        states["The data's state"] = holder.state_dict()
+    if own := cast("DataPosition", snapshot.position).data_state:
+        states["The data's state"] = own.state
     for label, state in states.items():
         codec.encode(state, (label,), look)
 

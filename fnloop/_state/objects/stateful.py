@@ -1,7 +1,7 @@
 """Objects with a `state_dict`."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol, TypeVar
+from typing import Any, Final, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,10 @@ from fnloop._torch import compat
 
 T = TypeVar("T")
 
+SHARES: Final = "shares"
+"""A scope's state has this key if it covers only one rank's share of the data. On other ranks it
+is loaded with a list there, of the states that this rank takes over."""
+
 
 class Stateful(Protocol):
     """A model, optimizer, scheduler, scaler, or anything else that can give and take its state."""
@@ -21,11 +25,18 @@ class Stateful(Protocol):
     def load_state_dict(self) -> Callable[..., object]: ...
 
 
+class Reducer(Protocol):
+    """Gives what a step should keep of an output, until the iteration's last one has come."""
+
+    def of_a_batch(self, group: Any, index: int, output: Any) -> Any: ...
+    def of_a_piece(self, piece: Any, pieces: int, output: Any) -> Any: ...
+
+
 class Updater:
     """The base of a step that may skip an update."""
 
-    reduce: Callable[[Any, int, Any], Any] | None = None
-    """A run sets it. Given a group, a batch's index and its output, it gives what to keep."""
+    reducer: Reducer | None = None
+    """A run sets it."""
 
     def at_the_end(self) -> None:
         """Raise if a whole run has shown a mistake."""
