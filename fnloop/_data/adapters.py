@@ -32,7 +32,8 @@ def _adapter_for(data: Any) -> "type[_Adapter] | None":
         if not isinstance(dataset, IterableDataset) or "base_dataloader" in vars(data):
             return None
         if is_from("litdata", data):
-            return _LitData
+            is_mixed = type(dataset).__name__ == "CombinedStreamingDataset" and data.num_workers > 1
+            return _ReplayedLitData if is_mixed else _LitData
         if is_from("streaming.base", dataset) and not is_from("torchdata", data):
             return _Mosaic
         is_trusted = isinstance(dataset, Resumable) or is_from("datasets", dataset)
@@ -205,6 +206,15 @@ class _LitData(_LazyLoader):
 
     def leave_the_pass(self, *, finished: bool) -> None:
         self._is_loaded = False
+
+
+class _ReplayedLitData(_Adapter):
+    """With several workers, a mixture's state gives other samples than would have come."""
+
+    asks_for_replay = True
+
+    def set_epoch(self, epoch: int) -> None:
+        self.source.current_epoch = epoch
 
 
 class _Mosaic(_LazyLoader):

@@ -138,7 +138,8 @@ def stateful(data: object) -> Stateful | None:
     inner = adapters.adapted(cast("Iterable[object]", inner))
     # Accelerate's loaders all have the two methods, which fail unless the one inside has them.
     actual = vars(inner)["base_dataloader"] if is_prepared(inner) else inner
-    usable = is_stateful(actual) and not (_forgets_its_order(inner) or is_replayed(data))
+    is_untrusted = _forgets_its_order(inner) or is_replayed(inner) or is_replayed(data)
+    usable = is_stateful(actual) and not is_untrusted
     return cast("Stateful", inner) if usable else None
 
 
