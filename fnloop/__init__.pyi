@@ -19,6 +19,7 @@ from ._debug.watchdog import watchdog
 from ._interop.exporting import export_checkpoint
 from ._interop.inspecting import diff_checkpoints, inspect_checkpoints
 from ._interop.reading import best_checkpoint, latest_checkpoint, load_checkpoint
+from ._interop.runs import compare_runs, load_result
 from ._interpreter.result import Point, Result
 from ._language.clock import Clock, Limits, RolledBack, Status, Tick
 from ._language.commands import Detach, Emit, EndEpoch, Publish, Reply, Stop, Suspend
@@ -131,6 +132,7 @@ __all__ = [
     "between",
     "checkpoint",
     "collect",
+    "compare_runs",
     "count_samples",
     "cycle",
     "derived",
@@ -156,6 +158,7 @@ __all__ = [
     "keep_best",
     "latest_checkpoint",
     "load_checkpoint",
+    "load_result",
     "loader",
     "log",
     "log_grad_histograms",

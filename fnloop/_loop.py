@@ -180,7 +180,8 @@ class Loop(Tabular, Generic[B, O]):
         if isinstance(start, Result) and start._snapshot.position is None:
             raise ValueError(
                 "A run cannot resume from loop.unfinished, as its last step may be half done. To "
-                "train on, run without start=. For Ctrl-C to be resumable, add fl.checkpoint(...)."
+                "train on, run without start=. For Ctrl-C to be resumable, add fl.checkpoint(...). "
+                "In place of what fl.load_result gives, pass the checkpoint's path."
             )
         untyped: Loop[Any, object] = cast("Loop[Any, object]", self)
         config = RunConfig(

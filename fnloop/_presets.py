@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from types import MappingProxyType
@@ -12,11 +13,14 @@ from torch.optim import Optimizer
 
 from fnloop import _arguments as arguments
 from fnloop import probes, sinks
+from fnloop._arguments import Mode
+from fnloop._checkpoint.plans import checkpoint, keep_best
 from fnloop._distributed.evaluating import modules_of
 from fnloop._language.events import Events
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
+from fnloop._language.ranking import mode_by_name
 from fnloop._logging.log import log
 from fnloop._loop import Loop
 from fnloop._metrics.evaluation import evaluate
@@ -59,6 +63,8 @@ def trainer(
     bar: Plan[B, O] | Sequence[str] = (),
     to: sinks.Sink | Iterable[sinks.Sink] | None = None,
     data_parallel: DataParallel | None = None,
+    folder: str | os.PathLike[str] | None = None,
+    best: str | tuple[str, Mode] | None = None,
 ) -> Trainer[B, O, E, R]:
     """A loop with bars, evaluation after each epoch, a table of metrics, and logging.
 
@@ -75,6 +81,9 @@ def trainer(
         bar: The names of the training metrics to show on the bar, or a plan of further ones.
         to: One sink or several. The default is TensorBoard, in `tb/run-1`, `tb/run-2` and so on.
         data_parallel: As for `Loop`.
+        folder: The default log, the checkpoints and the best file go there, and the run resumes.
+        best: The metric of the best file, such as `"val/f1"` or `("val/score", "max")`. The default
+            is the first loader's first metric whose name says which way is better.
 
     Returns:
         A `Trainer`, which is a `Loop`.
@@ -96,6 +105,8 @@ def trainer(
     _check_steps(train_step, eval_step, model, optimizers.values())
     scores = _scores_by_loader(loaders, eval_metrics)
     models = modules_of(model)
+    if to is None and folder is not None:
+        to = sinks.TensorBoard(folder)
     to = TensorBoard("tb") if to is None else [*to] if isinstance(to, Iterator) else to
     shown = bar.publishes if isinstance(bar, Plan) else arguments.texts(bar, "bar", 'bar=["loss"]')
     eval_size = eval_size or getattr(train_step, "size_of", None)
@@ -118,6 +129,13 @@ def trainer(
         parts.append(evaluate(name, evaluator, loaders[name], model=models))
         parts.append(log(Events.COMPLETED, to, probes.metrics(name)))  # Each value, as it comes.
     parts += [progress(*shown, label="train"), _table_of_metrics([*loaders])]
+    if folder is not None:
+        names = [f"{name}/{each}" for name in loaders for each in scores[name].publishes]
+        if chosen := _best(best, names):
+            parts.append(keep_best(folder, metric=chosen[0], mode=chosen[1]))
+        parts.append(checkpoint(folder, resume=True))
+    elif best is not None:
+        raise TypeError('The best file needs a place. Pass folder="runs/a" too.')
     return Trainer(train_step, size, evaluators, data_parallel).using(*parts)
 
 
@@ -142,6 +160,19 @@ class Trainer(Loop[B, O], Generic[B, O, E, R]):
         loop = super().using(*plans)
         object.__setattr__(loop, "evaluators", self.evaluators)
         return loop
+
+
+def _best(best: str | tuple[str, Mode] | None, names: Sequence[str]) -> tuple[str, Mode] | None:
+    if isinstance(best, tuple):
+        return best
+    candidates = names if best is None else [best]
+    found = next(((name, mode) for name in candidates if (mode := mode_by_name(name))), None)
+    if candidates and found is None:
+        raise ValueError(
+            f"The name {candidates[0]!r} does not say which way is better. Pass "
+            f'best=("{candidates[0]}", "max"), or "min".'
+        )
+    return found
 
 
 def _say(moment: Moment, text: str) -> None:

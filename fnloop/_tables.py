@@ -1,7 +1,7 @@
 """Rows of text, shown aligned in a terminal and as HTML in a notebook."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fnloop._terminal import printable
@@ -28,6 +28,21 @@ class Table(NamedTuple):
             '<table class="tex2jax_ignore mathjax_ignore">'
             f"<thead>{row('th', self.header)}</thead><tbody>{body}</tbody></table>"
         )
+
+
+def metrics_as_html(
+    headline: str,
+    last: Mapping[str, float],
+    history: Mapping[str, Sequence[tuple[float, int, int]]],
+) -> str:
+    rows = []
+    for name, value in last.items():
+        points = [each for each in history.get(name, ()) if each[0] == each[0]]
+        ends = [pick(points, key=lambda point: point[0]) for pick in (min, max) if points]
+        shown = [f"{each:.6g} at {iteration}" for each, iteration, _ in ends] or ["", ""]
+        rows.append([name, f"{value:.6g}", *shown])
+    table = Table(["metric", "last", "lowest", "highest"], rows).as_html() if rows else ""
+    return f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(headline)}</p>{table}'
 
 
 class Tabular:

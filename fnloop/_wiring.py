@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 import attrs
 import torch
@@ -13,6 +14,7 @@ from fnloop._attachments import Attachments
 from fnloop._checkpoint.contents.generators import GeneratorService
 from fnloop._checkpoint.manager import CheckpointManager
 from fnloop._checkpoint.plans import has_a_fallback
+from fnloop._checkpoint.record.keeping import RecordKeeper
 from fnloop._checkpoint.resuming.experiments import why_over
 from fnloop._checkpoint.resuming.rollback import Pending
 from fnloop._checkpoint.resuming.start import Found, Start
@@ -24,18 +26,24 @@ from fnloop._checks.data import require_enough
 from fnloop._data.changes import OtherData
 from fnloop._data.cursor import DataCursor
 from fnloop._data.group_outputs import StepService
-from fnloop._data.sharing import SharedData
-from fnloop._debug.rehearsal.run import RehearsedRun, rehearsed
+from fnloop._data.sharing import SharedData, is_inside_a_run
+from fnloop._debug.rehearsal.records import Instructions
+from fnloop._debug.rehearsal.run import RehearsedRun
 from fnloop._debug.watchdog import Watchdog
 from fnloop._distributed.coordinator import RankCoordinator
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.protocols import Coordinator
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
-from fnloop._language.plan import AnyPlan, Fold, active, joined_unchecked
+from fnloop._language.plan import Alone, AnyPlan, Fold, active, joined_unchecked
+from fnloop._process import scratch
 from fnloop._state.objects.stateful import Updater
-from fnloop._state.traversal import reached
+from fnloop._state.traversal import reached, trainers_in
+from fnloop._terminal import printable
 from fnloop._torch import ranks
+
+if TYPE_CHECKING:
+    from fnloop._debug.replay.run import ReplayedRun
 
 
 def run_with_rollbacks(config: RunConfig, start: Start, attachments: Attachments) -> Result:
@@ -45,11 +53,11 @@ def run_with_rollbacks(config: RunConfig, start: Start, attachments: Attachments
         return joined_unchecked((config.own_plan, *attachments.plans(), config.extra_plan))
 
     whole = all_parts()
-    rehearsal = rehearsed(config, whole.parts)
+    rehearsal = _under_a_tool(config, whole.parts)
     coordinator = RankCoordinator() if ranks.world()[1] > 1 else Coordinator()
     origin: Start | Pending = start
     with SignalService(coordinator) as signals, SignalEvents() as events:
-        wiring = _Wiring(attachments, coordinator, signals, events, rehearsal)
+        wiring = _Wiring(attachments, coordinator, signals, events, RecordKeeper(), rehearsal)
         while True:
             outcome = wiring.run(config, active([whole])[0].parts, origin)
             if isinstance(outcome, Result):
@@ -68,14 +76,15 @@ class _Wiring(NamedTuple):
     coordinator: Coordinator
     signals: SignalService
     events: SignalEvents
-    rehearsal: RehearsedRun | None
+    record: RecordKeeper
+    rehearsal: RehearsedRun | ReplayedRun | None
 
     def run(
         self, config: RunConfig, parts: Sequence[AnyPlan], start: Start | Pending
     ) -> Result | Pending:
         if left_out := _steps_left_out(config.step, parts):
             config = attrs.evolve(config, steps_left_out=left_out)
-        with CheckpointManager() as checkpoints:
+        with CheckpointManager(self.record) as checkpoints:
             try:
                 if earlier := checkpoints.find_start(config, parts, start):
                     snapshot = earlier.result._snapshot
@@ -95,11 +104,13 @@ class _Wiring(NamedTuple):
                         "warn" if isinstance(start, Pending) else "refuse"
                     )
                     cursor.on_other_data = OtherData(action, earlier.seed)
-                actual = self.rehearsal.shortened(config, checkpoints) if self.rehearsal else config
+                actual = self.rehearsal.adjusted(config, checkpoints) if self.rehearsal else config
                 if not isinstance(start, Pending):
                     if earlier and _is_over(earlier, actual):
                         is_given = isinstance(start, Result) and earlier.saved_limits is None
                         return cast("Result", start) if is_given else earlier.result
+                    if earlier and self.coordinator.rank == 0:
+                        _announce(earlier)
                     require_enough(config)
                     metrics.before_the_run(parts)
                     triggers.before_the_run([p for p in parts if not has_a_fallback(p)], config)
@@ -129,8 +140,29 @@ class _Wiring(NamedTuple):
                     self.coordinator.abort(error)
                 raise
             finally:
-                if isinstance(self.coordinator, RankCoordinator):
-                    self.coordinator.close()
+                self.coordinator.close()
+
+
+def _under_a_tool(config: RunConfig, parts: Sequence[AnyPlan]) -> RehearsedRun | ReplayedRun | None:
+    """`None` in a real run, and for a trial such as the rate finder's, which stays whole."""
+    attempt = scratch.current()
+    if attempt is None or any(isinstance(part, Alone) for part in parts):
+        return None
+    is_inner = config.parent is not None or is_inside_a_run()
+    if (target := Instructions.read(attempt.folder).replay) is None:
+        return RehearsedRun(attempt, parts, None if is_inner else next(attempt.runs))
+    if is_inner or not (specs_in(parts) or trainers_in(config.step)):
+        return None
+    from fnloop._debug.replay.run import ReplayedRun  # It imports the debugger.
+
+    attempt.note_that_training_began()
+    return ReplayedRun(attempt, target, parts)
+
+
+def _announce(earlier: Found) -> None:
+    if earlier.name:
+        line = f"Resuming from {earlier.name}, after iteration {earlier.result.iteration}."
+        print(printable(line), file=sys.stderr)
 
 
 def _steps_left_out(step: object, parts: Sequence[AnyPlan]) -> Callable[[], int] | None:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Final
+from typing import Any, Final
 
 import attrs
 
 from fnloop import _arguments as arguments
 from fnloop._checkpoint.contents import discovery, per_rank
 from fnloop._checkpoint.contents.unlisted import Unlisted
+from fnloop._checkpoint.record.keeping import RecordKeeper
 from fnloop._checkpoint.resuming import experiments, kernels, restore, rollback
 from fnloop._checkpoint.resuming.start import Found, Origin, Start, find_start
 from fnloop._checkpoint.saving import preflight, save
@@ -55,7 +56,11 @@ class CheckpointManager(Service):
     It is also a context manager, which holds the stores from `find_start` until the run is over.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, record: RecordKeeper) -> None:
+        self._record = record
+        self._saved_record: Mapping[str, Any] | None = None
+        self._is_recorded = False
+        self._has_ended = False
         self._targets: list[CheckpointTarget] = []
         self._writer = AsyncWriter()
         self.unlisted: Unlisted | None = None
@@ -109,6 +114,7 @@ class CheckpointManager(Service):
                 if target.retention and not target.entries:
                     target.pending_score = 0.0
         self._origins = [*found.origins] if found else []
+        self._saved_record = found.record if found else None
         self._identity = (found.result._snapshot if found else config.start).identity
         if unlisted := self.unlisted or self._follow_unlisted(config, parts, self._identity):
             unlisted.before_the_scopes()
@@ -124,6 +130,9 @@ class CheckpointManager(Service):
             self.unlisted.after_the_scopes(run)
         for target in self._targets:
             self._prepare(target)
+        if self._latest():
+            self._record.begin(run, self._latest(), self._saved_record)
+            self._is_recorded = True
         if self._save_at and self._save_at > run.clock.iteration:
             run.bus.interrupt_when(at(self._save_at), on_all_ranks=True)
         if (
@@ -175,11 +184,19 @@ class CheckpointManager(Service):
             # A handler of COMPLETED may yet ask for a rollback.
             if self.ending(max(row & _ROLLBACK for row in rows), None):
                 return
-            chosen = [*self._latest(), *self._chosen(rows[0])]
-            self._save(chosen, result._snapshot, Ending(result.status, result.reason))
+            chosen, end = (
+                [*self._latest(), *self._chosen(rows[0])],
+                Ending(result.status, result.reason),
+            )
+            self._save(chosen, result._snapshot, end)
             self._writer.wait()
+            self._record.end(end.status.value, end.reason)
             # No rank leaves before the write is done, or the launcher would end the writer.
             collectives.gather(None)
+        self._has_ended = True
+
+    def wait_for_the_writes(self) -> None:
+        self._writer.wait()
 
     def close(self, error: BaseException | None) -> None:
         """Finish the write under way while the scopes are open, as a store may need them."""
@@ -193,19 +210,30 @@ class CheckpointManager(Service):
     def __enter__(self) -> CheckpointManager:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         with ExitStack() as stack:
             for target in self._targets:
                 stack.callback(target.close)
+            if self._is_recorded:
+                stack.callback(self._close_the_record, error)
             stack.callback(self._writer.close)
             if self.unlisted and self._identity and not self.rollback:
                 self.unlisted.close(self._identity)
+
+    def _close_the_record(self, error: BaseException | None) -> None:
+        """After a signal the run has saved, and its exit is no failure."""
+        if isinstance(error, Exception) or (error and not self._has_ended):
+            with suppress(RuntimeError):  # The device of a metric's value may be what has failed.
+                self._record.note(self._run)
+            self._record.end("failed", f"{type(error).__name__}: {error}")
+        self._record.close(has_failed=error is not None)
 
     @contextmanager
     def _saving(self) -> Iterator[None]:
         self.is_saving = True
         try:
-            yield
+            with self._run.timing.span("saving"):
+                yield
         finally:
             self.is_saving = False
 
@@ -301,6 +329,10 @@ class CheckpointManager(Service):
         specs = specs_in(self._run.plans.specs)
         for target in [target for target in self._targets if target.given not in specs]:
             self._writer.wait()
+            if self._is_recorded and self._latest() == [target]:
+                self._record.end("suspended", "its checkpoint plan was detached")
+                self._record.close(has_failed=False)
+                self._is_recorded = False
             self._targets.remove(target)
             target.close()
         for spec in [s for s in specs if all(target.given is not s for target in self._targets)]:
@@ -338,6 +370,7 @@ class CheckpointManager(Service):
         if self.unlisted and latest_of([*first, *chosen]):
             changes = per_rank.without_repeats(self.unlisted.capture())
         writes: list[Callable[[], object]] = []
+        self._record.note(self._run)
         for target in dict.fromkeys([*first, *best, *chosen]):
             header = {
                 "status": end and end.status.value,
@@ -351,6 +384,7 @@ class CheckpointManager(Service):
                 ),
                 "origins": self._origins,
                 "kernels": kernels.now(),
+                "record": self._record.record or None,
                 "settings": target.settings,
                 "schedules": target.schedules,
                 "best": [
@@ -393,6 +427,7 @@ class CheckpointManager(Service):
         if not faults:
             self._not_finite_at = None
             self._after_the_writes(needed, may_go_back=may_go_back)
+            self._record.write()
         elif not may_go_back or self._not_finite_at not in (None, iteration):
             raise faults[0]
         else:

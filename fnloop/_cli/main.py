@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shutil
 import signal
 import sys
 from collections.abc import Sequence
@@ -12,8 +13,8 @@ from typing import Any, Final
 import attrs
 
 import fnloop as fl
-from fnloop._cli import display
-from fnloop._debug.rehearsal.records import Size
+from fnloop._cli import comparison, display
+from fnloop._debug.rehearsal.records import Replay, Size
 from fnloop._terminal import printable
 
 _SIZES: Final = {
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="fnloop", description="Prove that a script resumes, and look into checkpoints."
+        prog="fnloop", description="Prove that a script resumes, and look into runs."
     )
     parser.add_argument("--version", action="version", version=f"fnloop {version('fnloop')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -54,17 +55,44 @@ def _parser() -> argparse.ArgumentParser:
         "runs differ.",
         allow_abbrev=False,
     )
-    rehearse.add_argument("--nproc", type=int, metavar="N", help="run under torchrun, on N ranks")
     for name, default in attrs.asdict(Size()).items():
         text = f"{_SIZES[name]}; default: {default}"
         rehearse.add_argument(f"--{name}", type=int, default=default, metavar="N", help=text)
-    rehearse.add_argument("-m", dest="module", action="store_true", help="the script is a module")
-    rehearse.add_argument("script")
-    rehearse.add_argument("args", nargs=argparse.REMAINDER, default=[], help="the script's own")
+    _add_the_script(rehearse)
     rehearse.set_defaults(command=_rehearse)
 
-    about = "Show what is in a checkpoint, and whether it is intact."
-    inspect = commands.add_parser("inspect", help=about, description=about)
+    about = "Run a script again up to one step, changing none of its files."
+    statuses = "Exit status: 0 if it got there as the run did; 1 if not; 2 if a path is wrong."
+    replay = commands.add_parser(
+        "replay", help=about, description=about, epilog=statuses, allow_abbrev=False
+    )
+    step = replay.add_mutually_exclusive_group(required=True)
+    text = "the iteration; where recover skipped a batch there, it takes that batch"
+    step.add_argument("--to", type=int, metavar="N", help=text)
+    step.add_argument(
+        "--batch", type=int, metavar="N", help="a batch's number, as in a rollback's warning"
+    )
+    replay.add_argument("--pdb", action="store_true", help="stop in the step")
+    replay.add_argument("--blame", action="store_true", help="list the batch's rows by their loss")
+    replay.add_argument(
+        "--out", metavar="FILE", help="write the checkpoint from just before the step"
+    )
+    _add_the_script(replay)
+    replay.set_defaults(command=_replay)
+
+    about = "Show a table of runs: status, progress, metrics, and the settings that differ."
+    statuses = (
+        "Exit status: 0 if all are runs, 1 if one is damaged or no run, 2 if a path is wrong."
+    )
+    compare = commands.add_parser("compare", help=about, description=about, epilog=statuses)
+    compare.add_argument("--json", action="store_true", help="print JSON")
+    compare.add_argument("--plot", metavar="FILE", help="also draw the curves, as in curves.png")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="a folder or URL")
+    compare.set_defaults(command=_compare)
+
+    about = "Show what became of a run, or what is in a file, and whether it is intact."
+    statuses = "Exit status: 0 if all files are intact, 1 if not, 2 if none can be read."
+    inspect = commands.add_parser("inspect", help=about, description=about, epilog=statuses)
     inspect.add_argument("--json", action="store_true", help="print JSON")
     inspect.add_argument("path", help="a file, folder or URL")
     inspect.set_defaults(command=_inspect)
@@ -76,19 +104,70 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("b")
     diff.set_defaults(command=_diff)
 
-    about = "Write one object's weights as a safetensors file."
+    about = "Write one object's weights as a safetensors file, or as a folder for from_pretrained."
     export = commands.add_parser("export", help=about, description=about)
     export.add_argument("--key", help="the object's key; default: the only one, or model")
-    export.add_argument("--force", action="store_true", help="replace the file if it exists")
+    export.add_argument("--best", action="store_true", help="take the folder's best file")
+    export.add_argument("--force", action="store_true", help="replace files that exist")
     export.add_argument("file", help="a checkpoint, or a folder for its newest")
-    export.add_argument("out", metavar="OUT.safetensors")
+    export.add_argument("out", metavar="OUT", help="a name that ends in .safetensors, or a folder")
     export.set_defaults(command=_export)
     return parser
 
 
+def _add_the_script(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--nproc", type=int, metavar="N", help="run under torchrun, on N ranks")
+    parser.add_argument("-m", dest="module", action="store_true", help="the script is a module")
+    parser.add_argument("script")
+    parser.add_argument("args", nargs=argparse.REMAINDER, default=[], help="the script's own")
+
+
+def _end_the_script_on_signals() -> None:
+    for name in ("SIGTERM", "SIGHUP"):  # These too must end the script and remove the files.
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.default_int_handler)
+
+
+def _replay(options: argparse.Namespace) -> int:
+    from fnloop._debug.replay.command import replay
+
+    number = options.batch if options.to is None else options.to
+    if number < 1:
+        raise ValueError(f"Iterations and batches count from 1, got {number}.")
+    target = Replay(number, options.to is None, options.pdb, options.blame, bool(options.out))
+    _end_the_script_on_signals()
+    command = [options.script, *options.args]
+    status, report = replay(
+        command, target, options.out, module=options.module, nproc=options.nproc
+    )
+    print(f"\n{report}")
+    return status
+
+
+def _compare(options: argparse.Namespace) -> int:
+    rows = fl.compare_runs(*options.runs)
+    print(
+        _json(rows)
+        if options.json
+        else comparison.text(rows, shutil.get_terminal_size((100, 24)).columns)
+    )
+    if options.plot:
+        comparison.plot(rows, options.runs, options.plot)
+    return int(not all(row["progress"] for row in rows))
+
+
+def _json(value: object) -> str:
+    from fnloop._checkpoint.record.contents import for_json
+
+    return json.dumps(for_json(value), indent=2)
+
+
 def _export(options: argparse.Namespace) -> int:
-    fl.export_checkpoint(options.file, options.out, options.key, force=options.force)
-    source = ", from the folder's newest checkpoint" * Path(options.file).is_dir()
+    fl.export_checkpoint(
+        options.file, options.out, options.key, force=options.force, best=options.best
+    )
+    is_a_run = any(Path(options.file).glob("*iteration-*.pt"))
+    source = f", from the folder's {'best' if options.best else 'newest'} checkpoint" * is_a_run
     print(f"Wrote {printable(options.out)}{source}.")
     return 0
 
@@ -96,9 +175,7 @@ def _export(options: argparse.Namespace) -> int:
 def _rehearse(options: argparse.Namespace) -> int:
     from fnloop._debug.rehearsal.processes import rehearse
 
-    for name in ("SIGTERM", "SIGHUP"):  # These too must end the script and remove the files.
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.default_int_handler)
+    _end_the_script_on_signals()
     settings = {name: getattr(options, name) for name in (*_SIZES, "module", "nproc")}
     result = rehearse(options.script, *options.args, **settings)
     print(f"\n{result}", end="")
@@ -107,7 +184,7 @@ def _rehearse(options: argparse.Namespace) -> int:
 
 def _inspect(options: argparse.Namespace) -> int:
     found: dict[str, Any] = {**fl.inspect_checkpoints(options.path)}
-    print(json.dumps(display.for_json(found), indent=2) if options.json else display.text(found))
+    print(_json(found) if options.json else display.text(found))
     problems = [file["problem"] for file in found["files"] if file["problem"]]
     for problem in problems:
         print(f"fnloop: {printable(problem)}", file=sys.stderr)

@@ -14,6 +14,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from fnloop._data.bases import Resumable
+from fnloop._state.traversal import reached
 
 B = TypeVar("B")
 
@@ -47,6 +48,11 @@ def _adapter_for(data: Any) -> "type[_Adapter] | None":
 def is_from(package: str, value: object) -> bool:
     """Whether the value's class or one of its bases is the package's."""
     return any(str(base.__module__).startswith(f"{package}.") for base in type(value).__mro__)
+
+
+def streams_in(data: object) -> list[Any]:
+    """Those inside torchdata's nodes, which hold them under names of their own."""
+    return reached(IterableDataset, data) if is_from("torchdata.nodes", data) else []
 
 
 def leave_the_pass(data: Iterable[object], *, finished: bool) -> None:
@@ -113,6 +119,9 @@ class _NodeLoader(_Adapter):
 
     def __iter__(self) -> Iterator[Any]:
         loaded, self._iterator = self._iterator, None
+        for stream in streams_in(self.source) if loaded is None else ():
+            if is_from("datasets", stream):  # Without set_epoch, it would resume in every pass.
+                stream.load_state_dict(None)
         return iter(self.source) if loaded is None else loaded
 
     def state_dict(self) -> object:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sized
 from typing import Any, NamedTuple, cast
 
+from fnloop._data.row_log import RowsOf
+
 
 class Wrapper:
     """The base of fnloop's wrappers around other data, such as `grouped`."""
@@ -66,6 +68,9 @@ class Seekable:
     """Each rank's number of samples, in the batch that was given last."""
 
     global_batch_size: int | None = None
+
+    rows_of: RowsOf | None = None
+    """For the pass that was begun last."""
 
     _state: Mapping[str, int] = {"epoch": 0, "position": 0}
     _loaded: Mapping[str, int] | None = None

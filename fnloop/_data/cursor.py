@@ -14,6 +14,7 @@ from fnloop._data import adapters, bases, datasets, skipping, sources
 from fnloop._data.changes import DataChanges, OtherData
 from fnloop._data.generators import generators_of
 from fnloop._data.replay import batch_digest, first_batch_again, replayed
+from fnloop._data.row_log import RowLog
 from fnloop._data.skipping import SkipSpec
 from fnloop._interpreter.clock import RunClock
 from fnloop._interpreter.protocols import Coordinator
@@ -101,6 +102,7 @@ class DataCursor:
         self.is_in_doubt = False
         """Whether a rollback may yet undo the latest iteration."""
         self.requests: Sequence[Request] = ()
+        self.rows = RowLog()
         self.runs = 0
         """The number of inner runs so far."""
         self._epoch_length, self.ranks = epoch_length, ranks
@@ -115,7 +117,7 @@ class DataCursor:
         self._completed = False
 
     def open(self, run: Run) -> None:
-        self._clock, self._specs, self.step = run.clock, run.plans.specs, run.config.step
+        self._clock, self.specs, self.step = run.clock, run.plans.specs, run.config.step
         self.requests = run.requests
         self.seed, self.is_open = self._seed(run.config.start.position), True
         numbers = frozenset(n for each in run.config.start.rollbacks for n in each.skipped)
@@ -167,7 +169,7 @@ class DataCursor:
         return islice(batches, max(length - self._clock.epoch_iteration, 0)) if length else batches
 
     def _skips(self) -> list[SkipSpec]:
-        return self._rolled_back + [each for each in self._specs if type(each) is SkipSpec]
+        return self._rolled_back + [each for each in self.specs if type(each) is SkipSpec]
 
     def ran_out(self) -> None:
         if not self._clock.batches:
@@ -398,6 +400,8 @@ class DataCursor:
             state_after, begun = holder.state_after, clock.batches
             each = sources.batches_per_item(self.data)
             self._state_now = lambda: state_after((clock.batches - begun) * each)
+            if holder.rows_of:
+                self.rows.begin(begun, each, holder.rows_of)
         self._pass = chain(batches, self._noting_the_end())
         return self._pass
 

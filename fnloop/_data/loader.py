@@ -216,7 +216,7 @@ class Loader(DataLoader[Any], bases.Seekable, Generic[B]):
         end_of, fixed = current.ends(), dict(state)
         self.state_after: Callable[[int], object]
         self.state_after = lambda batches: fixed | {"position": end_of(batches)}
-        self._batches.own_pass = current
+        self._batches.own_pass, self.rows_of = current, current.rows
         try:
             # Under another default device, torch could not draw the workers' seed.
             with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, count, islice, pairwise
+from itertools import accumulate, chain, count, islice, pairwise
 from typing import Any, Final, NamedTuple, cast
 
 import numpy as np
@@ -259,6 +259,14 @@ class Pass(NamedTuple):
             return last - least if updates and 0 < last - end < least and size > 1 else end
 
         return end_of
+
+    def rows(self, update: int, own: bool) -> list[object]:
+        """The dataset's indices in an update: this rank's, or those of all."""
+        end_of = self.ends()
+        items = self.items[end_of(update) : end_of(update + 1)]
+        items = items[self.rank :: self.world] if own else items
+        found = chain.from_iterable(items) if self.batches.has_whole_batches else items
+        return [each.tolist() if hasattr(each, "tolist") else each for each in found]
 
     def updates(self) -> Iterator[Update]:
         """A short global batch is cut evenly, as batch norm fails on a last batch of one."""

@@ -34,6 +34,8 @@ def why_inexact(data: object) -> str | None:
             )
         return None
     remedy = "Use fl.loader, which is exact with any workers; or num_workers=0."
+    if sources.is_stream(data):
+        remedy = "Draw the noise in the step, or from each sample's own seed; or use num_workers=0."
     is_noisy = sources.has_workers(data) and may_draw(data)
     if is_noisy and holder is not None:
         return f"the loader's state lacks its workers' random state, if they draw any. {remedy}"

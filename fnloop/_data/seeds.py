@@ -27,6 +27,14 @@ def seed_of(ordering: bases.Ordering) -> int:
     return digest((cursor.seed, known.index(ordering)))
 
 
+def seed_for_evaluations() -> int | None:
+    """A run that an earlier release began keeps its draws, which followed the training's."""
+    cursor = current_cursor()
+    if cursor is None or not cursor.is_open or cursor.seed is None:
+        return None
+    return digest((cursor.seed, "evaluation", ranks.data_share()[0]))
+
+
 def is_of_an_earlier_release() -> bool:
     """Whether the run under way began in format 1 or 2."""
     cursor = current_cursor()

@@ -31,6 +31,13 @@ def shuffled(stream: Iterable[T], buffer_size: int) -> IterableDataset[T]:
     """
     example = "DataLoader(fl.shuffled(stream, 10_000), batch_size=32)"
     sources.require_iterable(stream, example)
+    if isinstance(stream, IterableDataset) and any(
+        adapters.is_from(each, stream) for each in ("litdata", "streaming")
+    ):
+        raise TypeError(
+            f"A {type(stream).__name__} shuffles and resumes by itself. Pass it shuffle=True, and "
+            "use its library's StreamingDataLoader."
+        )
     return _Shuffled(adapters.adapted(stream), arguments.whole(buffer_size, "buffer_size", example))
 
 

@@ -157,7 +157,8 @@ def is_replayed(data: object) -> bool:
     """Whether no state in it may be used: the user has said so, or the state loses samples."""
     return any(
         piece.asks_for_replay if isinstance(piece, Wrapper) else _has_a_shuffle_buffer(piece)
-        for piece in pieces(data)
+        for outer in pieces(data)
+        for piece in (outer, *adapters.streams_in(outer))
     )
 
 

@@ -60,27 +60,34 @@ def reach_of(data: object, *roots: object) -> Reach:
 
 @contextmanager
 def evaluating(
-    models: Sequence[nn.Module], data: object, *roots: object, watch: GlobalsWatch | None = None
+    models: Sequence[nn.Module],
+    data: object,
+    *roots: object,
+    watch: GlobalsWatch | None = None,
+    seed: int | None = None,
 ) -> Iterator[None]:
     """The guard covers the models, and every other that the roots reach."""
     reach = reach_of(() if type(data) in FIXED else data, *models, *roots)
+    synced = (models or reach.models) if ranks.world()[1] > 1 else ()
     # inference_mode is avoided: tensors cached under it break a later backward pass.
     with (
-        undisturbed(reach, watch),
+        undisturbed(reach, watch, seed),
         torch.no_grad(),
-        ddp.without_buffer_sync(reach.models, synced=models if ranks.world()[1] > 1 else ()),
+        ddp.without_buffer_sync(reach.models, synced=synced),
     ):
         yield
 
 
 @contextmanager
-def undisturbed(reach: Reach, watch: GlobalsWatch | None) -> Iterator[None]:
+def undisturbed(
+    reach: Reach, watch: GlobalsWatch | None, seed: int | None = None
+) -> Iterator[None]:
     """The models are in eval mode. Afterwards their modes and the random states are as before."""
     modes = [(module, module.training) for module in reach.modules]
     try:
         for model in reach.models:
             model.eval()
-        with kept_random_state(reach.generators, watch):
+        with kept_random_state(reach.generators, watch, seed):
             yield
     finally:
         # Parents come first. train() is called, not the flag set, as modules may override it.

@@ -60,13 +60,16 @@ def refuse_accelerates_padding(data: object, step: object) -> None:
         )
 
 
-def refuse_uneven_shards(models: Sequence[nn.Module], data: object, world_size: int) -> None:
+def refuse_uneven_shards(
+    models: Sequence[nn.Module], data: object, world_size: int, most: int | None = None
+) -> None:
     """FSDP gathers its parameters in every forward pass, so all ranks must make as many."""
     if world_size > 1 and ddp.sharded(models):
         with ExitStack() as stack:
             for sampler in uneven_samplers(data):
                 stack.enter_context(without_padding(sampler))
-            lengths = collectives.gather(sources.length_of(data))
+            limits = [each for each in (sources.length_of(data), most) if each is not None]
+            lengths = collectives.gather(min(limits, default=None))
         if len(lengths) < world_size or len(set(lengths)) > 1 or None in lengths:
             raise ValueError(
                 "A sharded model can be evaluated only by all ranks, with the same number of "

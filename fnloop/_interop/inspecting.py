@@ -1,11 +1,8 @@
 """What is in a checkpoint, and how two differ, without the user's classes or a copy in memory."""
 
 import math
-import os
 from collections.abc import Iterator, Mapping
-from itertools import chain
-from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, Final, TypedDict, cast
 
 import torch
 from torch import Tensor
@@ -13,13 +10,17 @@ from torch import Tensor
 from fnloop._checkpoint.contents import configs
 from fnloop._checkpoint.format import files, shards
 from fnloop._checkpoint.format.files import File
-from fnloop._checkpoint.saving import retention
-from fnloop._checkpoint.stores.remote import Place, local_file, store_to_read
+from fnloop._checkpoint.record import contents
+from fnloop._checkpoint.saving.live import while_it_writes
+from fnloop._checkpoint.stores.protocol import VanishedError
+from fnloop._checkpoint.stores.remote import Place
+from fnloop._interop import places, runs
+from fnloop._interop.pickles import Unread
 from fnloop._torch.digests import digests_of_tensors
 
 
 class Inspection(TypedDict):
-    file: str
+    file: str | None
     status: str
     reason: str
     progress: dict[str, float | None]
@@ -29,40 +30,77 @@ class Inspection(TypedDict):
     metrics: dict[str, dict[str, dict[str, float]]]
     config: dict[str, object] | None
     versions: dict[str, str | int]
+    record: dict[str, Any] | None
     files: list[dict[str, str | int | None]]
 
 
+_NOTHING: Final[dict[str, Any]] = {
+    **dict.fromkeys(("file", "config", "record")),
+    **{key: {} for key in ("progress", "limits", "objects", "metrics", "versions")},
+    "status": "unknown",
+    "reason": "it was not written by fnloop",
+    "ranks": 0,
+}
+
+
+@while_it_writes
 def inspect_checkpoints(path: Place) -> Inspection:
-    """Describe a checkpoint file, or all those in a folder or at a URL, as plain data.
+    """Describe a run's folder or URL, one of its files, or another library's, as plain data.
 
     Returns:
         `"files"` has each file's `name`, `bytes` and `problem`, which is `None` if it is intact.
         The other keys describe the newest intact one: `file`, `status`, `reason`, `progress`,
-        `limits`, `ranks`, `objects`, `metrics`, `config` and `versions`.
+        `limits`, `ranks`, `objects`, `metrics`, `config` and `versions`. A folder's `status` is
+        that of the run's `record`: running, finished, exhausted, stopped, suspended, failed or
+        killed.
 
     Raises:
         FileNotFoundError: There is no checkpoint.
-        ValueError: No file is intact and fnloop's.
+        ValueError: No file is intact.
 
     Example:
         >>> result = fl.Loop(abs).run([1, 2], fl.checkpoint("runs/a", {}, resume=True))
         >>> fl.inspect_checkpoints("runs/a")["progress"]["iteration"]
         2
     """
-    listing, described = [], None
-    for name, local in _files_at(path):
-        entry: dict[str, object] = {"name": name, "bytes": local.stat().st_size, "problem": None}
-        listing.append(entry)
+    if (store := places.run_at(path)) is None:
+        file = places.read(path)
+        inside = file.path.rglob("*") if file.path.is_dir() else [file.path]
+        size = sum(each.stat().st_size for each in inside)
+        own = {
+            "file": file.path.name,
+            "files": [{"name": file.path.name, "bytes": size, "problem": None}],
+        }
+        return cast("Inspection", _NOTHING | _description(file) | own)
+    listing: list[dict[str, object]] = []
+    described, entries, record = None, places.entries_of(store), contents.read(store)
+    for name in (entry.name for entry in entries):
         try:
-            file = _read(local)
+            local = store.fetch(name)
+            entry: dict[str, object] = {
+                "name": name,
+                "bytes": local.stat().st_size,
+                "problem": None,
+            }
+            if not (file := files.read(local)).ours:
+                raise ValueError(f"{local} was not written by fnloop. Move it out of the folder.")
             described = described or {"file": name, **_description(file)}
+        except FileNotFoundError as error:
+            if described is None:  # The run has deleted it, and so has written a newer one.
+                raise VanishedError(*error.args) from error
+            continue
         except ValueError as error:
             entry["problem"] = str(error).replace(str(local), name)
-    if described is None:
-        raise ValueError(listing[0]["problem"])
-    return cast("Inspection", {**described, "files": listing})
+        listing.append(entry)
+    if described is None and (listing or record is None):
+        raise ValueError(listing[0]["problem"]) if listing else places.no_checkpoint(store)
+    found = _NOTHING | (described or {}) | {"files": listing}
+    if record:
+        found |= ({} if described else runs.summary_in(record)) | runs.ending_of(record, described)
+    return cast("Inspection", found | {"record": record or found["record"]})
 
 
+@while_it_writes
 def diff_checkpoints(a: Place, b: Place) -> dict[str, str]:
     """How two checkpoints differ, by part, such as `"model/fc.weight"`. It is empty if they agree.
 
@@ -74,7 +112,7 @@ def diff_checkpoints(a: Place, b: Place) -> dict[str, str]:
 
     Raises:
         FileNotFoundError: There is no checkpoint.
-        ValueError: A file is damaged, or is not fnloop's.
+        ValueError: A file is damaged.
 
     Example:
         >>> for name, data in {"a": [1], "b": [1, 2]}.items():
@@ -82,7 +120,7 @@ def diff_checkpoints(a: Place, b: Place) -> dict[str, str]:
         >>> fl.diff_checkpoints("a", "b")
         {'iteration': '1 against 2'}
     """
-    both = [newest_file(each) for each in (a, b)]
+    both = [places.read(each) for each in (a, b)]
     one, other = (dict(_parts(file)) for file in both)
     found = {}
     for name in one | other:
@@ -96,57 +134,27 @@ def diff_checkpoints(a: Place, b: Place) -> dict[str, str]:
     return found
 
 
-def newest_file(path: Place) -> File:
-    """The file itself, or a folder's newest whose weights are finite."""
-    found = (_read(local) for _, local in _files_at(path))
-    newest = next(found)
-    return next((each for each in chain([newest], found) if not each.ours["not_finite"]), newest)
-
-
-def _files_at(path: Place) -> Iterator[tuple[str, Path]]:
-    """The names and local paths: the latest checkpoints from the newest on, then the best."""
-    text = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
-    is_url = "://" in text
-    if text.endswith(".pt") if is_url else Path(text).expanduser().is_file():
-        yield text.rpartition("/")[2], local_file(text)
-        return
-    if text and not is_url and not Path(text).expanduser().exists():
-        raise FileNotFoundError(f"{text} does not exist. Name a checkpoint file, or its folder.")
-    store = store_to_read(path)
-    entries = sorted(
-        retention.entries(store), key=lambda e: (e.prefix != retention.LATEST, e.prefix)
-    )
-    if not entries:
-        raise FileNotFoundError(f"{store} holds no checkpoint. Name the folder of fl.checkpoint.")
-    yield from ((entry.name, store.fetch(entry.name)) for entry in entries)
-
-
-def _read(path: Path) -> File:
-    file = files.read(path)
-    if not file.ours:
-        raise ValueError(
-            f"{path} was not written by fnloop. Its keys begin with {[*file.contents][:5]}, and "
-            "fl.load_checkpoint can load weights from it."
-        )
-    return file
-
-
-def _description(file: File) -> dict[str, object]:
-    ours, run = file.ours, file.ours["ranks"][0]["run"]
-    return {
-        "status": ours["status"] or "under way",
-        "reason": ours["reason"],
-        "progress": dict(run["clock"]),
-        "limits": dict(ours["limits"]),
-        "ranks": len(ours["ranks"]),
-        "objects": {
-            key: {"class": ours["classes"].get(key), **_sizes(state)}
-            for key, state in file.contents.items()
-        },
-        "metrics": {name: _extremes(rows.tolist()) for name, rows in run["history"].items()},
-        "config": ours["config"],
-        "versions": {"format": ours["format"], **ours["versions"]},
+def _description(file: File) -> dict[str, Any]:
+    held = file.contents
+    if not file.ours and all(map(is_a_weight, held.values())):
+        held = {"weights": held}
+    classes = file.ours.get("classes") or {
+        k: getattr(v, "name", None) if isinstance(v, Unread) else type(v).__name__
+        for k, v in held.items()
     }
+    found = {
+        "objects": {
+            str(key): {"class": classes.get(key), **_sizes(state)} for key, state in held.items()
+        }
+    }
+    if not (ours := file.ours):
+        return found
+    versions = {"format": ours["format"], **ours["versions"]}
+    return found | runs.summary_of(file) | {"ranks": len(ours["ranks"]), "versions": versions}
+
+
+def is_a_weight(value: object) -> bool:
+    return isinstance(value, Tensor) or _is_shard(value)
 
 
 def _sizes(state: object) -> dict[str, int]:
@@ -164,18 +172,12 @@ def _sizes(state: object) -> dict[str, int]:
     }
 
 
-def _extremes(rows: list[list[float]]) -> dict[str, object]:
-    """The file does not say which way is better, so both are given."""
-    points = [{"value": v, "iteration": int(n), "epoch": int(epoch)} for v, n, epoch in rows]
-    numbers = [point for point in points if not math.isnan(point["value"])] or points
-    return {
-        "last": points[-1],
-        "lowest": min(numbers, key=lambda point: point["value"]),
-        "highest": max(numbers, key=lambda point: point["value"]),
-    }
-
-
 def _parts(file: File) -> Iterator[tuple[str, object]]:
+    if not file.ours:
+        yield from (
+            each for key, state in file.contents.items() for each in _leaves(str(key), state)
+        )
+        return
     ranks = file.ours["ranks"]
     run = ranks[0]["run"]
     yield from ((key, run["clock"][key]) for key in ("iteration", "epoch"))

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fnloop._checkpoint.format.files import File
-from fnloop._state.objects.state_dicts import bare_key, state_of
+from fnloop._interop.pickles import Unread
+from fnloop._state.objects.state_dicts import bare_key, buffers_of, state_of
 from fnloop._state.objects.stateful import Stateful
 from fnloop._torch import compat, ranks
+from fnloop._torch.nested import walk
 
 _DEEPEST: Final = 2
 _KEYS_SHOWN: Final = 10
@@ -25,10 +27,13 @@ class _Match(NamedTuple):
 
 def state_for(file: File, key: str, held: Stateful, *, named: bool) -> object:
     """The one entry that fits best. With `named`, the key may choose among several that do."""
-    own_entry = file.contents.get(key)
+    # Accelerate numbers its objects, so its first one is no likelier to be meant than the next.
+    own_entry = file.contents.get(key) if named or f"{key}_1" not in file.contents else None
     entries = [*_entries(key, own_entry)] or [*_entries("", file.contents)]
     live = None if isinstance(held, Optimizer) else state_of(held)
     matches = [match for name, entry in entries for match in _matches(name, entry, held, live)]
+    if isinstance(own_entry, Unread) and not matches:
+        refuse_unread(file, own_entry)
     if isinstance(own_entry, Mapping) and not (matches and isinstance(held, nn.Module)):
         return own_entry
     best = max((match.score for match in matches), default=None)
@@ -41,6 +46,7 @@ def state_for(file: File, key: str, held: Stateful, *, named: bool) -> object:
         return file.contents  # An object of the user's own may take any state.
     keys = [*file.contents][:_KEYS_SHOWN]
     if not matches:
+        refuse_unread(file, file.contents)
         raise KeyError(
             f"{file.path} has no {[key]}, and nothing that fits the {type(held).__name__}. Use "
             f"some of its keys: {keys}."
@@ -52,8 +58,22 @@ def state_for(file: File, key: str, held: Stateful, *, named: bool) -> object:
     )
 
 
+def refuse_unread(file: File, state: object) -> None:
+    if names := sorted({each.name for each in walk(state) if isinstance(each, Unread)}):
+        raise ValueError(
+            f"What was asked for from {file.path} may be in objects that are not safe to load: "
+            f"{', '.join(names[:3])}. If you trust the file, allow those with "
+            "torch.serialization.safe_globals([...]); or load it with "
+            "torch.load(weights_only=False) and save just the state dicts."
+        )
+
+
 def _is_bare(held: Stateful) -> bool:
     return not isinstance(held, nn.Module | Optimizer)
+
+
+def entries_in(contents: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[Any, Any]]]:
+    return _entries("", contents)
 
 
 def _entries(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Mapping[Any, Any]]]:
@@ -68,7 +88,8 @@ def _entries(name: str, value: object, depth: int = 0) -> Iterator[tuple[str, Ma
 
 def _matches(name: str, entry: Mapping[Any, Any], held: Stateful, live: Any) -> Iterator[_Match]:
     if isinstance(held, nn.Module):
-        yield from _model_matches(name, entry, live)
+        # An older version of the model may have saved a buffer that it now computes.
+        yield from _model_matches(name, entry, live, buffers_of(held).keys() - live.keys())
     elif isinstance(held, Optimizer):
         groups = entry.get("param_groups")
         if isinstance(groups, list):
@@ -81,7 +102,9 @@ def _matches(name: str, entry: Mapping[Any, Any], held: Stateful, live: Any) -> 
             yield _Match(name, entry, (shared,))
 
 
-def _model_matches(name: str, entry: Mapping[Any, Any], live: Any) -> Iterator[_Match]:
+def _model_matches(
+    name: str, entry: Mapping[Any, Any], live: Any, unsaved: set[str]
+) -> Iterator[_Match]:
     saved = {bare_key(str(key), set()): value for key, value in entry.items()}
     in_file = [key for key, value in saved.items() if isinstance(value, Tensor)]
     # A prefix to drop from the file's keys, or one that the model has and the file lacks.
@@ -100,6 +123,8 @@ def _model_matches(name: str, entry: Mapping[Any, Any], live: Any) -> Iterator[_
         paths = {added + f"{path}.".removeprefix(dropped): each for path, each in versions}
         compat.set_module_versions(state, {path.rstrip("."): v for path, v in paths.items()})
         _add_tied_weights(state, live)
+        for key in state.keys() & unsaved:
+            del state[key]
         shared = state.keys() & live.keys()
         fitting = sum(_shape(state[key]) == _shape(live[key]) for key in shared)
         score = (fitting, len(shared), len(state) == len(shared))

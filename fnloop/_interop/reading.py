@@ -1,6 +1,5 @@
 """Finding a checkpoint, and loading objects from one."""
 
-import importlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,14 +11,15 @@ from torch import nn
 from fnloop._checkpoint.contents import objects, per_rank
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.saving import retention
+from fnloop._checkpoint.saving.live import while_it_writes
 from fnloop._checkpoint.stores.remote import Place, store_to_read
-from fnloop._interop import foreign, matching
-from fnloop._state.objects.state_dicts import bare_modules
+from fnloop._interop import foreign, hugging_face, matching, places
 from fnloop._state.objects.stateful import Stateful, is_stateful
 from fnloop._torch import ranks
 from fnloop._torch.models import Model
 
 
+@while_it_writes
 def latest_checkpoint(to: Place) -> Path:
     """The newest intact file with finite weights. From a remote store, it is a local copy.
 
@@ -60,6 +60,11 @@ def best_checkpoint(to: Place, metric: str | None = None) -> Path:
         >>> fl.best_checkpoint("runs/a").name
         'best-min-loss=1.5-iteration-00000002.pt'
     """
+    return best_file(to, metric).path
+
+
+@while_it_writes
+def best_file(to: Place, metric: str | None) -> File:
     store = store_to_read(to)
     found = [entry for entry in retention.entries(store) if entry.prefix != retention.LATEST]
     if metric is not None:
@@ -76,13 +81,14 @@ def best_checkpoint(to: Place, metric: str | None = None) -> Path:
             f"{store} holds the best files of several metrics: {', '.join(kinds)}. "
             'Name one, as in fl.best_checkpoint(to, "val/loss").'
         )
-    return retention.first_intact(store, found)[1].path
+    return retention.first_intact(store, found)[1]
 
 
 def _if_unshared() -> str:
     return " Only rank 0 writes files, so this rank must see its folder." * bool(ranks.world()[0])
 
 
+@while_it_writes
 def load_checkpoint(
     path: str | os.PathLike[str],
     state: Mapping[str, object] | Stateful | Model,
@@ -91,12 +97,13 @@ def load_checkpoint(
 ) -> None:
     """Load objects from a checkpoint: fnloop's, another library's, or one written by hand.
 
-    It reads files of `torch.save` and safetensors, and the folders of Hugging Face's models,
-    adapters and Trainer. In another library's file, an object takes the entry under its key, or
+    It reads files of `torch.save` and safetensors, and the folders of Hugging Face's libraries and
+    of `torch.distributed.checkpoint`. A run's folder stands for its newest file.
+    In another library's file, an object takes the entry under its key, or
     else the one entry and prefix that fit it. Each object stays on the device that it is on.
 
     Args:
-        path: The file, its fsspec URL, or the folder. Nothing in it is unpickled unsafely.
+        path: The file, its fsspec URL, or the folder. Nothing that it names is imported or run.
         state: The objects by their keys in the file, or one object.
         strict: With `False`, a model takes only those weights whose names and shapes fit, and a
             warning names the rest.
@@ -113,7 +120,7 @@ def load_checkpoint(
     single = is_stateful(state)
     named = cast("Mapping[str, object]", {"model": state} if single else state)
     held = objects.named(named, example)
-    file = foreign.read(path, only_models=all(isinstance(o, nn.Module) for o in held.values()))
+    file = places.read(path, only_models=all(isinstance(o, nn.Module) for o in held.values()))
     if file.ours:
         if single and len(file.contents) == 1:
             held = dict(zip(file.contents, held.values(), strict=True))
@@ -123,27 +130,13 @@ def load_checkpoint(
         file = per_rank.with_own_parameters(file)
     else:
         if file.path.is_dir() and foreign.ADAPTER in file.contents:
-            held = _without_the_adapted(file, held)
+            for model in [each for each in held.values() if isinstance(each, nn.Module)]:
+                hugging_face.load_adapter(file, model)
+            held = {key: each for key, each in held.items() if not isinstance(each, nn.Module)}
         found = {k: matching.state_for(file, k, o, named=not single) for k, o in held.items()}
-        found = {k: foreign.renamed(file, held[k], state) for k, state in found.items()}
+        found = {k: hugging_face.as_from_pretrained(file, held[k], v) for k, v in found.items()}
+        matching.refuse_unread(
+            file, [[*v.values()] if isinstance(v, dict) else v for v in found.values()]
+        )
         file = attrs.evolve(file, contents=found)
     objects.load(file, held, strict=strict)
-
-
-def _without_the_adapted(file: File, held: Mapping[str, Stateful]) -> dict[str, Stateful]:
-    """Load a folder's adapter into the model, and return the other objects."""
-    for model in [each for each in held.values() if isinstance(each, nn.Module)]:
-        adapted = [each for _, each in bare_modules(model) if hasattr(each, "peft_config")]
-        if not adapted:
-            raise ValueError(
-                f"{file.path} holds a peft adapter, and the model has none. Wrap it first, as in "
-                "peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))."
-            )
-        peft = importlib.import_module("peft")
-        result = peft.set_peft_model_state_dict(adapted[0], file.contents[foreign.ADAPTER])
-        if result.unexpected_keys:
-            raise ValueError(
-                f"The model has no place for {result.unexpected_keys[:3]} of {file.path}. Give it "
-                "the adapter's own config: peft.PeftConfig.from_pretrained(folder)."
-            )
-    return {key: each for key, each in held.items() if not isinstance(each, nn.Module)}

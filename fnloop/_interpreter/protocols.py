@@ -118,6 +118,9 @@ class Coordinator:
     def abort(self, error: BaseException) -> None:
         """Make sure that no other rank waits for this one."""
 
+    def close(self) -> None:
+        """Undo what `open` did."""
+
 
 class Service:
     """Work beside the plan, such as checkpoints. A run calls its services in order."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import importlib
 import pickle
 from collections.abc import Mapping
@@ -23,7 +22,7 @@ from fnloop._language.names import is_under
 from fnloop._language.plan import Fold, Resource
 from fnloop._language.ranking import is_better
 from fnloop._language.readings import NonNumber, Numbers, fetch
-from fnloop._tables import Table
+from fnloop._tables import metrics_as_html
 from fnloop._terminal import printable
 
 if TYPE_CHECKING:
@@ -162,19 +161,11 @@ class Result:
         return plots.curves({name: history[name] for name in chosen})
 
     def _repr_html_(self) -> str:
-        rows = []
-        history = self.history
-        for name, value in self.metrics.items():
-            points = [each for each in history.get(name, ()) if each.value == each.value]
-            ends = [pick(points, key=lambda p: p.value) for pick in (min, max) if points]
-            shown = [f"{each.value:.6g} at {each.iteration}" for each in ends] or ["", ""]
-            rows.append([name, f"{value:.6g}", *shown])
         headline = (
             f"{self.status.value.capitalize()} at iteration {self.iteration}, epoch {self.epoch}, "
             f"after {self.seconds:.1f} s: {self.reason}."
         )
-        table = Table(["metric", "last", "lowest", "highest"], rows).as_html() if rows else ""
-        return f'<p class="tex2jax_ignore mathjax_ignore">{html.escape(headline)}</p>{table}'
+        return metrics_as_html(headline, self.metrics, self.history)
 
     def __copy__(self) -> Result:
         return self

@@ -45,7 +45,7 @@ class Run:
         self.plans = ActivePlans(self.clock, self.bus, self._scopes, ranks.alone, start)
         self._dispatcher = Dispatcher(self.clock, self.bus, self.plans)
         self._dispatcher.ending = None if start.stopping is None else Stop(start.stopping)
-        self.requests = self._dispatcher.requests
+        self.requests, self.timing = self._dispatcher.requests, self._dispatcher.timing
         self._stepper = Stepper(
             config, self.clock, self.bus, self._dispatcher, cursor, ranks, self._services
         )
@@ -208,6 +208,7 @@ class Run:
             world_size=self._ranks.size,
             parent=self.config.parent,
             step=self.config.step,
+            timer=self.config.timer,
             data=self.config.data,
             size_of=self.config.size_of,
             read=self._reader.readings,

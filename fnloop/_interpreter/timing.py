@@ -1,9 +1,10 @@
 """Timing a run's work for its observers. A run without any reads no timer here."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import repeat
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import attrs
 
@@ -13,7 +14,7 @@ from fnloop._interpreter.plans import silent
 from fnloop._language.events import Trigger
 from fnloop._language.moments import Moment
 from fnloop._language.plan import AnyPlan
-from fnloop._language.primitives import Span
+from fnloop._language.primitives import Kind, Span
 
 T = TypeVar("T")
 
@@ -50,18 +51,19 @@ class Timing:
         return self.timed(handler.kind, handler.label, moment.event, partial(handler.call, moment))
 
     def timed(
-        self,
-        kind: Literal["data", "step", "handler", "upkeep"],
-        name: str,
-        event: Trigger[Moment] | None,
-        work: Callable[[], T],
+        self, kind: Kind, name: str, event: Trigger[Moment] | None, work: Callable[[], T]
     ) -> T:
-        if not self._observers:
+        with self.span(kind, name, event) if self._observers else nullcontext():
             return work()
+
+    @contextmanager
+    def span(
+        self, kind: Kind, name: str = "", event: Trigger[Moment] | None = None
+    ) -> Iterator[None]:
         now, began = self._clock.now(), self._clock.own_seconds()
         try:
-            return work()
+            yield
         finally:
-            span = Span(kind, name, event, now, self._clock.own_seconds() - began)
+            span = Span(kind, name or kind, event, now, self._clock.own_seconds() - began)
             for observer in list(self._observers.values()):
                 observer(span)

@@ -1,11 +1,13 @@
 """Where a run is, where it is to end, and how it ended."""
 
 import enum
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import attrs
 
 from fnloop import _arguments as arguments
+
+_ROWS_SHOWN: Final = 32
 
 
 class Clock(NamedTuple):
@@ -82,12 +84,16 @@ class RolledBack(NamedTuple):
     """The iteration of the checkpoint that the run went back to."""
     skipped: tuple[int, ...]
     """The numbers of the batches that it leaves out for this."""
+    rows: tuple[object, ...] = ()
+    """Those batches' indices in the dataset, if the data is an `fl.loader`."""
 
     def __str__(self) -> str:
+        rows, more = ", ".join(map(str, self.rows[:_ROWS_SHOWN])), len(self.rows) - _ROWS_SHOWN
+        rows += f" and {more} more" * (more > 0)
         return (
             f"At iteration {self.iteration}, {self.reason}. The run went back to iteration "
             f"{self.returned_to}, and skips batch{'es' * (len(self.skipped) > 1)} "
-            f"{', '.join(map(str, self.skipped))}"
+            f"{', '.join(map(str, self.skipped))}{f' (rows {rows} of the dataset)' * bool(rows)}"
         )
 
 

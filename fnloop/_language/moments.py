@@ -38,6 +38,7 @@ class RunInfo:
     world_size: int
     parent: Moment | None
     step: object
+    timer: Callable[[], float]
     data: object
     size_of: Callable[[object], int]
     read: Callable[[StateView], Readings]

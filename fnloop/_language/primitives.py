@@ -364,11 +364,14 @@ def main_only(*plans: Plan[B, O]) -> Plan[B, O]:
     return plan(MainOnly(members.parts), members)
 
 
+Kind = Literal["data", "step", "handler", "upkeep", "saving"]
+
+
 class Span(NamedTuple):
     """One piece of a run's work, as an observer is told of it."""
 
-    kind: Literal["data", "step", "handler", "upkeep"]
-    """`"upkeep"` is a fold being reset or made final."""
+    kind: Kind
+    """`"upkeep"` is a fold being reset or made final, and `"saving"` the wait for a checkpoint."""
     name: str
     event: Trigger[Moment] | None
     """What the handler fired on."""

@@ -14,6 +14,9 @@ import attrs
 from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
+from fnloop._checkpoint.contents import configs
+from fnloop._checkpoint.specs import specs_in
+from fnloop._data.cursor import DataCursor
 from fnloop._distributed.evaluating import Reach
 from fnloop._interpreter.result import Result
 from fnloop._language.clock import Status
@@ -22,7 +25,7 @@ from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Resource, Stage, plan
 from fnloop._language.primitives import on, scope
 from fnloop._logging.open_sink import OpenSink, Saved, blank
-from fnloop._logging.records import Notice, Record
+from fnloop._logging.records import Notice, Parameter, Record, plain
 from fnloop._logging.sink import Outcome, Sink
 
 C = TypeVar("C")
@@ -126,6 +129,7 @@ class SinkGroup:
     members: Sequence[OpenSink]
     nested: bool
     has_peers: bool
+    config: Callable[[], list[Record]]
     reach: dict[int, Reach] = attrs.Factory(dict)
     """What the probes' functions reach, under the number of the latest epoch."""
 
@@ -133,6 +137,9 @@ class SinkGroup:
         self, step: int, found: Sequence[Record | Notice], stem: str, at: float | None
     ) -> None:
         for each in self.members:
+            if each.wants_the_config:
+                each.wants_the_config = False
+                each.write(step, self.config(), "", at)
             each.write(step, found, stem, at)
         if self.all_sinks.warnings:
             self.all_sinks.emit_warnings()
@@ -153,8 +160,9 @@ def holding(
         all_sinks = moment.resource(_open_sinks())
         members = [all_sinks.open_sink(sink) for sink in sinks if moment.rank == 0]
         all_sinks.emit_warnings()
+        place = (moment.parent is not None, moment.world_size > 1)
         return nullcontext(
-            SinkGroup(all_sinks, members, moment.parent is not None, moment.world_size > 1)
+            SinkGroup(all_sinks, members, *place, functools.partial(_config, moment))
         )
 
     names = ", ".join(type(sink).__name__ for sink in sinks)
@@ -163,6 +171,15 @@ def holding(
         return held, plan(_open_sinks(), held)
     ending = on(Events.COMPLETED, at_the_end, label=f"end {names}", stage=Stage.REPORT)
     return held, plan(_open_sinks(), held, ending)
+
+
+def _config(moment: Moment) -> list[Record]:
+    while moment.parent is not None:
+        moment = moment.parent
+    cursor = moment._epoch.run.cursor()
+    specs = specs_in(cursor.specs) if isinstance(cursor, DataCursor) and cursor.is_open else []
+    config = next((spec.config for spec in specs if spec.config), {})
+    return [Parameter(tag, plain(value)) for tag, value in configs.flattened(config, separator="/")]
 
 
 @attrs.frozen(eq=False, repr=False)

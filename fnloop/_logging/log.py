@@ -67,14 +67,14 @@ def log(
         when: When to measure. Final values of `probes.metrics()` do not wait for it: each is
             written at the step that produced it.
         to: The sink or sinks.
-        probes: What to measure.
+        probes: What to measure. The default is `probes.metrics()`.
         prefix: Put before each tag, with a slash.
         axis: What a step is: a clock of the outermost loop, or a function of this loop's moment.
         model: One or several that the probes run, as to generate a sample. They then do so as in
             `evaluate`: in eval mode, without gradients, and leaving the random state as it was.
 
     Raises:
-        TypeError: There is no probe, or one needs an output that the event lacks.
+        TypeError: A probe needs an output that the event lacks.
 
     Example:
         >>> memory = sinks.Memory()
@@ -83,6 +83,7 @@ def log(
         >>> memory.curve("loss")
         [(1, 1.0), (2, 2.0)]
     """
+    probes = probes or (MetricsProbe(),)
     _check(when, probes, prefix)
     sinks = _sinks(to)
     step_of = _step_function(axis)
@@ -223,8 +224,6 @@ def _sinks(to: Sink | Iterable[Sink]) -> list[Sink]:
 def _check(when: Trigger[Moment], probes: tuple[Probe[Any], ...], prefix: str) -> None:
     arguments.instance(when, Trigger, "The first argument of log()", "an event", _EXAMPLE)
     arguments.instance(prefix, str, "prefix", "a string", 'prefix="train"')
-    if not probes:
-        raise TypeError(f"log() needs a probe, to say what is measured. For example: {_EXAMPLE}")
     for probe in probes:
         in_probes = str(getattr(probe, "__module__", "")).startswith("fnloop.probes.")
         if in_probes and inspect.isfunction(probe) and probe.__name__ == probe.__qualname__:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Final, TypedDict
 
 import numpy as np
@@ -20,7 +21,7 @@ from fnloop._logging.records import (
     Text,
     plain,
 )
-from fnloop._logging.sink import Context, Entry, InMemory, Outcome, Sink
+from fnloop._logging.sink import Context, Entry, InMemory, Outcome, Readable, ShowsTheConfig, Sink
 from fnloop._logging.writer_thread import WriterThread
 from fnloop._process import scratch
 from fnloop._process.deadlines import Deadline
@@ -49,19 +50,27 @@ def blank(sink: Sink) -> Saved:
 
 
 class _Rehearsed:
-    """Stands in for a sink during a rehearsal. Its client takes any call."""
+    """Stands in for a sink during a rehearsal or a replay. Its client takes any call."""
 
-    def __init__(self) -> None:
+    def __init__(self, sink: Sink, attempt: scratch.Scratch) -> None:
         from unittest.mock import MagicMock
 
-        self.client = MagicMock(name="rehearsal")
+        self.client, self._attempt = MagicMock(name="rehearsal"), attempt
+        self._stored: dict[tuple[str, int], list[float]] = {}
+        if attempt.is_a_replay and isinstance(sink, Readable):
+            with suppress(OSError):
+                for tag, step, value in sink.stored():
+                    self._stored.setdefault((tag, step), []).append(value)
 
     def open(self, context: Context, /) -> "_Rehearsed":
         context.notes["run_id"] = "rehearsal"
         return self
 
     def write(self, entries: Sequence[Entry], /) -> None:
-        """The records have been measured and checked, which is all that a rehearsal wants."""
+        for step, _, records in entries:
+            for each in records:
+                if isinstance(each, Scalar) and (stored := self._stored.get((each.tag, step))):
+                    self._attempt.logged.append((step, each.tag, each.value, stored))
 
     def close(self, outcome: Outcome, /) -> None:
         """It holds nothing."""
@@ -70,8 +79,9 @@ class _Rehearsed:
 class OpenSink:
     def __init__(self, sink: Sink, saved: Saved | None, warn: Callable[[str], None]) -> None:
         self._blank = blank(sink)
-        if scratch.current() and not isinstance(sink, InMemory):
-            sink = _Rehearsed()
+        self.wants_the_config = isinstance(sink, ShowsTheConfig)
+        if (attempt := scratch.current()) and not isinstance(sink, InMemory):
+            sink = _Rehearsed(sink, attempt)
         start = saved or self._blank
         self._latest = dict(start["latest"])
         self._parameters = dict(start["parameters"])

@@ -1,16 +1,18 @@
 """The records that probes measure and sinks store."""
 
 import enum
+import fnmatch
 import functools
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
+import attrs
 import numpy as np
 import torch
 
 from fnloop import _tables as tables
 from fnloop._language.moments import Moment
+from fnloop._language.names import is_under
 from fnloop._language.plan import Plan, plan
 
 M_contra = TypeVar("M_contra", bound=Moment, contravariant=True)
@@ -127,17 +129,37 @@ class ProbeNeeds:
         return False
 
 
-class MetricsProbe(ABC):
-    """The base of probes that choose metrics. `log` writes their final values as they come."""
+@attrs.frozen
+class MetricsProbe:
+    """`log` writes the final values that it chooses as they come."""
 
-    __slots__ = ()
+    names: tuple[str, ...] = ()
+    patterns: tuple[str, ...] = ()
+    excluded: tuple[str, ...] = ()
 
-    names: tuple[str, ...]
-    """The metrics that it names, for the check before the run."""
+    def selects(self, metric: str) -> bool:
+        if self.excluded and any(_matches(metric, name) for name in self.excluded):
+            return False
+        return (
+            not (self.names or self.patterns)
+            or any(is_under(metric, name) for name in self.names)
+            or any(_matches(metric, pattern) for pattern in self.patterns)
+        )
 
-    @abstractmethod
-    def selects(self, metric: str) -> bool: ...
-
-    @abstractmethod
     def unmatched(self, known: Collection[str]) -> list[str]:
-        """A warning for each of its patterns that chose none of these metrics."""
+        return [
+            f"probes.metrics({pattern!r}) matched no metric. These were: {[*known]}. "
+            "Correct the pattern, or add what publishes it."
+            for pattern in self.patterns
+            if not any(_matches(metric, pattern) for metric in known)
+        ]
+
+    def __call__(self, moment: Moment, /) -> list[Record]:
+        running = moment.running
+        if self.names or self.patterns or self.excluded:
+            return [Scalar(name, running[name]) for name in running if self.selects(name)]
+        return [*map(scalar_from, running.items())]
+
+
+def _matches(metric: str, pattern: str) -> bool:
+    return is_under(metric, pattern) or fnmatch.fnmatchcase(metric, pattern)

@@ -1,7 +1,7 @@
 """What a sink is, for those that ship and for users' own."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 import attrs
@@ -64,6 +64,18 @@ class Uploading(ABC):
 
 class InMemory:
     """A shipped sink that a rehearsal leaves as it is, as the script may read it afterwards."""
+
+
+class Readable:
+    """A shipped sink whose points a replay can compare its own with."""
+
+    def stored(self) -> Iterator[tuple[str, int, float]]:
+        """The tag, step and value of each scalar that it has."""
+        raise NotImplementedError
+
+
+class ShowsTheConfig:
+    """A shipped sink that is given the `config=` of the run's checkpoints, without a probe."""
 
 
 class Sink(Hashable, Protocol[C_co]):

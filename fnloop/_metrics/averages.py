@@ -27,6 +27,8 @@ _ARRAYS: Final = (Tensor, np.ndarray)
 
 
 @overload
+def mean(name: str, *, per: Trigger[Moment] | None = ...) -> Plan[object, object]: ...
+@overload
 def mean(
     name: str, fn: Callable[[O], Amount], *, per: Trigger[Moment] | None = ...
 ) -> Plan[object, O]: ...
@@ -40,7 +42,7 @@ def mean(
 ) -> Plan[B, O]: ...
 def mean(
     name: str,
-    fn: Callable[..., Amount],
+    fn: Callable[..., Amount] | None = None,
     *,
     with_batch: bool = False,
     per: Trigger[Moment] | None = None,
@@ -51,6 +53,7 @@ def mean(
         name: The name under which the value is published.
         fn: Gives a tensor of values, which counts by its elements; or the batch's own mean. That
             counts by the batch's size or, for cross-entropy and NLL, by what it was divided by.
+            The default is the output's field or key of that name, and for `"loss"` its loss.
         with_batch: Call `fn(batch, output)`.
         per: The mean is final, and begins anew, whenever this fires, in place of each epoch.
 
@@ -140,6 +143,10 @@ def _summed(states: list[_Sums]) -> _Sums:
 # fmt: off
 @overload
 def smoothed(
+    name: str, *, decay: float | None = ..., window: int | None = ...
+) -> Plan[object, object]: ...
+@overload
+def smoothed(
     name: str, fn: Callable[[O], Amount], *, decay: float | None = ..., window: int | None = ...
 ) -> Plan[object, O]: ...
 @overload
@@ -150,7 +157,7 @@ def smoothed(
 # fmt: on
 def smoothed(
     name: str,
-    fn: Callable[..., Amount],
+    fn: Callable[..., Amount] | None = None,
     *,
     decay: float | None = None,
     window: int | None = None,
@@ -162,7 +169,7 @@ def smoothed(
 
     Args:
         name: The name under which the value is published.
-        fn: Gives a number, or a tensor of values to average.
+        fn: Gives a number, or a tensor of values to average. The default is as for `mean`.
         decay: The share of the average that each batch keeps. The default is 0.98.
         window: In place of a decay: the plain mean of the last so many batches.
         with_batch: Call `fn(batch, output)`.

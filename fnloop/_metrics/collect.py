@@ -38,6 +38,13 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
         [1, 2]
     """
     select = selector(name, fn, with_batch, 'fl.collect("logits", lambda out: out.prediction)')
+    return collecting(name, select, NonNumber)
+
+
+def collecting(
+    name: str, select: Callable[[object, object], object], finish: Callable[[list[object]], object]
+) -> Plan[Any, Any]:
+    """It publishes what `finish` makes of all ranks' items."""
     # The items, and how many of them have been published.
     kept: Resource[Cell[tuple[list[object], int]], object] = share_cell(name, _joined)
     sizes: Resource[Cell[list[int | None]], object] = share_cell(
@@ -57,7 +64,7 @@ def collect(name: str, fn: Callable[..., object], *, with_batch: bool = False) -
         elif any(moment.gather(len(items) > shown)):
             held.value = (items, len(items))
             shares = moment.gather((items, moment.resource(sizes).value), data_parallel=True)
-            return Publish({name: NonNumber(in_order(shares, moment.data))})
+            return Publish({name: finish(in_order(shares, moment.data))})
         return None
 
     when = (

@@ -1,11 +1,14 @@
 """Running another loop for measurement, without disturbing the training."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
+from torch import nn
+
 from fnloop import _arguments as arguments
 from fnloop._data import bases, sources
+from fnloop._data.seeds import seed_for_evaluations
 from fnloop._distributed.evaluating import Evaluation, evaluating, modules_of
 from fnloop._distributed.shares import refuse_uneven_shards
 from fnloop._language.commands import Publish
@@ -15,6 +18,7 @@ from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
 from fnloop._loop import Loop
 from fnloop._state.objects.stateful import is_stateful
+from fnloop._state.traversal import reached
 from fnloop._torch import ranks
 from fnloop._torch.models import Model
 from fnloop._torch.randomness import GlobalsWatch
@@ -26,7 +30,7 @@ B = TypeVar("B")
 O = TypeVar("O")
 
 _BETWEEN_EPOCHS = {Events.STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED}
-_EXAMPLE = 'fl.evaluate("val", fl.Loop(forward).using(scores), val_loader, model=model)'
+_EXAMPLE = 'fl.evaluate("val", forward, val_loader, fl.mean("loss"))'
 
 
 class _Latest(Cell[int]):
@@ -39,37 +43,66 @@ class _Latest(Cell[int]):
 
 def evaluate(
     name: str,
-    loop: Loop[B, O],
+    loop: Loop[B, O] | Callable[[B], O],
     data: Iterable[B],
-    *,
-    model: Model | Iterable[Model],
+    *plans: Plan[B, O],
+    batches: int | None = None,
+    model: Model | Iterable[Model] = (),
     when: Trigger[Moment] = Events.EPOCH_COMPLETED | Events.COMPLETED,
 ) -> Plan[object, object]:
-    """Run `loop` once over `data`, and publish its metrics and results as `name/...`.
+    """Run a step once over `data`, and publish its metrics and results as `name/...`.
 
-    It runs under the guard of `eval_mode`, and at most once for one iteration of the outer loop.
+    Every module that the step reaches is in eval mode, without gradients. Each evaluation draws
+    the same random numbers, so that its scores compare, and leaves those of training as they were.
+
+    Args:
+        name: The prefix of what it publishes.
+        loop: The forward function, or a `Loop` around it.
+        data: The batches.
+        plans: What to measure.
+        batches: The most that each rank takes, to cut a long or endless evaluation.
+        model: One or several that the step does not reach by itself.
+        when: It runs at most once for one iteration of the outer loop.
 
     Raises:
         TypeError: The loop's step is a `train_step`.
         ValueError: The data is empty, or can be read only once.
 
     Example:
-        >>> scorer = fl.Loop(float).using(fl.mean("loss", abs))
-        >>> fl.Loop(abs).run([1], fl.evaluate("val", scorer, [2, 4], model=nn.Identity())).metrics
+        >>> fl.Loop(abs).run([1], fl.evaluate("val", float, [2, 4], fl.mean("loss"))).metrics
         {'val/loss': 3.0}
     """
     arguments.text(name, "An evaluation's name", _EXAMPLE)
-    arguments.instance(loop, Loop, "The second argument of evaluate()", "a Loop", _EXAMPLE)
-    models = modules_of(model)
+    if not isinstance(loop, Loop):
+        arguments.function(loop, "The second argument of evaluate()", ("batch",), _EXAMPLE)
+        if not plans:
+            raise TypeError(f"The evaluation {name!r} measures nothing. For example: {_EXAMPLE}")
+        loop = Loop(loop)
+    if batches is not None:
+        batches = arguments.whole(batches, "batches", "batches=100")
+    return _evaluation(name, loop, data, plan(*plans), batches, modules_of(model), when)
+
+
+def _evaluation(
+    name: str,
+    loop: Loop[B, O],
+    data: Iterable[B],
+    extra: Plan[B, O],
+    batches: int | None,
+    given: Sequence[nn.Module],
+    when: Trigger[Moment],
+) -> Plan[object, object]:
     _require_rereadable(data)
     if isinstance(loop.step, TrainStep):
         raise TypeError(f"The evaluation's step trains. Give it the forward function: {_EXAMPLE}")
 
     def prepare(moment: Moment) -> AbstractContextManager[_Latest]:
-        loop.check()
+        loop.check(extra)
         if not _BETWEEN_EPOCHS.issuperset(when.events):
             _refuse_disturbing(name, data, moment.data)
-        refuse_uneven_shards(models, data, moment.world_size)
+        if moment.world_size > 1:
+            models = [*given, *reached(nn.Module, loop.step)]
+            refuse_uneven_shards(models, data, moment.world_size, batches)
         return nullcontext(_Latest())
 
     held = scope(prepare, name=name)
@@ -79,14 +112,16 @@ def evaluate(
         if latest.value == moment.iteration:
             return None
         latest.value = moment.iteration
-        with evaluating(models, data, loop.step, loop.plan, watch=latest.watch):
-            result = loop.run(data, parent=moment)
+        roots = (loop.step, loop.plan, extra)
+        with evaluating(given, data, *roots, watch=latest.watch, seed=seed_for_evaluations()):
+            result = loop.run(data, extra, epochs=1, iterations=batches, parent=moment)
         # The numbers in a result are among the metrics already.
         values = {**{k: NonNumber(v) for k, v in result.results.items()}, **result.metrics}
         return Publish({f"{name}/{key}": value for key, value in values.items()})
 
     def declared() -> list[str]:
-        return [f"{name}/{key}" for key in (*loop.plan.publishes, *loop.attached.publishes)]
+        keys = (*loop.plan.publishes, *loop.attached.publishes, *extra.publishes)
+        return [f"{name}/{key}" for key in keys]
 
     label = f"evaluate {name}"
     parts = plan(
@@ -145,5 +180,6 @@ def _refuse_disturbing(name: str, data: object, training_data: object) -> None:
             raise ValueError(
                 f"The evaluation {name!r} reads the training loader in mid-epoch, which would "
                 "lose its position in the pass. Give it a loader of its own: "
-                "DataLoader(train_loader.dataset, batch_size=...)."
+                "DataLoader(train_loader.dataset, batch_size=...). A stream that has a state must "
+                "be another object too."
             )

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any, Final, Literal, Protocol, TypeVar, overload
+from typing import Any, Final, Literal, Protocol, TypeAlias, TypeVar, overload
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,15 @@ from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import on, scope
 from fnloop._metrics import metric_states
+from fnloop._metrics.functions import of_all_items
 from fnloop._metrics.ignite_metrics import Feeder
 from fnloop._state.objects import metric_attributes
 from fnloop._state.objects.stateful import SHARES, Updater
 from fnloop._torch import compat
 from fnloop._torch.digests import digest
 from fnloop._torch.nested import map_tensors, tensors_in
-from fnloop._torch.outputs import selector
+from fnloop._torch.outputs import field_of, selector
+from fnloop._training.forward import Supervised
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -38,28 +40,39 @@ class MetricObject(Protocol):
     def reset(self) -> object: ...
 
 
+_Metric: TypeAlias = MetricObject | Callable[..., object]
+
+
+@overload
+def metric(name: str, prototype: MetricObject) -> Plan[object, Supervised]: ...
 @overload
 def metric(
-    name: str, prototype: MetricObject, fn: Callable[[O], tuple[object, ...]]
+    name: str, prototype: _Metric, fn: Callable[[O], tuple[object, ...]]
 ) -> Plan[object, O]: ...
 @overload
 def metric(
     name: str,
-    prototype: MetricObject,
+    prototype: _Metric,
     fn: Callable[[B, O], tuple[object, ...]],
     *,
     with_batch: Literal[True],
 ) -> Plan[B, O]: ...
 def metric(
-    name: str, prototype: MetricObject, fn: Callable[..., object], *, with_batch: bool = False
+    name: str, prototype: Any, fn: Callable[..., object] | None = None, *, with_batch: bool = False
 ) -> Plan[Any, Any]:
-    """Feed `update(*fn(output))` each iteration, and publish `compute()` when the epoch ends.
+    """Publish a metric object's or function's value when the epoch ends. It has no running value.
 
-    Each run works on a fresh copy of the prototype, on the device of its inputs. There is no
-    running value, as `compute` may be slow. With `with_batch=True`, `fn` gets `(batch, output)`.
+    Args:
+        name: The name under which the value is published.
+        prototype: An object with `update`, `compute` and `reset`, such as torchmetrics'. Each run
+            works on a fresh copy, on the device of its inputs. Or a plain function, such as
+            scikit-learn's, which gets the whole epoch's items joined, in the data's order.
+        fn: Gives the tuple of arguments from the output. For an object, the default is the
+            `prediction` and `target` of `Supervised`.
+        with_batch: Call `fn(batch, output)`.
 
     Raises:
-        TypeError: The prototype lacks `update`, `compute` or `reset`.
+        TypeError: The prototype is neither, or is a function and there is no `fn`.
 
     Example:
         >>> from torchmetrics import MaxMetric
@@ -67,12 +80,20 @@ def metric(
         {'most': 3.0}
     """
     example = 'fl.metric("f1", MulticlassF1Score(10), lambda out: (out.prediction, out.target))'
-    select = selector(name, fn, with_batch, example)
-    methods = (getattr(prototype, method, None) for method in ("update", "compute", "reset"))
-    if isinstance(prototype, type) or not all(map(callable, methods)):
+    select = selector(name, _prediction_and_target if fn is None else fn, with_batch, example)
+    methods = [callable(getattr(prototype, each, None)) for each in ("update", "compute", "reset")]
+    if callable(prototype) and not (isinstance(prototype, type) or any(methods)):
+        if fn is None:
+            raise TypeError(
+                f"Functions differ in the order of their arguments, so give {name!r} its own. For "
+                'example: fl.metric("f1", f1_score, '
+                "lambda out: (out.target, out.prediction.argmax(1)))"
+            )
+        return of_all_items(name, prototype, select)
+    if isinstance(prototype, type) or not all(methods):
         raise TypeError(
-            f"The metric {name!r} needs an object with update, compute and reset, got "
-            f"{arguments.shown(prototype)}. For example: {example}"
+            f"The metric {name!r} needs an object with update, compute and reset, or a function, "
+            f"got {arguments.shown(prototype)}. For example: {example}"
         )
     held = scope(lambda moment: nullcontext(_Meter(name, prototype)), name=name)
 
@@ -99,6 +120,10 @@ def metric(
     return plan(
         held, on(when, measuring, label=name, stage=Stage.MEASURE, publishes=name, commands=False)
     )
+
+
+def _prediction_and_target(output: object) -> tuple[object, object]:
+    return field_of("prediction")(output), field_of("target")(output)
 
 
 class _Meter:

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import torch
 
-from fnloop._language.events import Events
+from fnloop._language.events import Events, Trigger
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import count_samples, fold, scope
@@ -15,10 +15,12 @@ _Mark: TypeAlias = tuple[float, int, int]
 """Seconds, iterations and samples."""
 
 
-def throughput(*, samples: bool = True) -> Plan[object, object]:
+def throughput(*, samples: bool = True, per: Trigger[Moment] | None = None) -> Plan[object, object]:
     """The metrics `throughput/iterations` and `throughput/samples`: each a second, in this epoch.
 
-    With `samples=False` the batches need no size.
+    Args:
+        samples: With `False`, the batches need no size.
+        per: The rates are final, and begin anew, whenever this fires, in place of each epoch.
 
     Example:
         >>> [*fl.Loop(abs).run([1, 2], fl.throughput()).metrics]
@@ -31,7 +33,8 @@ def throughput(*, samples: bool = True) -> Plan[object, object]:
     def begin(previous: _Mark | None, moment: Moment) -> _Mark | None:
         return mark(moment)
 
-    began = fold("throughput since", Events.EPOCH_STARTED, None, begin, stage=Stage.REPORT)
+    anew = Events.EPOCH_STARTED if per is None else Events.STARTED | per
+    began = fold("throughput since", anew, None, begin, stage=Stage.REPORT)
 
     def extend(marks: tuple[_Mark, ...], moment: Moment) -> tuple[_Mark, ...]:
         # If it was attached in mid-epoch, it counts from the first iteration that it sees.
@@ -51,7 +54,7 @@ def throughput(*, samples: bool = True) -> Plan[object, object]:
 
     none: tuple[_Mark, ...] = ()
     when = Events.ITERATION_COMPLETED
-    meter = fold("throughput", when, none, extend, stage=Stage.MEASURE, publish=rates)
+    meter = fold("throughput", when, none, extend, per=per, stage=Stage.MEASURE, publish=rates)
     counting = plan(count_samples(), scope(_require_samples, label="throughput"))
     return plan(began, meter, counting if samples else plan())
 

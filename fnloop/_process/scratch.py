@@ -1,9 +1,10 @@
-"""Whether this process is part of a rehearsal, and where its files then go."""
+"""Whether this process is part of a rehearsal or a replay, and where its files then go."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,6 +14,8 @@ from typing import Final
 
 VARIABLE: Final = "FNLOOP_REHEARSAL"
 """It names the attempt's folder. Being in the environment, it reaches the script's own children."""
+TRAINING_BEGAN: Final = "began"
+"""A file in the folder above, which the first run creates."""
 
 
 class Scratch:
@@ -22,9 +25,20 @@ class Scratch:
         self.folder = folder
         self.stores = (folder.parent / "stores").resolve()
         """The attempts that resume one another share this folder."""
-        self.resumes = any(each != folder for each in folder.parent.glob("[0-9]*"))
+        self.is_a_replay = bool(json.loads((folder / "instructions.json").read_text())["replay"])
+        self.resumes = self.is_a_replay or any(
+            each != folder for each in folder.parent.glob("[0-9]*")
+        )
         self.runs = itertools.count()
         self.places: dict[str, Path] = {}
+        self.originals: list[object] = []
+        """The folders and stores that have a stand-in."""
+        self.logged: list[tuple[int, str, float, list[float]]] = []
+        """In a replay: each point's step, tag and value, and the values that the real sink has."""
+
+    def note_that_training_began(self) -> None:
+        with suppress(FileExistsError):
+            (self.folder.parent / TRAINING_BEGAN).touch(exist_ok=False)
 
     def stand_in(self, place: object) -> Path:
         """Places are told apart by their order, as a name may have the time of day in it."""
@@ -33,6 +47,7 @@ class Scratch:
         if isinstance(place, Path) and str(place) not in self.places:
             with suppress(OSError):  # The script may count on the run to create the folder.
                 place.mkdir(parents=True, exist_ok=True)
+        self.originals.append(place)
         return self.places.setdefault(str(place), self.stores / f"store-{len(self.places)}")
 
 

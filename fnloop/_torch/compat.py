@@ -56,6 +56,7 @@ SHARD_INDEX_NAMES: Final = {
     "torch.serialization": {"_get_layout"},
     "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
     "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
         "ChunkStorageMetadata",
         "Metadata",
         "MetadataIndex",
@@ -264,6 +265,25 @@ def shard_like(whole: Tensor, like: Any) -> Tensor:
     if "src_data_rank" in inspect.signature(distribute_tensor).parameters:
         return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
     return distribute_tensor(whole, like.device_mesh, like.placements)
+
+
+def stored_parts(index: Any) -> Iterator[tuple[str, str, int, int]]:
+    """For a distributed checkpoint: each part's key, and its file, offset and length."""
+    for place, part in index.storage_data.items():
+        yield place.fqn, part.relative_path, part.offset, part.length
+
+
+def tensor_builders() -> dict[str, Callable[..., object]]:
+    """What a file of `torch.save` calls to make its tensors. A subclass becomes a plain tensor."""
+    names = ("tensor", "tensor_v2", "tensor_v3", "parameter", "sparse_tensor", "qtensor")
+    return {
+        **{f"torch._utils._rebuild_{n}": getattr(torch._utils, f"_rebuild_{n}") for n in names},
+        "torch._utils._rebuild_parameter_with_state": lambda data, *rest: data,
+        "torch._tensor._rebuild_from_type_v2": lambda build, kind, given, state: build(*given),
+        "torch.serialization._get_layout": torch.serialization._get_layout,
+        "torch.Size": torch.Size,
+        "torch.device": torch.device,
+    }
 
 
 def load_shards_alone(tensors: dict[str, Tensor], reader: StorageReader) -> None:

@@ -6,10 +6,11 @@ kernels are wrapped while anything watches, and a value is recognised by being e
 """
 
 import math
+import re
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, ClassVar, Final, NamedTuple, Self
+from typing import Any, ClassVar, Final, NamedTuple, Self, cast
 
 import numpy as np
 import torch
@@ -26,6 +27,8 @@ SUM: Final = math.inf
 UNKNOWN: Final = math.nan
 """The denominator of any other value. Like `SUM`, it carries over to a total."""
 
+_DENOMINATOR: Final = "fnloop.denominator"
+_SCALING: Final = re.compile("(Mul|Div)Backward")
 _FEW_TARGETS: Final = 256
 _MOST_KEPT: Final = 4096
 _MOST_COMPARED_ON_A_DEVICE: Final = 2
@@ -147,13 +150,37 @@ def is_of_no_target(value: object, moment: Moment) -> bool:
     return bool(moment.resource(WATCHING).denominator(value, moment.iteration, 1) == 0)
 
 
+def note_if_combined(loss: Tensor) -> None:
+    """Note a weighted sum of cross-entropies with one denominator, as with an auxiliary head."""
+    waiting: list[Any] = [loss.grad_fn]
+    found: list[Amount] = []
+    while waiting:
+        node = waiting.pop()
+        inputs = [each for each, _ in node.next_functions if each is not None]
+        if _DENOMINATOR in node.metadata:
+            found.append(node.metadata[_DENOMINATOR])
+        elif node.name().startswith("AddBackward") or (
+            _SCALING.match(node.name()) and inputs == [node.next_functions[0][0]]
+        ):
+            waiting += inputs
+        else:
+            return
+    if found and _DENOMINATOR not in cast("Any", loss.grad_fn).metadata:
+        count = found[0]
+        for other in found[1:]:
+            count = choose(other == found[0], count, UNKNOWN)
+        Watch.note(loss, count)
+
+
 def _noting(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def noting(*given: Any, **keywords: Any) -> Tensor:
         result = kernel(*given, **keywords)
         if len(given) >= 5 and compat.is_an_ordinary_result(result) and given[3]:
             scores, target, weight, reduction, ignored = given[:5]
             if reduction == compat.MEAN_REDUCTION:
-                Watch.note(result, _count(scores, target, weight, ignored))
+                Watch.note(result, count := _count(scores, target, weight, ignored))
+                if result.grad_fn is not None:
+                    cast("Any", result.grad_fn).metadata[_DENOMINATOR] = count
             else:
                 Watch.note(result, SUM, _count(scores, target, None, ignored) > 1)
         return result

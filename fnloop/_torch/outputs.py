@@ -78,6 +78,24 @@ def loss_of(output: object) -> Amount:
     )
 
 
+def field_of(name: str) -> Callable[[object], object]:
+    """The function for a metric that has none. A name such as `train/kl` reads `kl`."""
+    field = name.rpartition("/")[2]
+
+    def read(output: Any) -> object:
+        own = output.get(field) if isinstance(output, Mapping) else getattr(output, field, None)
+        if own is None or callable(own):
+            fields = [str(key) for key in children(output) or ()]
+            raise TypeError(
+                f"The step's output has no {field!r}, for the metric {name!r}. It is "
+                f"{f'of the fields {fields}' if fields else arguments.shown(output)}. Return that "
+                "field, or give the metric a function of the output."
+            )
+        return own
+
+    return loss_of if field == "loss" else read
+
+
 def amount(value: object, source: str) -> Amount:
     """A number, or the mean of a tensor's elements."""
     if isinstance(value, Tensor):
@@ -99,13 +117,16 @@ def amount(value: object, source: str) -> Amount:
 
 
 def selector(
-    name: str, fn: Callable[..., object], with_batch: bool, example: str
+    name: str, fn: Callable[..., object] | None, with_batch: bool, example: str
 ) -> Callable[[object, object], object]:
     """Check a metric's name and function, and give both of its forms one signature."""
     arguments.text(name, "A metric's name", example)
+    if fn is None and not with_batch:
+        fn = field_of(name)
     parameters = ("batch", "output") if with_batch else ("output",)
     hint = f"{example}, or with_batch=True for a function of (batch, output)"
     arguments.function(fn, f"The function of {name!r}", parameters, hint)
+    assert fn is not None
     return fn if with_batch else lambda batch, output: fn(output)
 
 

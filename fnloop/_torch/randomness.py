@@ -227,11 +227,13 @@ def _states_of(module: Any) -> list[Tensor]:
 
 @contextmanager
 def kept_random_state(
-    generators: Generators | None = None, watch: GlobalsWatch | None = None
+    generators: Generators | None = None, watch: GlobalsWatch | None = None, seed: int | None = None
 ) -> Iterator[None]:
-    """A caller that does this often keeps a `watch`, which is quick if nothing draws."""
+    """A caller that does this often keeps a `watch`. With `seed`, the draws inside follow that."""
     state = RandomState.capture(generators, watch=watch)
     try:
+        if seed is not None:
+            seed_globals(seed, state.accelerators)
         yield
     finally:
-        state.restore(generators, host=watch is None or watch.has_moved())
+        state.restore(generators, host=watch is None or seed is not None or watch.has_moved())

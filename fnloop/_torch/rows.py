@@ -24,10 +24,9 @@ def is_a_column(value: object, rows: int) -> bool:
         return value.shape[:1] == (rows,)
     if type(value) not in (list, tuple) or len(items := cast("list[object]", value)) != rows:
         return False
-    if type(value) is tuple and all(isinstance(each, _SINGLE) for each in items):
-        return True  # This is how torch collates strings.
+    kinds = {None if isinstance(e, _SINGLE) else (type(e), getattr(e, "ndim", 0)) for e in items}
     are_fields = all(isinstance(each, _ARRAYS) and is_a_column(each, rows) for each in items)
-    return type(value) is list and not are_fields
+    return len(kinds) <= 1 and not are_fields
 
 
 def columns_in(item: object, rows: int) -> Iterator[object]:
@@ -102,7 +101,12 @@ def split(batch: T, most: int | None) -> list[tuple[T, int]]:
 def _piece(batch: Any, rows: int, chosen: slice) -> Any:
     if (fields := children(batch)) is None or _is_of_samples(batch):
         return batch[chosen]
-    inside = {key: chosen_rows(each, rows, chosen) for key, each in fields.items()}
+    # Beside a dict for each sample, three images of three channels are no fields.
+    lists = [each for each in fields.values() if type(each) in (list, tuple) and len(each) == rows]
+    own = {*map(id, lists)} if any(each and isinstance(each[0], dict) for each in lists) else ()
+    inside = {
+        k: v[chosen] if id(v) in own else chosen_rows(v, rows, chosen) for k, v in fields.items()
+    }
     if isinstance(encodings := getattr(batch, "encodings", None), list):  # It is a tokenizer's.
         return type(batch)(inside, encodings[chosen], n_sequences=batch.n_sequences)
     return with_children(batch, inside)
@@ -112,8 +116,8 @@ def _unsplittable(batch: object) -> ValueError:
     shapes = [tuple(each.shape) for each in tensors_in(batch)][:6]
     found = f"has tensors of the shapes {shapes}" if shapes else f"is {arguments.shown(batch)}"
     return ValueError(
-        f"micro_batch= cannot split this {type(batch).__name__}, which {found}. It splits tuples, "
-        "lists, dicts and dataclasses whose tensors, arrays and lists all have one entry for each "
-        "sample along their first dimension. For other batches, load smaller ones and accumulate "
-        "those: fl.grouped(loader, n)."
+        f"This {type(batch).__name__} cannot be split into samples: it {found}. fnloop splits "
+        "tuples, lists, dicts and dataclasses whose tensors, arrays and lists all have one entry "
+        "for each sample along their first dimension. For other batches, load smaller ones and "
+        "accumulate those in place of micro_batch=: fl.grouped(loader, n)."
     )

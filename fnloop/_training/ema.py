@@ -25,7 +25,7 @@ def ema(
     model: Model,
     average: Model,
     *,
-    decay: float | None = None,
+    decay: float | Callable[[int], float] | None = None,
     when: Trigger[Moment] = Events.ITERATION_COMPLETED,
 ) -> Plan[object, object]:
     """Move a second model's weights towards the trained one's, before the event's evaluations.
@@ -35,7 +35,8 @@ def ema(
     Args:
         model: The one that trains.
         average: A copy of it, on the same device. Or torch's `AveragedModel`, with its own rule.
-        decay: The share of the average that each update keeps. The default is 0.999.
+        decay: The share of the average that each update keeps. The default is 0.999. A function
+            gets the number of updates so far, from 0.
         when: When to update. If it begins late, the first update copies the weights.
 
     Raises:
@@ -53,7 +54,10 @@ def ema(
 
 
 def _ema(
-    model: nn.Module, average: nn.Module, decay: float | None, when: Trigger[Moment]
+    model: nn.Module,
+    average: nn.Module,
+    decay: float | Callable[[int], float] | None,
+    when: Trigger[Moment],
 ) -> Plan[object, object]:
     _require_twins(model, average)
     if isinstance(average, swa_utils.AveragedModel):
@@ -67,8 +71,19 @@ def _ema(
                 "model's. Use a plain copy: fl.ema(model, copy.deepcopy(model).float(), decay=...)."
             )
         return _updating(average, when, lambda moment: average.update_parameters(model))
-    decay = arguments.real(0.999 if decay is None else decay, "decay", _EXAMPLE, least=0, below=1)
-    blend = swa_utils.get_ema_multi_avg_fn(decay)  # type: ignore[no-untyped-call]  # torch has none
+    if callable(decay):
+        arguments.function(decay, "decay", ("updates",), "decay=lambda n: min(0.999, n / (n + 10))")
+    else:
+        _checked(decay)
+    # A function's count has its own cell, so that a run with a fixed decay keeps its saved state.
+    count, counting = numbered_cell("ema updates", int)
+
+    def next_decay(moment: Moment) -> float:
+        if not callable(decay):
+            return 0.999 if decay is None else decay
+        updates = moment.resource(count)
+        updates.value += 1
+        return _checked(decay(updates.value - 1))
 
     at_first = digests_of_samples([*average.parameters()])
     # An earlier run, or a checkpoint of an earlier format, shows only in the average's values.
@@ -79,7 +94,7 @@ def _ema(
     def update(moment: Moment) -> None:
         has_begun = moment.resource(begun)
         is_late = not has_begun.value and _is_late(when, moment)
-        has_begun.value = True
+        has_begun.value, kept = True, next_decay(moment)
         with torch.no_grad():
             _copy_buffers(model, average)
             if is_late:
@@ -95,11 +110,15 @@ def _ema(
                     means.append(mean)
                     weights.append(weight)
                 else:  # Unlike lerp_, add_ reads half precision without a widened copy.
-                    mean.add_(mean, alpha=decay - 1).add_(weight.to(mean.device), alpha=1 - decay)
+                    mean.add_(mean, alpha=kept - 1).add_(weight.to(mean.device), alpha=1 - kept)
             for means, weights in kinds.values():
-                blend(means, weights, None)
+                swa_utils.get_ema_multi_avg_fn(kept)(means, weights, None)  # type: ignore[no-untyped-call]  # torch has none
 
-    return plan(cells, _updating(average, when, update))
+    return plan(cells, counting if callable(decay) else plan(), _updating(average, when, update))
+
+
+def _checked(decay: float | None) -> float:
+    return arguments.real(0.999 if decay is None else decay, "decay", _EXAMPLE, least=0, below=1)
 
 
 def _is_late(when: Trigger[Moment], first: Moment) -> bool:

@@ -1,37 +1,46 @@
 """Where a run's time goes."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from typing import Final
 
 from fnloop._language.moments import Moment
 from fnloop._language.plan import Resource
 from fnloop._language.primitives import Span, observe
 from fnloop._tables import Table, Tabular
 
+_OWN_ROWS: Final = ("data", "step", "saving", "other")
+
 
 class Profile(Tabular):
-    """The time of one run, split into waiting for data, the step and each handler by name."""
+    """A run's time: waiting for data, the step, each handler by name, saving and the rest."""
 
-    def __init__(self) -> None:
+    def __init__(self, timer: Callable[[], float]) -> None:
         self._seconds: dict[str, float] = {"data": 0.0, "step": 0.0}
         self._calls: Counter[str] = Counter()
+        self._timer, self._began = timer, timer()
 
     def __call__(self, span: Span, /) -> None:
-        ours = span.kind in ("data", "step") or span.name not in ("data", "step")
-        name = span.name if ours else f"{span.name} (handler)"
+        is_ours = span.kind == span.name or span.name not in _OWN_ROWS
+        name = span.name if is_ours else f"{span.name} (handler)"
         self._seconds[name] = self._seconds.get(name, 0.0) + span.seconds
         self._calls[name] += 1
 
+    def _stop(self) -> None:
+        self._timer = partial(float, self._timer())
+
     @property
     def seconds(self) -> Mapping[str, float]:
-        """By `"data"`, `"step"` and each handler's name, the longest first."""
-        return dict(sorted(self._seconds.items(), key=lambda item: -item[1]))
+        """By part, the longest first. With `"other"`, they add up to the run's time."""
+        rest = max(self._timer() - self._began - sum(self._seconds.values()), 0.0)
+        return dict(sorted((self._seconds | {"other": rest}).items(), key=lambda item: -item[1]))
 
     def _table(self) -> Table:
-        total = sum(self._seconds.values()) or 1
+        total = sum(self.seconds.values()) or 1
         rows = [
-            (name, f"{seconds:.3f}", f"{seconds / total:.1%}", str(self._calls[name]))
+            (name, f"{seconds:.3f}", f"{seconds / total:.1%}", str(self._calls[name] or ""))
             for name, seconds in self.seconds.items()
         ]
         return Table(("part", "seconds", "share", "calls"), rows)
@@ -48,11 +57,15 @@ def profile() -> Resource[Profile, object]:
     Example:
         >>> timing = fl.profile()
         >>> sorted(fl.Loop(abs).run([1], timing).resource(timing).seconds)
-        ['data', 'step']
+        ['data', 'other', 'step']
     """
 
     @contextmanager
     def opened(moment: Moment) -> Iterator[Profile]:
-        yield Profile()
+        times = Profile(moment._epoch.run.timer)
+        try:
+            yield times
+        finally:
+            times._stop()
 
     return observe(opened, label="profile")

@@ -91,6 +91,9 @@ class TrainStep(Updater, Generic[B, O]):
             self._left_out += 1
         return output
 
+    def forward(self, batch: B) -> O:
+        return self._accumulation.forward(batch)
+
     def at_the_end(self) -> None:
         self._gradients.at_the_end()
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from fnloop._distributed import collectives
 from fnloop._distributed.collectives import Sizes
 from fnloop._torch import ranks
-from fnloop._torch.losses import SUM, UNKNOWN, Watch
+from fnloop._torch.losses import SUM, UNKNOWN, Watch, note_if_combined
 from fnloop._torch.outputs import Amount, choose
 
 
@@ -34,6 +34,8 @@ class Weighting:
         """For the next batch's loss."""
         index = len(self.denominators)
         size = self._sizes[index]
+        if self._watch:
+            note_if_combined(loss)
         count = self._watch.denominator(loss, index, size) if self._watch else UNKNOWN
         self.denominators.append(count := count if size else 0.0)
         is_a_mean = count < SUM

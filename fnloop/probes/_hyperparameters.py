@@ -1,15 +1,14 @@
 """The probe of a run's configuration."""
 
-import platform
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 
 from fnloop import _arguments as arguments
+from fnloop._checkpoint.record import facts
 from fnloop._language.moments import Moment
 from fnloop._logging.records import Parameter, Probe, plain
 from fnloop.probes._values import members
@@ -43,7 +42,7 @@ def hyperparameters(
         if versions:
             found += _flattened("versions", _versions())
         if where is not None:
-            found.append(Parameter("device_name", _device_name(where)))
+            found.append(Parameter("device_name", facts.device_name(where)))
         return found
 
     return probe
@@ -66,17 +65,5 @@ def _flattened(tag: str, value: object) -> Iterator[Parameter]:
 
 
 def _versions() -> dict[str, object]:
-    from importlib import metadata
-
-    found = {"python": platform.python_version(), "torch": torch.__version__}
-    found["numpy"] = np.__version__
-    with suppress(metadata.PackageNotFoundError):  # A copy that was not installed has none.
-        found["fnloop"] = metadata.version("fnloop")
+    found = {**facts.versions(), "numpy": np.__version__}
     return {**found, "cuda": torch.version.cuda} if torch.version.cuda else {**found}
-
-
-def _device_name(device: torch.device) -> str:
-    if device.type == "cpu":
-        return f"cpu ({platform.processor() or platform.machine()})"
-    ask = getattr(getattr(torch, device.type, None), "get_device_name", str)
-    return str(ask(device))

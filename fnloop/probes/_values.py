@@ -1,7 +1,6 @@
 """Probes of the run's own values: metrics, the step's output, the clock and folds."""
 
-import fnmatch
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, Literal, Never, Protocol, TypeVar
 
 import attrs
@@ -9,7 +8,6 @@ import attrs
 from fnloop import _arguments as arguments
 from fnloop._language.clock import Clock
 from fnloop._language.moments import AfterStep, Moment
-from fnloop._language.names import is_under
 from fnloop._language.plan import Fold
 from fnloop._logging.records import (
     MetricsProbe,
@@ -19,7 +17,6 @@ from fnloop._logging.records import (
     Record,
     Scalar,
     Text,
-    scalar_from,
 )
 from fnloop._torch.nested import children
 from fnloop._torch.scalars import NonNumber, fetch, leaves
@@ -51,7 +48,7 @@ def metrics(*names: str, exclude: Iterable[str] = ()) -> Probe[Moment]:
     given = [arguments.text(name, "A metric's name", example) for name in names]
     excluded = arguments.texts(exclude, "A name in exclude", 'exclude=["val"]')
     patterns = tuple(name for name in given if not set("*?[").isdisjoint(name))
-    return Metrics(tuple(name for name in given if name not in patterns), patterns, excluded)
+    return MetricsProbe(tuple(name for name in given if name not in patterns), patterns, excluded)
 
 
 def output(fn: Callable[[O], object]) -> OutputProbe[AfterStep[object, O]]:
@@ -108,40 +105,6 @@ def fold(source: Fold[S, Never, Never], fn: Callable[[S], object] | None = None)
         return records_of(source.name, state if fn is None else fn(state))
 
     return probe
-
-
-@attrs.frozen
-class Metrics(MetricsProbe):
-    names: tuple[str, ...]
-    patterns: tuple[str, ...]
-    excluded: tuple[str, ...]
-
-    def selects(self, metric: str) -> bool:
-        if self.excluded and any(_matches(metric, name) for name in self.excluded):
-            return False
-        return (
-            not (self.names or self.patterns)
-            or any(is_under(metric, name) for name in self.names)
-            or any(_matches(metric, pattern) for pattern in self.patterns)
-        )
-
-    def unmatched(self, known: Collection[str]) -> list[str]:
-        return [
-            f"probes.metrics({pattern!r}) matched no metric. These were: {[*known]}. "
-            "Correct the pattern, or add what publishes it."
-            for pattern in self.patterns
-            if not any(_matches(metric, pattern) for metric in known)
-        ]
-
-    def __call__(self, moment: Moment, /) -> list[Record]:
-        running = moment.running
-        if self.names or self.patterns or self.excluded:
-            return [Scalar(name, running[name]) for name in running if self.selects(name)]
-        return [*map(scalar_from, running.items())]
-
-
-def _matches(metric: str, pattern: str) -> bool:
-    return is_under(metric, pattern) or fnmatch.fnmatchcase(metric, pattern)
 
 
 @attrs.frozen

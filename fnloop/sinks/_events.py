@@ -7,7 +7,7 @@ import functools
 import os
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from time import time_ns
 
 from fnloop._logging.records import Histogram, Image, Table, cell_text
@@ -107,6 +107,20 @@ def _markdown(tag: str, block: str) -> bytes:
     tensor = _integer(1, 7) + _field(2, _field(2, _integer(1, 1))) + _string(8, block)
     plugin = _field(1, _string(1, "text"))
     return _field(1, _string(1, tag) + _field(8, tensor) + _field(9, plugin))
+
+
+def session(parameters: Mapping[str, object]) -> bytes:
+    """A run's row in the HParams table, by `plugin_data.proto` and `struct.proto`."""
+
+    def value_of(value: object) -> bytes:
+        if isinstance(value, bool):
+            return _integer(4, value)
+        is_a_number = isinstance(value, int | float) and abs(value) <= 2**53
+        return struct.pack("<Bd", 2 << 3 | 1, value) if is_a_number else _string(3, str(value))
+
+    entries = (_field(1, _string(1, k) + _field(2, value_of(v))) for k, v in parameters.items())
+    plugin = _field(1, _string(1, "hparams") + _field(2, _field(3, b"".join(entries))))
+    return _field(1, _string(1, "_hparams_/session_start_info") + _field(9, plugin))
 
 
 def framed(events: Iterable[bytes]) -> bytes:

@@ -5,13 +5,14 @@ import json
 import math
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import BinaryIO, Final
 
 import attrs
 
 from fnloop._logging.records import Image, Parameter, Record, Scalar, Table
-from fnloop._logging.sink import Context, Entry, Outcome, Writer
+from fnloop._logging.sink import Context, Entry, Outcome, Readable, Writer
 from fnloop.sinks._files import Appender, absolute, png
 from fnloop.sinks._trackers import digest, path_parts
 
@@ -27,7 +28,7 @@ def _local(path: str | os.PathLike[str]) -> str:
 
 
 @attrs.frozen
-class JsonLines:
+class JsonLines(Readable):
     """Appends a line of strict JSON for each record: `run`, `step`, `time`, `kind` and its own."""
 
     path: str = attrs.field(converter=_local)
@@ -38,6 +39,13 @@ class JsonLines:
 
     def open(self, context: Context, /) -> Writer[str]:
         return _LineWriter(self.path, context)
+
+    def stored(self) -> Iterator[tuple[str, int, float]]:
+        with open(self.path, "rb") as file:
+            for line in file:
+                with suppress(ValueError, LookupError, TypeError):  # A kill may have cut it short.
+                    if (row := json.loads(line))["kind"] == "scalar":
+                        yield row["tag"], row["step"], float(row["value"])
 
 
 class _LineWriter:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,10 @@ class TensorBoard(_tensorboard.TensorBoard):
             context.notes["folder"] = self._new_folder()
         folder = os.path.join(self.directory, context.notes.get("folder", ""))
         return _tensorboard.TensorBoard(folder).open(context)
+
+    def stored(self) -> Iterator[tuple[str, int, float]]:
+        """It cannot tell which of the folders is this run's."""
+        return iter(())
 
     def _new_folder(self) -> str:
         os.makedirs(self.directory, exist_ok=True)

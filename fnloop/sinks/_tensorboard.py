@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import json
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Final, cast
 
 import attrs
 
 from fnloop._logging.records import Histogram, Image, Parameter, Record, Scalar, Table, Text
-from fnloop._logging.sink import Context, Entry, Outcome, Writer
+from fnloop._logging.sink import Context, Entry, Outcome, Readable, ShowsTheConfig, Writer
 from fnloop.sinks import _events as events
 from fnloop.sinks import _tensorboard_compat as compat
 from fnloop.sinks import _tensorboard_uploads as uploads
@@ -30,7 +32,7 @@ _BEYOND_ANY_STEP: Final = 2**62
 
 
 @attrs.frozen(init=False)
-class TensorBoard:
+class TensorBoard(Readable, ShowsTheConfig):
     """Event files in a folder, for `tensorboard --logdir`.
 
     Args:
@@ -61,6 +63,14 @@ class TensorBoard:
 
     def open(self, context: Context, /) -> Writer[SummaryWriter]:
         return _EventWriter(self, context)
+
+    def stored(self) -> Iterator[tuple[str, int, float]]:
+        from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+        for path in Path(self.directory).glob("events.out.tfevents.*"):
+            for event in LegacyEventFileLoader(str(path)).Load():
+                scalars = (each for each in event.summary.value if each.HasField("simple_value"))
+                yield from ((each.tag, event.step, each.simple_value) for each in scalars)
 
 
 class _EventWriter:
@@ -148,13 +158,23 @@ class _EventWriter:
                 values = self._values(records)
             encoded.append(events.summary(when, step, b"".join(values)))
             steps.append(step)
-        self._emit(encoded)
+        self._emit([*encoded, *self._session(entries)])
         top = max(steps)
         if top >= self._top:
             kept = self._tail if top == self._top else []
             self._top = top
             self._tail = kept + [e for e, at in zip(encoded, steps, strict=True) if at == top]
             self._context.notes.update(top=str(top), tail=" ".join(map(bytes.hex, self._tail)))
+
+    def _session(self, entries: Sequence[Entry]) -> list[bytes]:
+        """The HParams page reads a folder's first such event, so it waits for the first scalar."""
+        notes = self._context.notes
+        if "session" in notes or "parameters" not in notes:
+            return []
+        if not any(type(each) is Scalar for entry in entries for each in entry.records):
+            return []
+        notes["session"] = "written"
+        return [events.summary(time.time(), 0, events.session(json.loads(notes["parameters"])))]
 
     def _values(self, records: Sequence[Record]) -> list[bytes]:
         values = []

@@ -113,6 +113,18 @@ def test_on_two_ranks_each_has_its_own_share(two, tmp_path, small, kind):
     assert sorted(n for own in shares for rows in own[:8] for n in rows) == [*range(64)]
 
 
+@pytest.mark.parametrize("kind", ["plain", "shuffled", "without a state"])
+def test_nodes_around_a_stream(tmp_path, small, kind):
+    def make():
+        stream = (
+            Stream([{"n": n} for n in range(64)]) if kind == "without a state" else streamed(small)
+        )
+        rows = nodes.IterableWrapper(stream if kind == "plain" else fl.shuffled(stream, 9))
+        return nodes.Loader(nodes.Mapper(nodes.Batcher(rows, 4), default_collate))
+
+    resuming.assert_resumes(tmp_path, make, 16)
+
+
 def test_a_bare_node(tmp_path, large):
     resuming.assert_loads_little(tmp_path, partial(node_of, large), 200, 2)
 

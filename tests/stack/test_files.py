@@ -1,15 +1,20 @@
 """Files as other libraries and people write them; `trainable`; and `fnloop export`."""
 
 import argparse
+import importlib
 import pickle
+import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from distributed.cluster import weights, wrapped
 from kit import EPOCH, refused, run, warned
-from models import assert_identical, batches, forward_of, noisy
+from models import assert_identical, batches, forward_of, noisy, scripted, state_of
+from omegaconf import OmegaConf
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -40,6 +45,9 @@ def assert_loads(path, saved, **options):
         lambda state: {"net": prefixed("model._orig_mod.", state) | {"loss.weight": torch.ones(3)}},
         lambda state: {"state": {"network": state, "head": nn.Linear(2, 2).state_dict()}},
         lambda state: prefixed("backbone.", state),
+        lambda state: {"model": state, "args": argparse.Namespace(out=Path("a")), "x": np.ones(3)},
+        lambda state: {"state_dict": state, "cfg": OmegaConf.create({"a": [1, {"b": 2}]})},
+        lambda state: [state, 3],
         lambda state: {"net": state, "accuracy": np.mean([0.5]), "epoch": np.int64(3)},
         lambda state: {key: value for key, value in state.items() if "tracked" not in key},
     ],
@@ -85,7 +93,7 @@ def test_a_loaded_optimizer_outlives_its_file(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_file_of_another_kind_is_named_and_not_called_damaged(tmp_path):
-    torch.save({"args": argparse.Namespace(), "model": {}}, tmp_path / "namespace")
+    torch.save({"epoch": 1, "model": network()}, tmp_path / "inside")
     torch.save(network(), tmp_path / "whole")
     torch.jit.script(network()).save(tmp_path / "script")
     (tmp_path / "pickle").write_bytes(pickle.dumps({"a": 1}))
@@ -93,7 +101,7 @@ def test_a_file_of_another_kind_is_named_and_not_called_damaged(tmp_path):
     with zipfile.ZipFile(tmp_path / "zip", "w") as archive:
         archive.writestr("weights.npy", "")
     for name, words in {
-        "namespace": "argparse.Namespace",
+        "inside": "Sequential",
         "whole": "Sequential",
         "script": "TorchScript",
         "pickle": "plain pickle",
@@ -241,12 +249,195 @@ def test_trainable_on_two_ranks_and_its_export(two, tmp_path, kind):
 
 def test_export(tmp_path, capsys):
     model = gpt2(0)
-    state = {"net": model, "optimizer": torch.optim.SGD(noisy().parameters())}
+    state = {"net": model, "other": noisy()}
     run(1, fl.keep_best(tmp_path, state, "a", mode="min"), fl.mean("a", float))
     command = ["export", str(fl.best_checkpoint(tmp_path)), str(tmp_path / "model.safetensors")]
     assert main(command) == 2
-    assert "Choose a model among ['net', 'optimizer']" in capsys.readouterr().err
+    assert "Choose a model among ['net', 'other']" in capsys.readouterr().err
     assert main([*command[:2], command[1]]) == 2
     assert main([*command, "--key", "net"]) == 0
     model.config.save_pretrained(tmp_path)
     assert_identical(type(model).from_pretrained(tmp_path).state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("archive", [True, False])
+def test_a_file_of_pickle_protocol_4(tmp_path, archive):
+    options = {"pickle_protocol": 4, "_use_new_zipfile_serialization": archive}
+    torch.save({"model": network().state_dict()}, tmp_path / "a.pt", **options)
+    assert_loads(tmp_path / "a.pt", network())
+
+
+class Touching:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return Path.touch, (self.path,)
+
+
+def test_nothing_that_a_file_names_is_imported_or_run(tmp_path, monkeypatch):
+    (tmp_path / "named_by_a_file.py").write_text("class Settings: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = importlib.import_module("named_by_a_file").Settings()
+    state = {"model": network().state_dict(), "a": settings, "b": Touching(tmp_path / "ran")}
+    torch.save(state, tmp_path / "a.pt")
+    dcp.save(state, checkpoint_id=tmp_path / "folder", no_dist=True)
+    del sys.modules["named_by_a_file"]
+    for name in ("a.pt", "folder"):
+        assert_loads(tmp_path / name, network())
+        assert fl.inspect_checkpoints(tmp_path / name)["objects"]["a"]["class"].endswith("Settings")
+    assert ("named_by_a_file" in sys.modules, (tmp_path / "ran").exists()) == (False, False)
+
+
+def test_a_folder_of_torch_distributed_with_an_optimizer(tmp_path):
+    model = network()
+    saved, loaded = (torch.optim.Adam(model.parameters(), lr) for lr in (0.1, 0.2))
+    fl.train_step(forward_of(model), model, saved)(batches(4)[0])
+    state = {"app": {"model": model.state_dict(), "optim": saved.state_dict()}}
+    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    assert_loads(tmp_path, model)
+    fl.load_checkpoint(tmp_path, {"optimizer": loaded})
+    assert_identical(loaded.state_dict(), saved.state_dict())
+
+
+def test_every_reader_takes_what_the_others_take(tmp_path):
+    state = network().state_dict()
+    torch.save({"net": state, "args": argparse.Namespace(), "best": torch.ones(())}, tmp_path / "a")
+    (tmp_path / "b").mkdir()
+    save_file(state, tmp_path / "b" / "diffusion_pytorch_model.fp16.safetensors")
+    run(1, fl.checkpoint(tmp_path / "c", {"model": network()}, resume=True))
+    for name in "abc":
+        place, out = str(tmp_path / name), str(tmp_path / f"{name}.safetensors")
+        assert_loads(place, network())
+        assert [
+            main(c) for c in (["inspect", place], ["diff", place, place], ["export", place, out])
+        ] == [0] * 3
+        assert_identical(load_file(out), dict(state))
+    torch.save(network(1).state_dict(), tmp_path / "d")
+    assert "0.weight" in fl.diff_checkpoints(tmp_path / "a.safetensors", tmp_path / "d")
+
+
+def test_a_pipeline_of_diffusers(tmp_path):
+    (tmp_path / "model_index.json").write_text("{}")
+    for name, model in {"unet": network(), "vae": nn.Linear(2, 2)}.items():
+        (tmp_path / name).mkdir()
+        save_file(model.state_dict(), tmp_path / name / "diffusion_pytorch_model.safetensors")
+    assert_loads(tmp_path, network())
+
+
+@pytest.mark.parametrize("alike", [False, True])
+def test_an_accelerate_folder_with_two_models(tmp_path, alike):
+    from accelerate import Accelerator
+
+    def pair(seed):
+        return network(seed), network(seed + 1) if alike else nn.Linear(2, 2)
+
+    accelerator = Accelerator(cpu=True)
+    saved, (first, second) = accelerator.prepare(*pair(0)), pair(5)
+    accelerator.save_state(tmp_path)
+    if alike:
+        for state in (second, {"generator": first, "critic": second}):
+            with refused(KeyError, "['model', 'model_1'] all fit"):
+                fl.load_checkpoint(tmp_path, state)
+        fl.load_checkpoint(tmp_path, {"model": first, "model_1": second})
+    else:
+        fl.load_checkpoint(tmp_path, second)
+        fl.load_checkpoint(tmp_path, {"generator": first})
+    assert_identical(state_of(first, second), state_of(*saved))
+
+
+def published(kind):
+    """Small models in the shape of distilgpt2, t5-small and MiniLM, and their files' old keys."""
+    import transformers as hf
+
+    if kind == "gpt2":
+        return gpt2(0), {"transformer.h.0.attn.bias": torch.ones(1, 1, 8, 8)}
+    if kind == "t5":
+        config = hf.T5Config(vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+        unused = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
+        return hf.T5ForConditionalGeneration(config), {unused: torch.ones(32, 2)}
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = hf.BertConfig(vocab_size=20, num_hidden_layers=1, **sizes)
+    return hf.BertModel(config), {"embeddings.position_ids": torch.arange(512)[None]}
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5", "bert"])
+def test_a_published_folder_with_old_buffers(tmp_path, kind):
+    saved, old = published(kind)
+    saved.save_pretrained(tmp_path)
+    save_file(load_file(path := tmp_path / "model.safetensors") | old, path, {"format": "pt"})
+    for place in (tmp_path, path):
+        fl.load_checkpoint(place, model := type(saved)(saved.config))
+        assert_identical(model.state_dict(), type(saved).from_pretrained(tmp_path).state_dict())
+
+
+def adapted(name="default", **options):
+    from peft import LoraConfig, get_peft_model
+
+    options = {"r": 2, "target_modules": ["c_attn"], "fan_in_fan_out": True} | options
+    return get_peft_model(gpt2(0), LoraConfig(**options), name)
+
+
+def outputs_of(model):
+    return model.eval()(torch.arange(6)[None]).logits
+
+
+@pytest.mark.parametrize(
+    ("other", "words"),
+    [
+        ({"lora_alpha": 3}, "lora_alpha is 8 there and 3 here"),
+        ({"use_rslora": True}, "use_rslora"),
+        ({"target_modules": ["c_attn", "c_fc"]}, "target_modules"),
+    ],
+)
+def test_an_adapter_that_would_give_other_outputs_is_refused(tmp_path, other, words):
+    adapted(init_lora_weights=False).save_pretrained(tmp_path)
+    before = state_of(model := adapted(**other))
+    with refused(ValueError, words):
+        fl.load_checkpoint(tmp_path, model)
+    assert_identical(state_of(model), before)
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [("a", "a"), ("a", "default"), ("default", "b")])
+def test_an_adapter_with_a_name(tmp_path, theirs, ours):
+    (saved := adapted(theirs, init_lora_weights=False)).save_pretrained(tmp_path)
+    fl.load_checkpoint(tmp_path, model := adapted(ours))
+    assert_identical(outputs_of(model), outputs_of(saved))
+
+
+@pytest.mark.parametrize("kind", ["whole", "adapter", "trainable adapter"])
+def test_the_best_file_exports_to_a_folder_that_from_pretrained_opens(tmp_path, kind):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    model = gpt2(0) if kind == "whole" else adapted("mine", modules_to_save=["ln_f"])
+    optimizer, outputs = torch.optim.SGD(model.parameters(), lr=0.1), []
+    step = fl.train_step(lambda ids: model.train()(ids, labels=ids), model, optimizer)
+    state = {"model": fl.trainable(model)} if kind == "trainable adapter" else None
+    fl.Loop(step).run(
+        [torch.arange(6)[None]],
+        scripted("score", 1, 3, 2),
+        fl.on(EPOCH, lambda m: outputs.append(outputs_of(model).detach())),
+        fl.keep_best(tmp_path / "run", state, "score", mode="max"),
+        fl.checkpoint(tmp_path / "run", resume=True),
+        epochs=3,
+    )
+    command = ["export", "--best", str(tmp_path / "run"), str(out := tmp_path / "out")]
+    assert (main(command), main(command)) == (0, 2)
+    opened = (
+        AutoModelForCausalLM.from_pretrained(out)
+        if kind == "whole"
+        else PeftModel.from_pretrained(gpt2(0), out)
+    )
+    assert_identical(outputs_of(opened), outputs[1])
+    assert not torch.equal(outputs[1], outputs[2])
+    assert kind != "whole" or opened.lm_head.weight is opened.transformer.wte.weight
+
+
+def test_a_folder_is_made_only_of_a_whole_hugging_face_model(tmp_path):
+    partial = gpt2(0)
+    partial.transformer.wpe.requires_grad_(False)
+    run(1, fl.checkpoint(tmp_path, {"a": network(), "b": fl.trainable(partial)}, resume=True))
+    for key, words in {"a": "ends in .safetensors", "b": "lacks transformer.wpe.weight"}.items():
+        with refused(ValueError, words):
+            fl.export_checkpoint(tmp_path, tmp_path / "out", key)

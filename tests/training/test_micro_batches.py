@@ -80,6 +80,7 @@ X = torch.arange(4)
             {"x": [X[2:]] * 2, "id": [*"cd"], "task": "a"},
         ),
         (([X[:n] for n in range(4)], [{"y": X}] * 4), ([X[:2], X[:3]], [{"y": X}] * 2)),
+        (((X, X[:1], X[:2], X[:3]), ({"y": X},) * 4), ((X[:2], X[:3]), ({"y": X},) * 2)),
         ([*"abcd"], [*"cd"]),
         ([{"text": "a"}] * 4, [{"text": "a"}] * 2),
         ([X] * 4, [X[2:]] * 4),
@@ -87,6 +88,25 @@ X = torch.arange(4)
 )
 def test_what_is_split(batch, second):
     assert_identical(rows.split(batch, 2)[1:], [(second, 2)])
+
+
+def test_three_images_of_three_channels_are_split_by_image():
+    images, targets = rows.split((tuple(torch.ones(3, 3, 2, 2)), ({"y": X},) * 3), 1)[0][0]
+    assert ([each.shape for each in images], len(targets)) == ([(3, 2, 2)], 1)
+
+
+def test_a_weighted_sum_of_cross_entropies_counts_by_their_targets():
+    def trained(**options):
+        model, loss = linear(), nn.functional.cross_entropy
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def forward(batch):
+            return loss(model(batch[0]), batch[1]) + 0.5 * loss(model(-batch[0]), batch[1]) / 3
+
+        step = fl.train_step(forward, model, optimizer, **options)
+        return [*map(step, with_ignored(9, 12))], model.state_dict()
+
+    torch.testing.assert_close(trained(micro_batch=4), trained())
 
 
 def test_records_arrays_and_a_tokenizers_batch_are_split():

@@ -77,9 +77,11 @@ def _follows(values: tuple[Any, Any], limit: tuple[Any, Any]) -> bool:
     return bool(first != second and (new - was == second - first or new * first == was * second))
 
 
-def flattened(config: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+def flattened(
+    config: Mapping[str, object], prefix: str = "", separator: str = "."
+) -> Iterator[tuple[str, object]]:
     for key, value in config.items():
         if isinstance(value, dict) and value:
-            yield from flattened(value, f"{prefix}{key}.")
+            yield from flattened(value, f"{prefix}{key}{separator}", separator)
         else:
             yield prefix + key, value

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import math
 import os
 import pickle
 import re
@@ -9,21 +10,21 @@ import struct
 import sys
 import zipfile
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Final, TypeVar
 
 import attrs
-import numpy as np
 import torch
 
 from fnloop._checkpoint.format import migrations, shards
 from fnloop._checkpoint.format.codec import Note
+from fnloop._checkpoint.stores.protocol import VanishedError
 
 T = TypeVar("T")
 
 RESERVED: Final = "__fnloop__"
 FORMAT: Final = 3
+_LARGEST_SMALL_PART: Final = 2**20
 _FOLDER_BIT: Final = 0x10
 _BEFORE_ARCHIVES: Final = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _OF_BAD_BYTES: Final = (RuntimeError, EOFError, KeyError, IndexError, ValueError, struct.error)
@@ -61,21 +62,29 @@ def write(file: BinaryIO, objects: Mapping[str, object], ours: Mapping[str, obje
         raise
 
 
-def read(path: Path, *, verify_shards: bool = True) -> File:
+def read(path: Path, *, verify_shards: bool = True, weights: bool = True) -> File:
     """Verify a file and load it onto the CPU, without running any code that it names.
 
     The objects' tensors are mapped, and so read from the disk only when they are used.
+    Without `weights`, large tensors are not verified, and so are not read at all.
     """
-    _verify(path)
     try:
-        # Windows could not delete a mapped file.
-        mapped = sys.platform != "win32" and zipfile.is_zipfile(path)
-        loaded = _load(path, mapped=mapped)
+        return _read(path, verify_shards=verify_shards and weights, weights=weights)
+    except (OSError, ValueError) as error:
+        if path.exists():
+            raise
+        raise VanishedError(f"{path} was deleted while it was being read. Try again.") from error
+
+
+def _read(path: Path, *, verify_shards: bool, weights: bool) -> File:
+    _verify(path, math.inf if weights else _LARGEST_SMALL_PART)
+    try:
+        found = torch.load(path, "cpu", weights_only=True, mmap=can_be_mapped(path))
     except (pickle.UnpicklingError, *_OF_BAD_BYTES) as error:
         raise _unloadable(path, error) from error
-    if not isinstance(loaded, dict):
-        raise ValueError(f"{path} holds a {type(loaded).__name__}. Pass a file of state dicts.")
-    ours = unmapped(loaded.pop(RESERVED, {}))
+    loaded = as_a_dict(found, path)
+    ours = loaded.pop(RESERVED, {})
+    ours = unmapped(ours) if weights else ours
     if ours and ours["format"] > FORMAT:
         raise RuntimeError(
             f"{path} is of format {ours['format']}, and this fnloop reads up to {FORMAT}. "
@@ -90,29 +99,17 @@ def read(path: Path, *, verify_shards: bool = True) -> File:
     return File(path, loaded, ours and migrations.upgraded(loaded, ours))
 
 
-def _load(path: Path, *, mapped: bool) -> object:
-    load = partial(torch.load, path, map_location="cpu", weights_only=True, mmap=mapped)
-    try:
-        return load()
-    except pickle.UnpicklingError as error:
-        if "multiarray.scalar" not in str(error):
-            raise
-    # A score that NumPy has computed is common, and is read without NumPy's own unpickling.
-    scalars = [(_number, f"numpy.{module}.multiarray.scalar") for module in ("core", "_core")]
-    with torch.serialization.safe_globals([*scalars, (_NumberType, "numpy.dtype")]):
-        return load()
+def can_be_mapped(path: Path) -> bool:
+    """Windows could not delete a mapped file."""
+    return sys.platform != "win32" and zipfile.is_zipfile(path)
 
 
-class _NumberType:
-    def __init__(self, code: str, *flags: object) -> None:
-        self.code = code
-
-    def __setstate__(self, state: tuple[object, ...]) -> None:
-        self.code = f"{state[1]}{self.code}"  # This is the order of its bytes.
-
-
-def _number(kind: _NumberType, data: bytes) -> object:
-    return np.frombuffer(data, kind.code).item()
+def as_a_dict(loaded: object, path: Path) -> dict[str, Any]:
+    if isinstance(loaded, list | tuple):
+        return {str(index): each for index, each in enumerate(loaded)}
+    if not isinstance(loaded, dict):
+        raise ValueError(f"{path} holds a {type(loaded).__name__}. Pass a file of state dicts.")
+    return loaded
 
 
 def unmapped(value: T) -> T:
@@ -149,7 +146,7 @@ def _of_another_kind(path: Path, what: str) -> DamagedError:
     )
 
 
-def _verify(path: Path) -> None:
+def _verify(path: Path, most_bytes: float) -> None:
     """Check the archive's checksums, which `torch.load` ignores."""
     with path.open("rb") as file:
         head = file.read(40)
@@ -164,7 +161,7 @@ def _verify(path: Path) -> None:
             raise _of_another_kind(path, what)
         try:
             with zipfile.ZipFile(file) as archive:
-                damaged, names = _first_damaged(archive), archive.namelist()
+                damaged, names = _first_damaged(archive, most_bytes), archive.namelist()
         except Exception as error:  # Damage to the archive's index shows in many ways.
             if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
                 raise
@@ -179,11 +176,19 @@ def _verify(path: Path) -> None:
         raise _of_another_kind(path, f"is a zip archive of {names[:3]}")
 
 
-def _first_damaged(archive: zipfile.ZipFile) -> str | None:
+def _first_damaged(archive: zipfile.ZipFile, most_bytes: float) -> str | None:
     parts = archive.infolist()
     for part in parts:
         # No checksum covers this bit. With it set, torch gives uninitialised memory for the part.
         if part.file_size and part.external_attr & _FOLDER_BIT:
             return part.filename
     # torch can be told to leave the checksums out.
-    return archive.testzip() if any(part.CRC for part in parts) else None
+    for part in parts if any(part.CRC for part in parts) else ():
+        if part.file_size <= most_bytes or part.filename.endswith("data.pkl"):
+            try:
+                with archive.open(part) as file:
+                    while file.read(2**20):
+                        pass
+            except zipfile.BadZipFile:
+                return part.filename
+    return None

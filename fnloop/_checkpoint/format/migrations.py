@@ -90,6 +90,8 @@ def _from_format_2(ours: dict[str, Any]) -> dict[str, Any]:
         "experiment": {"seeds": [], "models": []},
         "origins": None,
         "kernels": {},
+        "record": None,
+        "pretrained": {},
     }
 
 

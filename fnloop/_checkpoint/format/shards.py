@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fnloop._checkpoint.stores.folder import sync_folder
+from fnloop._checkpoint.stores.protocol import VanishedError
 from fnloop._distributed import collectives
 from fnloop._torch import compat
 
@@ -69,12 +70,24 @@ def first_damaged(file: Path, manifest: Manifest) -> Path | None:
 
 def load(file: Path, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
     """Fill the tensors, however they are sharded now."""
+    try:
+        fill(_folder(file, manifest), tensors)
+    except BaseException as error:  # torch's CheckpointException is not an Exception.
+        if file.exists():
+            raise
+        raise VanishedError(f"{file} was deleted while it was being read. Try again.") from error
+
+
+def index_in(folder: Path) -> object:
+    with (folder / ".metadata").open("rb") as index:
+        return _IndexUnpickler(index).load()
+
+
+def fill(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     from torch.distributed.checkpoint.filesystem import FileSystemReader
     from torch.distributed.checkpoint.metadata import Metadata
 
-    folder = _folder(file, manifest)
-    with (folder / ".metadata").open("rb") as index:
-        metadata = cast("Metadata", _IndexUnpickler(index).load())
+    metadata = cast("Metadata", index_in(folder))
 
     class Reader(FileSystemReader):
         def read_metadata(self, *arguments: object, **keywords: object) -> Metadata:

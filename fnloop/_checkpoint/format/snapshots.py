@@ -1,6 +1,6 @@
 """A snapshot as the checkpoint format has it. Changing this changes the format."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -136,13 +136,15 @@ def decoded(data: Any, note: codec.Note, known: Iterable[type], moves: devices.M
         skipped=tuple(record["skipped"]),
         rollbacks=tuple(RolledBack(**each) for each in record["rollbacks"]),
         finals=record["metrics"] | {name: NonNumber(v) for name, v in record["results"].items()},
-        history={
-            name: tuple(
-                HistoryEntry(value, int(i), int(epoch)) for value, i, epoch in points.tolist()
-            )
-            for name, points in record["history"].items()
-        },
+        history=history_from(record["history"]),
     )
+
+
+def history_from(rows: Mapping[str, Tensor]) -> dict[str, tuple[HistoryEntry, ...]]:
+    return {
+        name: tuple(HistoryEntry(value, int(n), int(epoch)) for value, n, epoch in points.tolist())
+        for name, points in rows.items()
+    }
 
 
 def _is_savable(name: str, result: object) -> bool:

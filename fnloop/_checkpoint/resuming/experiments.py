@@ -12,7 +12,7 @@ from fnloop._interpreter.snapshot import Phase
 from fnloop._language.clock import Clock, Limits, Status, limit_reached
 from fnloop._state.objects import state_dicts
 
-_HIGHEST_EXPLICIT_SEED: Final = 2**32
+HIGHEST_EXPLICIT_SEED: Final = 2**32
 """An unseeded process draws one of 64 bits."""
 
 
@@ -54,7 +54,7 @@ def joined(first: Marks, now: Marks) -> Marks:
 def other_marks(saved: Marks, now: Marks) -> list[str]:
     """How the script's seed and models differ from those of the saved run."""
     found, seeds, seed = [], saved["seeds"], now["seeds"][0]
-    if seeds and seed not in seeds and max(seed, seeds[0]) < _HIGHEST_EXPLICIT_SEED:
+    if seeds and seed not in seeds and max(seed, seeds[0]) < HIGHEST_EXPLICIT_SEED:
         found.append(f"the seed was {seeds[0]} and is now {seed}")
     forms, before = now["models"][0], saved["models"]
     for path in before[0] | forms if before else ():

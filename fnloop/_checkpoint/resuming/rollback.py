@@ -8,7 +8,7 @@ It also saves just before those batches, so that a later rollback need not repea
 
 from collections.abc import Mapping, Sequence
 from itertools import count, islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import attrs
 
@@ -19,6 +19,7 @@ from fnloop._checkpoint.resuming import restore, start
 from fnloop._checkpoint.specs import CheckpointSpec, Retry, Rollback
 from fnloop._checkpoint.targets import CheckpointTarget, latest_of
 from fnloop._data import sources
+from fnloop._data.cursor import DataCursor
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.run import Run
@@ -97,6 +98,10 @@ def agreed(
         )
     if retry:
         record = record._replace(returned_to=max(retry.latest - retry.spare, oldest))
+    # Ranks have different rows only if a sampler of the user's shares them out.
+    own_rows = cast("DataCursor", clock.epoch.run.cursor()).rows.of(record.skipped)
+    by_rank = {repr(each): each for each in collectives.gather(own_rows)}
+    record = record._replace(rows=tuple(row for each in by_rank.values() for row in each))
     objects = {target.given: target.spec.objects for target in targets}
     uptime = clock.now().seconds + clock.epoch.run.uptime_offset
     identity = collectives.gather(run.config.start.identity)[0]

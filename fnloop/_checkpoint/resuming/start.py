@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import attrs
 import torch
@@ -39,6 +39,9 @@ class Found:
     seed: int | None = None
     """For a file: the global seed of the saved run, if this process has another."""
     origins: Sequence[Origin] = ()
+    name: str | None = None
+    """For a file: where it is, as the user would name it."""
+    record: Mapping[str, Any] | None = None
 
 
 def find_start(
@@ -103,7 +106,10 @@ def find_start(
     result = forks.with_best_files(result, targets, None if isinstance(start, Result) else start)
     seeds = [each for each in file.ours["experiment"]["seeds"][:1] if each != torch.initial_seed()]
     limits = Limits(**file.ours["limits"])
-    return Found(result, limits, config.epoch_length, next(iter(seeds), None), origins)
+    name = f"{next(iter(later)).spec.store}/{file.path.name}" if later else str(file.path)
+    record = file.ours["record"] if later else None
+    seed = next(iter(seeds), None)
+    return Found(result, limits, config.epoch_length, seed, origins, name, record)
 
 
 def _began_from(later: File, origin: Origin, start: Start) -> bool:

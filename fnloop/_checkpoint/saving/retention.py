@@ -60,7 +60,11 @@ def entries(store: Store) -> list[Entry]:
 
 
 def first_intact(
-    store: Store, candidates: list[Entry], unusable: list[Entry] | None = None
+    store: Store,
+    candidates: list[Entry],
+    unusable: list[Entry] | None = None,
+    *,
+    weights: bool = True,
 ) -> tuple[Entry, files.File]:
     """The first candidate that loads and has finite weights, or else the first that loads.
 
@@ -70,7 +74,7 @@ def first_intact(
     chosen: tuple[Entry, files.File] | None = None
     for entry in candidates:
         try:
-            file = files.read(store.fetch(entry.name))
+            file = files.read(store.fetch(entry.name), weights=weights)
             if not file.ours:
                 raise ValueError(
                     f"{file.path} was not written by fnloop. Move it out of the folder."

@@ -1,20 +1,16 @@
 """Copying all that a checkpoint holds, and the write that is left for the background."""
 
-import functools
-import platform
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from fnloop._checkpoint.contents import devices, objects, per_rank
+from fnloop._checkpoint.contents import devices, objects, per_rank, pretrained
 from fnloop._checkpoint.format import codec, files, shards, snapshots
 from fnloop._checkpoint.format.encoding import Encoded
+from fnloop._checkpoint.record import facts
 from fnloop._checkpoint.saving import finiteness
 from fnloop._checkpoint.saving.retention import Entry, name_for
 from fnloop._checkpoint.saving.writer import AsyncWriter
@@ -75,8 +71,13 @@ def staged_write(
 
     per_rank.drop_repeated_buffers(by_rank, contents)
     classes = {key: type(held).__name__ for key, held in spec.objects.items()}
-    ours = {**codec.encode(header, ("header",))[0], "classes": classes, "versions": _versions()}
+    ours = {
+        **codec.encode(header, ("header",))[0],
+        "classes": classes,
+        "versions": facts.versions(),
+    }
     ours |= {"iteration": iteration, "notes": notes, "ranks": by_rank, "not_finite": None}
+    ours["pretrained"] = pretrained.of(spec.objects)
     metadata: dict[str, object] = {"iteration": iteration, "epoch": snapshot.clock.epoch}
     if spec.ranking:
         metadata |= {"metric": spec.ranking.metric, "score": score}
@@ -115,14 +116,6 @@ def _not_finite(weight: str, iteration: int, earlier: Sequence[Entry]) -> str:
         "learning rate or clip the gradients; fl.recover() gets past a batch whose loss is bad. "
         "A value that is infinite on purpose must be so before the run."
     )
-
-
-@functools.cache
-def _versions() -> dict[str, str]:
-    found = {"torch": str(torch.__version__), "python": platform.python_version()}
-    with suppress(PackageNotFoundError):  # A checkout that is not installed has none.
-        found["fnloop"] = version("fnloop")
-    return found
 
 
 def _begin_shards(

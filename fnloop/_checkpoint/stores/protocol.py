@@ -39,6 +39,10 @@ class OnAServer(ABC):
         """Raise if it cannot take files, now that the run's scopes are open."""
 
 
+class VanishedError(FileNotFoundError):
+    """A file is gone that a listing has shown, as a live run deletes its older ones."""
+
+
 def in_use(store: object) -> RuntimeError:
     return RuntimeError(
         f"Another live run, or another plan of this one, keeps its checkpoints in {store}. "

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, BinaryIO, Final, TypeAlias
 from fnloop import _arguments as arguments
 from fnloop._checkpoint.stores.folder import PARTIAL, Folder
 from fnloop._checkpoint.stores.leases import Lease
-from fnloop._checkpoint.stores.protocol import OnAServer, Store, in_use
+from fnloop._checkpoint.stores.protocol import OnAServer, Store, VanishedError, in_use
 from fnloop._checkpoint.stores.timeouts import TimedStore
 from fnloop._process import scratch
 
@@ -52,11 +52,20 @@ def store_to_read(to: Place) -> Store:
     return Folder(attempt.places[str(store)]) if attempt and str(store) in attempt.places else store
 
 
+def store_for_any_file(store: Store) -> Store | None:
+    """A folder or a bucket, without deadlines. Other stores expect nothing but checkpoints."""
+    inner = store.store if isinstance(store, TimedStore) else store
+    return inner if isinstance(inner, Folder | Remote) else None
+
+
 def local_file(path: str | os.PathLike[str]) -> Path:
     """The checkpoint file at a path or URL."""
     if isinstance(path, str) and "://" in path:
         folder, _, name = path.rpartition("/")
-        return store_at(folder).fetch(name)
+        try:
+            return store_at(folder).fetch(name)
+        except VanishedError as error:  # No listing gave its name, so a new one would not help.
+            raise FileNotFoundError(*error.args) from None
     local = Path(path).expanduser()
     if not local.is_file():
         raise (IsADirectoryError if local.is_dir() else FileNotFoundError)(
@@ -177,7 +186,7 @@ class Remote(OnAServer):
             self._files.get_file(f"{self._root}/{name}", str(local))
             if local.is_file():  # For a folder, fsspec makes one.
                 return local
-        raise FileNotFoundError(
+        raise VanishedError(
             f"{self}/{name} is not a file. Choose one with fl.latest_checkpoint(folder) or "
             "fl.best_checkpoint(folder)."
         )

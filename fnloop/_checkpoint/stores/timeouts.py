@@ -26,16 +26,16 @@ class TimedStore:
     """
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        self.store = store
         self._probe = store._probe if isinstance(store, OnAServer) else None
 
     def __str__(self) -> str:
-        return str(self._store)
+        return str(self.store)
 
     @contextmanager
     def reserve(self, prefix: str, /) -> Iterator[None]:
         held = ExitStack()
-        self._call("being reserved", lambda: held.enter_context(self._store.reserve(prefix)))
+        self._call("being reserved", lambda: held.enter_context(self.store.reserve(prefix)))
         try:
             yield
         finally:
@@ -48,7 +48,7 @@ class TimedStore:
                     arguments.warn(str(error))
 
     def names(self) -> list[str]:
-        return self._call("listing its files", lambda: list(self._store.names()))
+        return self._call("listing its files", lambda: list(self.store.names()))
 
     def save(
         self, name: str, write: Callable[[BinaryIO], None], metadata: Mapping[str, object], /
@@ -61,19 +61,19 @@ class TimedStore:
         def write_counted(file: BinaryIO) -> None:
             write(cast("BinaryIO", _CountedFile(file, count)))
 
-        self._answer(deadline, lambda: self._store.save(name, write_counted, metadata))
+        self._answer(deadline, lambda: self.store.save(name, write_counted, metadata))
 
     def fetch(self, name: str, /) -> Path:
         deadline = Deadline(str(self), f"fetching {name}", self._probe)
         deadline.extend(0 if self._probe else (TIMEOUTS_TO_FETCH - 1) * deadlines.timeout())
-        return self._answer(deadline, lambda: self._store.fetch(name))
+        return self._answer(deadline, lambda: self.store.fetch(name))
 
     def remove(self, name: str, /) -> None:
-        self._call(f"removing {name}", lambda: self._store.remove(name))
+        self._call(f"removing {name}", lambda: self.store.remove(name))
 
     def require_ready(self) -> None:
-        if isinstance(self._store, OnAServer):
-            self._call("being checked", self._store._require_ready)
+        if isinstance(self.store, OnAServer):
+            self._call("being checked", self.store._require_ready)
 
     def _call(self, task: str, fn: Callable[[], T]) -> T:
         return self._answer(Deadline(str(self), task), fn)

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from fnloop._debug.rehearsal import comparing
 from fnloop._debug.rehearsal.overlay import Overlay
-from fnloop._debug.rehearsal.records import TRAINING_BEGAN, Attempt, Instructions, Place, Size
+from fnloop._debug.rehearsal.records import Attempt, Instructions, Place, Size
 from fnloop._debug.rehearsal.verdict import Rehearsal, Reporter, describe
+from fnloop._process.scratch import TRAINING_BEGAN
 
 
 def rehearse(
@@ -29,7 +30,7 @@ def rehearse(
             instructions.write(folder)
             if is_new:
                 lineages.close()
-                lineages.callback(_discard_results, root / lineage)
+                lineages.callback(discard_results, root / lineage)
             attempts.append(start(folder))
             return attempts[-1]
 
@@ -60,7 +61,7 @@ def rehearse(
         return report.exact(cuts)
 
 
-def _discard_results(lineage: Path) -> None:
+def discard_results(lineage: Path) -> None:
     """What the script wrote before it trained, such as a download, is what a real start writes."""
     began = lineage / TRAINING_BEGAN
     Overlay(lineage).discard_new_files(began.stat().st_ctime if began.exists() else math.inf)

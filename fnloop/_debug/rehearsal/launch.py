@@ -5,18 +5,22 @@ import runpy
 import sys
 import traceback
 from pathlib import Path
+from typing import Final
 
 from fnloop._debug.rehearsal.records import Cut, Instructions
 from fnloop._process import scratch
 
+FIRST_SEED: Final = 2**40
+"""It is as large as the seed of an unseeded process."""
 
-def seed(number: int) -> None:
+
+def seed(number: int, saved: int | None = None) -> None:
     import torch
 
     from fnloop._torch.randomness import seed_globals
 
     seed_globals(number)
-    torch.manual_seed(2**40 + number)  # It is as large as the seed of an unseeded process.
+    torch.manual_seed(FIRST_SEED + number if saved is None else saved)
 
 
 def traceback_of(error: BaseException) -> str:
@@ -32,7 +36,9 @@ def main() -> None:
     (folder / f"{os.getpid()}.pid").touch()
     kind, temporary, *sys.argv = sys.argv[1:]
     os.environ["TMPDIR"] = temporary  # torchrun was given one that goes with the rehearsal.
-    seed(Instructions.read(folder).seed * 1000 + rank)
+    instructions = Instructions.read(folder)
+    saved = instructions.replay.seeds[rank : rank + 1] if instructions.replay else ()
+    seed(instructions.seed * 1000 + rank, *saved)
     try:
         if kind == "module":
             runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Final
+from typing import BinaryIO, Final
 
 from fnloop import _arguments as arguments
 from fnloop._debug.rehearsal import driver
@@ -60,17 +60,32 @@ def rehearse(
         1
     """
     size, name = Size(iterations, epochs, batches, runs), os.fspath(script)
-    if nproc is not None:
-        arguments.whole(nproc, "nproc", "nproc=2")
-    if not (module or os.path.isfile(name)):
-        raise FileNotFoundError(f"{name} is not a file. Name the Python script that trains.")
+    require_a_script(name, module=module, nproc=nproc)
     show = partial(print, file=sys.stderr, flush=True)
     show(f"Rehearsing {name}. It runs on copies of the files that it changes.")
     start = partial(_attempt, [name, *map(os.fspath, args)], module, nproc)
     return driver.rehearse(name, start, size, show)
 
 
+def require_a_script(name: str, *, module: bool, nproc: int | None) -> None:
+    if nproc is not None:
+        arguments.whole(nproc, "nproc", "nproc=2")
+    if not (module or os.path.isfile(name)):
+        raise FileNotFoundError(f"{name} is not a file. Name the Python script that trains.")
+
+
 def _attempt(command: Sequence[str], module: bool, nproc: int | None, folder: Path) -> Attempt:
+    with (folder / "output").open("wb") as output:
+        status = launched(command, module, nproc, folder, output)
+    text = (folder / "output").read_text("utf-8", "replace")
+    warnings = re.findall(r"\bLoopWarning: (.*)", text)
+    return Attempt(folder, _failure(folder, status, text) if status else None, warnings)
+
+
+def launched(
+    command: Sequence[str], module: bool, nproc: int | None, folder: Path, output: BinaryIO | None
+) -> int:
+    """The exit status of one attempt. Without a file for its output, it has the terminal."""
     # A real restart has another hash seed too, and so another order in its sets of strings.
     hashing = {"PYTHONHASHSEED": str(Instructions.read(folder).seed)}
     environment = hashing | os.environ | {scratch.VARIABLE: str(folder), "PYTHONUTF8": "1"}
@@ -79,23 +94,19 @@ def _attempt(command: Sequence[str], module: bool, nproc: int | None, folder: Pa
         environment["TMPDIR"] = str(folder)
         launcher += ["-m", "fnloop._debug.rehearsal.torchrun", f"--nproc-per-node={nproc}"]
     kind = "module" if module else "path"
-    with (folder / "output").open("wb") as output:
-        process = subprocess.Popen(
-            [*launcher, "-m", _LAUNCH, kind, tempfile.gettempdir(), *command],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            env=environment,
-            start_new_session=True,
-        )
-        try:
-            status = process.wait()
-        except BaseException:
-            _end(process, folder)
-            raise
-    text = (folder / "output").read_text("utf-8", "replace")
-    warnings = re.findall(r"\bLoopWarning: (.*)", text)
-    return Attempt(folder, _failure(folder, status, text) if status else None, warnings)
+    process = subprocess.Popen(
+        [*launcher, "-m", _LAUNCH, kind, tempfile.gettempdir(), *command],
+        stdin=subprocess.DEVNULL if output else None,
+        stdout=output,
+        stderr=output,
+        env=environment,
+        start_new_session=True,
+    )
+    try:
+        return process.wait()
+    except BaseException:
+        _end(process, folder)
+        raise
 
 
 def _failure(folder: Path, status: int, output: str) -> str:

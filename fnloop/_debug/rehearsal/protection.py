@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -10,17 +10,19 @@ from unittest import mock
 from fnloop._debug.rehearsal.file_functions import FileFunctions
 from fnloop._debug.rehearsal.overlay import Overlay
 from fnloop._debug.rehearsal.patching import Patches, patched
+from fnloop._debug.rehearsal.records import Instructions
 
 _until_the_exit = ExitStack()
 """It is never closed, as the script's exit handlers may write too."""
 
 
 def protect_this_process(attempt: str) -> None:
-    _until_the_exit.enter_context(protected(Path(attempt).parent))
+    is_a_replay = Instructions.read(Path(attempt)).replay is not None
+    _until_the_exit.enter_context(protected(Path(attempt).parent, same_kernels=is_a_replay))
 
 
 @contextmanager
-def protected(lineage: Path) -> Iterator[None]:
+def protected(lineage: Path, *, same_kernels: bool = False) -> Iterator[None]:
     """Attempts that resume one another share the folder `lineage`, and so see the same files."""
     database = f"sqlite:///{lineage / 'mlflow.db'}"
     switches = {
@@ -30,8 +32,9 @@ def protected(lineage: Path) -> Iterator[None]:
         "MLFLOW_TRACKING_URI": database,
         "COMET_START_ONLINE": "0",
         "NEPTUNE_MODE": "debug",
-        "CUBLAS_WORKSPACE_CONFIG": os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8"),
     }
+    if not same_kernels:
+        switches["CUBLAS_WORKSPACE_CONFIG"] = os.environ.get("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
 
     def start_wandb(original: Any, /, *args: Any, **options: Any) -> object:
         return original(*args, **options | {"mode": "disabled"})
@@ -43,7 +46,7 @@ def protected(lineage: Path) -> Iterator[None]:
     }
     with (
         mock.patch.dict(os.environ, switches),
-        _deterministic(),
+        nullcontext() if same_kernels else _deterministic(),
         patched(FileFunctions(Overlay(lineage)).patches() | clients),
     ):
         os.environ.pop("MLFLOW_RUN_ID", None)

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Final, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import attrs
 
 from fnloop import _arguments as arguments
-
-TRAINING_BEGAN: Final = "began"
-"""A file in a lineage's folder, which its first run creates."""
 
 When: TypeAlias = Literal["before the step", "after the step", "epoch end", "run end"]
 Variables: TypeAlias = Mapping[str, tuple[str, int]]
@@ -47,12 +44,30 @@ class Size:
 
 
 @attrs.frozen
+class Replay:
+    """The step that `fnloop replay` goes to, and what it does there."""
+
+    number: int
+    is_a_batch: bool = False
+    """Whether the number is a batch's, which counts skipped ones too, and not an iteration's."""
+    pdb: bool = False
+    blame: bool = False
+    out: bool = False
+    seeds: Sequence[int] = ()
+    """Each rank's in the real run, for a script that sets none."""
+
+    def __str__(self) -> str:
+        return f"{'batch' if self.is_a_batch else 'iteration'} {self.number}"
+
+
+@attrs.frozen
 class Instructions:
     size: Size
     seed: int = 0
     cut: Place | None = None
     starts: Mapping[str, tuple[int, int]] = attrs.Factory(dict)
     """For each run's number, the epochs and iterations that preceded it in the first attempt."""
+    replay: Replay | None = None
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True)
@@ -62,7 +77,10 @@ class Instructions:
     def read(folder: Path) -> Instructions:
         fields = json.loads((folder / "instructions.json").read_text())
         cut = fields["cut"] and Place(*fields["cut"])
-        return Instructions(**fields | {"size": Size(**fields["size"]), "cut": cut})
+        replay = fields["replay"] and Replay(**fields["replay"])
+        return Instructions(
+            **fields | {"size": Size(**fields["size"]), "cut": cut, "replay": replay}
+        )
 
 
 def append(folder: Path, rank: int, kind: str, **fields: object) -> None:

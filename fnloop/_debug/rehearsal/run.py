@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Final
 
 import attrs
@@ -14,7 +14,7 @@ from fnloop._checkpoint.manager import CheckpointManager
 from fnloop._checkpoint.plans import asks_for_saves
 from fnloop._checkpoint.specs import Rollback
 from fnloop._checks.metrics import MetricCheck, needed_by
-from fnloop._data import sharing, sources
+from fnloop._data import sources
 from fnloop._debug.fingerprints.parts import Fingerprinter
 from fnloop._debug.rehearsal import records, variables
 from fnloop._debug.rehearsal.records import Cut, Instructions, Place, When
@@ -29,7 +29,6 @@ from fnloop._language.events import Events, Trigger
 from fnloop._language.filters import always
 from fnloop._language.moments import AfterStep, BeforeStep, Moment
 from fnloop._language.plan import (
-    Alone,
     AnyPlan,
     During,
     Fold,
@@ -48,15 +47,6 @@ from fnloop._torch import ranks
 _OWN: Final = "rehearsal"
 
 
-def rehearsed(config: RunConfig, parts: Sequence[AnyPlan]) -> RehearsedRun | None:
-    """`None` outside a rehearsal, and for a trial such as the rate finder's, which stays whole."""
-    attempt = scratch.current()
-    if attempt is None or any(isinstance(part, Alone) for part in parts):
-        return None
-    is_inner = config.parent is not None or sharing.is_inside_a_run()
-    return RehearsedRun(attempt, parts, None if is_inner else next(attempt.runs))
-
-
 class RehearsedRun(MetricCheck):
     """It stands in for the check of metrics, as a short run may not reach what publishes one."""
 
@@ -69,13 +59,12 @@ class RehearsedRun(MetricCheck):
         self._is_cut = False
         self._start: tuple[int, int] | None = None
         """The epochs and iterations before the run, which a rollback does not change."""
-        with suppress(FileExistsError):
-            (attempt.folder.parent / records.TRAINING_BEGAN).touch(exist_ok=False)
+        attempt.note_that_training_began()
         if run == self._instructions.size.runs:
             self._note("ending", why="too many runs")
             raise Cut
 
-    def shortened(self, config: RunConfig, checkpoints: CheckpointManager) -> RunConfig:
+    def adjusted(self, config: RunConfig, checkpoints: CheckpointManager) -> RunConfig:
         """The run never goes beyond the script's own limits."""
         self._specs, self._unlisted = checkpoints.specs(), checkpoints.unlisted
         objects = {

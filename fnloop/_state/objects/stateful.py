@@ -38,6 +38,10 @@ class Updater:
     reducer: Reducer | None = None
     """A run sets it."""
 
+    def forward(self, batch: Any) -> object:
+        """The output for a batch, without an update."""
+        raise NotImplementedError
+
     def at_the_end(self) -> None:
         """Raise if a whole run has shown a mistake."""
 

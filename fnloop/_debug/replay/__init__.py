@@ -1,0 +1,1 @@
+"""Running a script again up to one step, under the rehearsal's protection."""

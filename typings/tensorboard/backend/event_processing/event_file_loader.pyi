@@ -1,0 +1,6 @@
+from collections.abc import Iterator
+from typing import Any
+
+class LegacyEventFileLoader:
+    def __init__(self, file_path: str) -> None: ...
+    def Load(self) -> Iterator[Any]: ...
