@@ -27,6 +27,7 @@ nav:
   - trackers.md
   - checkpoints.md
   - data.md
+  - runs.md
   - rehearsal.md
   - long-runs.md
   - clusters.md
@@ -37,6 +38,8 @@ nav:
   - plans.md
   - testing.md
   - examples.md
+  - hugging-face.md
+  - lightning.md
   - ignite.md
   - performance.md
   - architecture.md

@@ -29,24 +29,21 @@ def train(out: Path, epochs: int, seed: int, device: torch.device | str = "cpu")
 
     forward = fl.supervised(model, nn.functional.cross_entropy)
     scores: fl.Plan[object, fl.Supervised] = fl.plan(
-        fl.mean("loss", lambda out: out.loss),
+        fl.mean("loss"),
         fl.mean("accuracy", lambda out: out.prediction.argmax(1) == out.target),
     )
-    evaluator = fl.Loop(forward).using(scores, fl.progress(label="val"))
     trainer = fl.Loop(fl.train_step(forward, model, optimizer)).using(
         scores,
         fl.require_finite(),
         fl.schedule(scheduler, Events.EPOCH_COMPLETED),
-        fl.evaluate("val", evaluator, val_loader, model=model),
+        fl.evaluate("val", forward, val_loader, scores, fl.progress(label="val")),
         fl.log(
             Events.ITERATION_COMPLETED(every(10)),
             sinks.TensorBoard(out),
             probes.metrics(),
             probes.optimizer(optimizer),
         ),
-        fl.checkpoint(
-            out, {"model": model, "optimizer": optimizer, "scheduler": scheduler}, resume=True
-        ),
+        fl.checkpoint(out, resume=True),
         fl.progress("loss", label="train"),
         fl.main_only(fl.on(Events.EPOCH_COMPLETED, print_metrics)),
     )

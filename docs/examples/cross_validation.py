@@ -18,7 +18,7 @@ from torch.utils.data import TensorDataset
 import fnloop as fl
 
 SCORES: fl.Plan[object, fl.Supervised] = fl.plan(
-    fl.mean("loss", lambda out: out.loss),
+    fl.mean("loss"),
     fl.mean("accuracy", lambda out: out.prediction.argmax(1) == out.target),
 )
 NONE: tuple[float, ...] = ()
@@ -65,15 +65,14 @@ def objective(
         torch.manual_seed(fold)
         model = nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 10))
         optimizer = torch.optim.AdamW(model.parameters(), lr=rate)
-        state = {"model": model, "optimizer": optimizer}
         forward = fl.supervised(model, nn.functional.cross_entropy)
         result = fl.Loop(fl.train_step(forward, model, optimizer)).run(
             fl.loader(train_set, batch_size=64, shuffle=True),
             PLAN,
             # Only these three name a model, a fold or a trial.
-            fl.evaluate("val", fl.Loop(forward).using(SCORES), [val_set[:]], model=model),
+            fl.evaluate("val", forward, [val_set[:]], SCORES),
             pruning(trial, first_step=fold * epochs),
-            fl.checkpoint(out / f"trial-{trial.number}-fold-{fold}", state, resume=True, keep=1),
+            fl.checkpoint(out / f"trial-{trial.number}-fold-{fold}", resume=True, keep=1),
             epochs=epochs,
         )
         report(trial, fold * epochs, result.state(LOSSES))

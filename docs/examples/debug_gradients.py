@@ -59,7 +59,7 @@ def train(model: nn.Module, out: Path, steps: int, epochs: int) -> fl.Result:
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     forward = fl.supervised(model, nn.functional.cross_entropy)
     trainer = fl.Loop(fl.train_step(forward, model, optimizer)).using(
-        fl.mean("loss", lambda out: out.loss)
+        fl.mean("loss")
     )
 
     # The finder puts the weights, the optimizer and the random state back when its run ends.
@@ -80,7 +80,7 @@ def train(model: nn.Module, out: Path, steps: int, epochs: int) -> fl.Result:
         stack.enter_context(trainer.attach(debugging(model, sinks.TensorBoard(out), every(10))))
         first = trainer.run(data, epochs=1)
 
-    saving = fl.checkpoint(out, {"model": model, "optimizer": optimizer}, resume=True)
+    saving = fl.checkpoint(out, resume=True)
     return trainer.run(data, saving, epochs=epochs, start=first)
 
 

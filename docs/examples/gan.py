@@ -69,10 +69,10 @@ def train(out: Path, iterations: int, sample_every: int) -> fl.Result:
     board = sinks.TensorBoard(out)
     now_and_then = Events.ITERATION_COMPLETED(every(sample_every))
     trainer = fl.Loop(step).using(
-        fl.smoothed("loss/discriminator", lambda out: out.discriminator),
-        fl.smoothed("loss/generator", lambda out: out.generator),
+        fl.smoothed("loss/discriminator"),
+        fl.smoothed("loss/generator"),
         fl.ema(generator, average, decay=0.99),
-        fl.log(Events.ITERATION_COMPLETED(every(10)), board, probes.metrics()),
+        fl.log(Events.ITERATION_COMPLETED(every(10)), board),
         fl.log(now_and_then, board, probes.image("samples", samples)),
         # The random state and the position in the data are saved too, without being named.
         fl.checkpoint(

@@ -84,11 +84,10 @@ def train(args: argparse.Namespace, device: str) -> fl.Result:
     step = fl.train_step(forward, model, optimizer, clip_norm=1.0)
     # The two ranks that share a block's weights get the same batches.
     loop = fl.Loop(step, data_parallel=mesh["dp"]).using(
-        fl.smoothed("loss", lambda out: out.loss),
-        fl.evaluate("val", evaluator, fl.loader(val_set, 128), model=model),
+        fl.smoothed("loss"),
+        fl.evaluate("val", evaluator, fl.loader(val_set, 128)),
         fl.checkpoint(
             args.out,
-            {"model": model, "optimizer": optimizer},
             resume=True,
             when=Events.ITERATION_COMPLETED(every(args.save_every)),
         ),

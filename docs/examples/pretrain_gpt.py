@@ -85,7 +85,7 @@ def train(args: argparse.Namespace, device: str) -> fl.Result:
     )
     stretch = Events.ITERATION_COMPLETED(every(10))
     loop = fl.Loop(step).using(
-        fl.mean("loss", lambda out: out.loss, per=stretch),
+        fl.mean("loss", per=stretch),
         fl.checkpoint(args.out, resume=True, when=stretch),
         fl.progress("loss"),
     )

@@ -49,7 +49,7 @@ def train(folder: Path, epochs: int, bad: dict[int, float], *, recovers: bool) -
     )
     often = Events.ITERATION_COMPLETED(every(20)) | Events.COMPLETED
     loop = fl.Loop(fl.train_step(forward, model, optimizer)).using(
-        fl.evaluate("val", evaluator, fl.loader(digits()[1], 512), model=model, when=often),
+        fl.evaluate("val", evaluator, fl.loader(digits()[1], 512), when=often),
     )
     if recovers:  # With a checkpoint alone, the run would raise once its weights are NaN.
         loop = loop.using(fl.checkpoint(folder, resume=True), fl.recover())
