@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Literal, NamedTuple, cast
 
 import attrs
@@ -11,6 +12,7 @@ import torch
 
 from fnloop import _arguments as arguments
 from fnloop._attachments import Attachments
+from fnloop._checkpoint.contents import configs
 from fnloop._checkpoint.contents.generators import GeneratorService
 from fnloop._checkpoint.manager import CheckpointManager
 from fnloop._checkpoint.plans import has_a_fallback
@@ -84,6 +86,9 @@ class _Wiring(NamedTuple):
     ) -> Result | Pending:
         if left_out := _steps_left_out(config.step, parts):
             config = attrs.evolve(config, steps_left_out=left_out)
+        if given := next((spec.config for spec in specs_in(parts) if spec.config), None):
+            settings = MappingProxyType(dict(configs.flattened(given, separator="/")))
+            config = attrs.evolve(config, settings=settings)
         with CheckpointManager(self.record) as checkpoints:
             try:
                 if earlier := checkpoints.find_start(config, parts, start):

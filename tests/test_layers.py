@@ -11,7 +11,7 @@ from pathlib import Path
 import fnloop
 
 PACKAGE = Path(fnloop.__file__).parent
-HELPERS = {"chosen_iterations", "is_better", "is_under"}
+HELPERS = {"chosen_iterations", "is_better", "is_under", "mode_by_name"}
 """Pure functions, with no access to a run."""
 CORE = (
     "fnloop._language",

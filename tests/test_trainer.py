@@ -138,8 +138,7 @@ def test_a_step_that_cannot_be_the_training_one_is_refused():
 def test_each_new_run_has_its_own_folder_and_a_resumed_one_keeps_it():
     def train(folder, epochs):
         trainer = build({}, metrics=LOSS)
-        state = {"model": trainer.step._model, "optimizer": trainer.step.update.optimizers[0]}
-        trainer.run(batches(4, 4), fl.checkpoint(folder, state, resume=True), epochs=epochs)
+        trainer.run(batches(4, 4), fl.checkpoint(folder, resume=True), epochs=epochs)
 
     for folder, epochs in (("a", 1), ("b", 1), ("a", 2)):
         train(folder, epochs)

@@ -58,9 +58,7 @@ def train(model: nn.Module, out: Path, steps: int, epochs: int) -> fl.Result:
     data = fl.loader(digits, batch_size=32, shuffle=True)
     optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
     forward = fl.supervised(model, nn.functional.cross_entropy)
-    trainer = fl.Loop(fl.train_step(forward, model, optimizer)).using(
-        fl.mean("loss")
-    )
+    trainer = fl.Loop(fl.train_step(forward, model, optimizer)).using(fl.mean("loss"))
 
     # The finder puts the weights, the optimizer and the random state back when its run ends.
     with ExitStack() as stack:

@@ -13,6 +13,7 @@ from typing_extensions import TypeVar
 from fnloop import _arguments as arguments
 from fnloop._data import bases, sources
 from fnloop._data.orders import Batches, Pass
+from fnloop._data.row_log import RowsOf
 from fnloop._data.samples import Collating, SeededDataset
 from fnloop._data.sharing import is_inside_a_run, on_other_data
 from fnloop._language.groups import Group
@@ -194,7 +195,7 @@ class Loader(DataLoader[Any], bases.Seekable, Generic[B]):
 
     def __iter__(self) -> Iterator[B]:  # type: ignore[override]  # torch names its own iterator
         if (told := self._batches.announced()) is not None:
-            self.next_pass = (told, 0)
+            super().set_epoch(told)
         epoch, start, loaded = self._start_a_pass()
         latest = loaded or self._state
         # The state of an earlier release has no seed, as that was 0.
@@ -216,7 +217,8 @@ class Loader(DataLoader[Any], bases.Seekable, Generic[B]):
         end_of, fixed = current.ends(), dict(state)
         self.state_after: Callable[[int], object]
         self.state_after = lambda batches: fixed | {"position": end_of(batches)}
-        self._batches.own_pass, self.rows_of = current, current.rows
+        self.rows_of: RowsOf | None = current.rows
+        self._batches.own_pass = current
         try:
             # Under another default device, torch could not draw the workers' seed.
             with nullcontext() if torch.empty(0).is_cpu else torch.device("cpu"):

@@ -1,6 +1,6 @@
 """What one call of `Loop.run` asks for."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, TypeVar
 
 import attrs
@@ -43,6 +43,7 @@ class RunConfig:
     flatten: Flatten
     """This and `default_size` come from outside, as they know about tensors."""
     continue_stopped: bool = False
+    settings: Mapping[str, object] = attrs.Factory(dict)
     steps_left_out: Callable[[], int] | None = None
     """Counts the updates that the step has skipped, if it ever leaves one out of the metrics."""
     uptime: float = 0.0

@@ -208,7 +208,7 @@ class Run:
             world_size=self._ranks.size,
             parent=self.config.parent,
             step=self.config.step,
-            timer=self.config.timer,
+            config=self.config.settings,
             data=self.config.data,
             size_of=self.config.size_of,
             read=self._reader.readings,

@@ -38,7 +38,7 @@ class RunInfo:
     world_size: int
     parent: Moment | None
     step: object
-    timer: Callable[[], float]
+    config: Mapping[str, object]
     data: object
     size_of: Callable[[object], int]
     read: Callable[[StateView], Readings]
@@ -177,6 +177,11 @@ class Moment:
     def data(self) -> object:
         """What was passed to `run`."""
         return self._epoch.run.data
+
+    @property
+    def config(self) -> Mapping[str, object]:
+        """The `config=` of the run's checkpoint plan, with nested names joined by slashes."""
+        return self._epoch.run.config
 
     @property
     def metrics(self) -> Mapping[str, float]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from itertools import takewhile
 from types import TracebackType
@@ -14,9 +14,6 @@ import attrs
 from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint.contents import configs
-from fnloop._checkpoint.specs import specs_in
-from fnloop._data.cursor import DataCursor
 from fnloop._distributed.evaluating import Reach
 from fnloop._interpreter.result import Result
 from fnloop._language.clock import Status
@@ -129,7 +126,7 @@ class SinkGroup:
     members: Sequence[OpenSink]
     nested: bool
     has_peers: bool
-    config: Callable[[], list[Record]]
+    config: Mapping[str, object]
     reach: dict[int, Reach] = attrs.Factory(dict)
     """What the probes' functions reach, under the number of the latest epoch."""
 
@@ -139,7 +136,7 @@ class SinkGroup:
         for each in self.members:
             if each.wants_the_config:
                 each.wants_the_config = False
-                each.write(step, self.config(), "", at)
+                each.write(step, [Parameter(k, plain(v)) for k, v in self.config.items()], "", at)
             each.write(step, found, stem, at)
         if self.all_sinks.warnings:
             self.all_sinks.emit_warnings()
@@ -161,9 +158,7 @@ def holding(
         members = [all_sinks.open_sink(sink) for sink in sinks if moment.rank == 0]
         all_sinks.emit_warnings()
         place = (moment.parent is not None, moment.world_size > 1)
-        return nullcontext(
-            SinkGroup(all_sinks, members, *place, functools.partial(_config, moment))
-        )
+        return nullcontext(SinkGroup(all_sinks, members, *place, _config(moment)))
 
     names = ", ".join(type(sink).__name__ for sink in sinks)
     held = scope(opened, label=names)
@@ -173,13 +168,8 @@ def holding(
     return held, plan(_open_sinks(), held, ending)
 
 
-def _config(moment: Moment) -> list[Record]:
-    while moment.parent is not None:
-        moment = moment.parent
-    cursor = moment._epoch.run.cursor()
-    specs = specs_in(cursor.specs) if isinstance(cursor, DataCursor) and cursor.is_open else []
-    config = next((spec.config for spec in specs if spec.config), {})
-    return [Parameter(tag, plain(value)) for tag, value in configs.flattened(config, separator="/")]
+def _config(moment: Moment) -> Mapping[str, object]:
+    return moment.config if moment.parent is None else _config(moment.parent)
 
 
 @attrs.frozen(eq=False, repr=False)

@@ -15,7 +15,7 @@ from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import count_samples, on
 from fnloop._logging.connection import holding, require_sink
 from fnloop._logging.open_sink import frozen_copy
-from fnloop._logging.records import MetricsProbe, Notice, Probe, ProbeNeeds, Record, Scalar
+from fnloop._logging.records import Metrics, Notice, Probe, ProbeNeeds, Record, Scalar
 from fnloop._logging.sink import Sink
 from fnloop._state.libraries import Role, role_of
 from fnloop._state.traversal import reached
@@ -83,12 +83,12 @@ def log(
         >>> memory.curve("loss")
         [(1, 1.0), (2, 2.0)]
     """
-    probes = probes or (MetricsProbe(),)
+    probes = probes or (Metrics(),)
     _check(when, probes, prefix)
     sinks = _sinks(to)
     step_of = _step_function(axis)
-    metrics = [probe for probe in probes if isinstance(probe, MetricsProbe)]
-    others = [probe for probe in probes if not isinstance(probe, MetricsProbe)]
+    metrics = [probe for probe in probes if isinstance(probe, Metrics)]
+    others = [probe for probe in probes if not isinstance(probe, Metrics)]
     stem = f"{prefix.rstrip('/')}/" if prefix else ""
 
     def report_unmatched(moment: Moment) -> None:

@@ -130,7 +130,7 @@ class ProbeNeeds:
 
 
 @attrs.frozen
-class MetricsProbe:
+class Metrics:
     """`log` writes the final values that it chooses as they come."""
 
     names: tuple[str, ...] = ()

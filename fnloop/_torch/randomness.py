@@ -104,7 +104,8 @@ NO_DRAWS: Final = RandomState((), {}, torch.empty(0, dtype=torch.uint8, device="
 def seed_globals(seed: int, accelerators: Iterable[str] = ()) -> None:
     """Seed the host's generators, and these. `torch.manual_seed` is slow, and seeds them all."""
     for kind in accelerators:
-        getattr(torch, kind).manual_seed(seed)
+        module = getattr(torch, kind)
+        (module.manual_seed if kind == "mps" else module.manual_seed_all)(seed)
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     # NumPy's generator is the same kind as torch's, and must not draw the same numbers.

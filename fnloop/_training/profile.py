@@ -1,12 +1,10 @@
 """Where a run's time goes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Final
 
-from fnloop._language.moments import Moment
 from fnloop._language.plan import Resource
 from fnloop._language.primitives import Span, observe
 from fnloop._tables import Table, Tabular
@@ -17,24 +15,22 @@ _OWN_ROWS: Final = ("data", "step", "saving", "other")
 class Profile(Tabular):
     """A run's time: waiting for data, the step, each handler by name, saving and the rest."""
 
-    def __init__(self, timer: Callable[[], float]) -> None:
+    def __init__(self, began: float) -> None:
         self._seconds: dict[str, float] = {"data": 0.0, "step": 0.0}
         self._calls: Counter[str] = Counter()
-        self._timer, self._began = timer, timer()
+        self._began = self._ended = began
 
     def __call__(self, span: Span, /) -> None:
         is_ours = span.kind == span.name or span.name not in _OWN_ROWS
         name = span.name if is_ours else f"{span.name} (handler)"
         self._seconds[name] = self._seconds.get(name, 0.0) + span.seconds
         self._calls[name] += 1
-
-    def _stop(self) -> None:
-        self._timer = partial(float, self._timer())
+        self._ended = span.clock.seconds + span.seconds
 
     @property
     def seconds(self) -> Mapping[str, float]:
         """By part, the longest first. With `"other"`, they add up to the run's time."""
-        rest = max(self._timer() - self._began - sum(self._seconds.values()), 0.0)
+        rest = max(self._ended - self._began - sum(self._seconds.values()), 0.0)
         return dict(sorted((self._seconds | {"other": rest}).items(), key=lambda item: -item[1]))
 
     def _table(self) -> Table:
@@ -60,12 +56,4 @@ def profile() -> Resource[Profile, object]:
         ['data', 'other', 'step']
     """
 
-    @contextmanager
-    def opened(moment: Moment) -> Iterator[Profile]:
-        times = Profile(moment._epoch.run.timer)
-        try:
-            yield times
-        finally:
-            times._stop()
-
-    return observe(opened, label="profile")
+    return observe(lambda moment: nullcontext(Profile(moment.seconds)), label="profile")

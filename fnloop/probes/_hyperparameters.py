@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from fnloop import _arguments as arguments
-from fnloop._checkpoint.record import facts
 from fnloop._language.moments import Moment
 from fnloop._logging.records import Parameter, Probe, plain
+from fnloop._torch import environment
 from fnloop.probes._values import members
 
 
@@ -42,7 +42,7 @@ def hyperparameters(
         if versions:
             found += _flattened("versions", _versions())
         if where is not None:
-            found.append(Parameter("device_name", facts.device_name(where)))
+            found.append(Parameter("device_name", environment.device_name(where)))
         return found
 
     return probe
@@ -65,5 +65,5 @@ def _flattened(tag: str, value: object) -> Iterator[Parameter]:
 
 
 def _versions() -> dict[str, object]:
-    found = {**facts.versions(), "numpy": np.__version__}
+    found = {**environment.versions(), "numpy": np.__version__}
     return {**found, "cuda": torch.version.cuda} if torch.version.cuda else {**found}

@@ -10,7 +10,7 @@ from fnloop._language.clock import Clock
 from fnloop._language.moments import AfterStep, Moment
 from fnloop._language.plan import Fold
 from fnloop._logging.records import (
-    MetricsProbe,
+    Metrics,
     Notice,
     Probe,
     ProbeNeeds,
@@ -48,7 +48,7 @@ def metrics(*names: str, exclude: Iterable[str] = ()) -> Probe[Moment]:
     given = [arguments.text(name, "A metric's name", example) for name in names]
     excluded = arguments.texts(exclude, "A name in exclude", 'exclude=["val"]')
     patterns = tuple(name for name in given if not set("*?[").isdisjoint(name))
-    return MetricsProbe(tuple(name for name in given if name not in patterns), patterns, excluded)
+    return Metrics(tuple(name for name in given if name not in patterns), patterns, excluded)
 
 
 def output(fn: Callable[[O], object]) -> OutputProbe[AfterStep[object, O]]:

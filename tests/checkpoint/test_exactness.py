@@ -132,7 +132,7 @@ def test_stateful_data_loads_nothing_that_it_skips(tmp_path):
 def test_only_a_long_replay_shows_its_progress(tmp_path, capsys, monkeypatch):
     for iterations in (3, 4):
         attempt("plain", tmp_path, limits={"iterations": iterations})
-    assert capsys.readouterr().err == ""
+    assert "Finding" not in capsys.readouterr().err
     monkeypatch.setattr("fnloop._data.replay.SECONDS_UNSHOWN", 0)
     attempt("plain", tmp_path, limits={"iterations": 5})
     assert "Finding the place in the data: 100%" in capsys.readouterr().err

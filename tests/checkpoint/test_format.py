@@ -92,8 +92,8 @@ def test_weights_that_fit_can_be_taken(tmp_path):
     assert_identical(state_of(model[0]), state_of(noisy(1)[0]))
     with pytest.raises(KeyError, match=r"has no \['model'\].*\['net'\]"):
         fl.load_checkpoint(path, {"model": model})
-    with pytest.raises(IsADirectoryError, match="latest_checkpoint"):
-        fl.load_checkpoint(tmp_path, model)
+    fl.load_checkpoint(tmp_path, from_the_folder := noisy(3))
+    assert_identical(state_of(from_the_folder[0]), state_of(model[0]))
 
 
 def test_nothing_is_unpickled_unsafely(tmp_path):

@@ -47,7 +47,7 @@ def test_a_start_that_holds_no_run(tmp_path):
     ("content", "remedy"),
     [
         (b"\x80\x02\xff", "not a file of torch.save. Replace it with a sound copy"),
-        ([1], "Pass a file of state dicts"),
+        (1, "Pass a file of state dicts"),
         ({"optimizer": linear().state_dict()}, "the key that it was saved under"),
         ({"optimizer": sgd(nn.PReLU()).state_dict()}, "Build the optimizer as before"),
     ],

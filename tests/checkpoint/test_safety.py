@@ -19,6 +19,7 @@ from torch.optim import SGD, Adam, lr_scheduler
 
 import fnloop as fl
 from fnloop import Events, at
+from fnloop._checkpoint.record.keeping import RecordKeeper
 
 EACH = Events.ITERATION_COMPLETED
 
@@ -29,7 +30,7 @@ def run(folder, *plans, data=range(3), state=None, resume=True, epochs=1, **opti
 
 
 def names(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.iterdir() if path.name != "run.json")
 
 
 def files(*iterations):
@@ -71,6 +72,7 @@ def test_files_follow_the_umask(tmp_path):
 
 def test_a_file_is_synced_before_it_is_named_and_the_old_one_goes(tmp_path, monkeypatch):
     seen, sync = [], os.fsync
+    monkeypatch.setattr(RecordKeeper, "write", lambda self: None)
     monkeypatch.setattr(os, "fsync", lambda file: (seen.append(names(tmp_path)[1:]), sync(file)))
     run(tmp_path, when=EACH(at(1, 2)), keep=1)
     assert seen[2:4] == [[".iteration-lock", *files(1)], files(1, 2)]

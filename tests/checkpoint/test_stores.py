@@ -27,7 +27,7 @@ def url(request):
 
 
 def names(url):
-    return sorted(path.rpartition("/")[2] for path in MEMORY.ls(url, detail=False))
+    return sorted({path.rpartition("/")[2] for path in MEMORY.ls(url, detail=False)} - {"run.json"})
 
 
 def at_step(step, fn):

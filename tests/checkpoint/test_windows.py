@@ -36,7 +36,7 @@ def test_a_checkpoint_that_is_open_is_deleted_later(tmp_path, monkeypatch):
     refuse(monkeypatch, "unlink", times=2)
     with pytest.warns(fl.LoopWarning, match=f"{FIRST} cannot be deleted.*Close any") as caught:
         train(tmp_path, 5)
-    assert (len(caught), os.listdir(tmp_path)) == (1, ["iteration-00000005.pt"])
+    assert (len(caught), {*os.listdir(tmp_path)}) == (1, {"iteration-00000005.pt", "run.json"})
 
 
 def test_saving_over_a_checkpoint_that_is_open_waits_a_little(tmp_path, monkeypatch):

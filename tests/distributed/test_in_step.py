@@ -230,7 +230,7 @@ def test_output_is_rank_0s_and_a_loop_can_run_on_one_rank_alone(two, tmp_path):
         (True, ["loss", "val/loss"], None),
         (False, ["loss"], 9),
     ]
-    assert sorted(path.name[:4] for path in tmp_path.iterdir()) == ["best", "even", "iter"]
+    assert sorted(path.name[:4] for path in tmp_path.iterdir()) == ["best", "even", "iter", "run."]
     assert {tag: len(points) for tag, points in curves(tmp_path).items()} == {
         "loss": 1,
         "val/loss": 1,

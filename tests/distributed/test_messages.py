@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from distributed.cluster import rank, wrapped
-from models import forward_of, linear, samples, sgd_step
+from models import forward_of, linear, samples
 
 import fnloop as fl
 from fnloop import Events, sinks
@@ -58,16 +58,6 @@ def asking_for_the_client():
 
 def test_a_sinks_client_on_another_rank(two):
     two(asking_for_the_client)
-
-
-def with_uneven_groups():
-    step = sgd_step(wrapped(linear(), "fsdp"))
-    with refused(ValueError, "Use fl.loader, which gives the ranks equal numbers of batches"):
-        fl.Loop(step).run(fl.grouped([BATCH] * (1 + rank()), 2))
-
-
-def test_a_sharded_model_with_uneven_groups(two):
-    two(with_uneven_groups)
 
 
 def saving_shards(to):

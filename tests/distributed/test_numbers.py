@@ -217,3 +217,14 @@ def test_other_libraries_padding_is_refused(two):
     pytest.importorskip("accelerate")
     assert two(with_other_libraries_padding) == [(3.5, 2)] * 2
     two.close()  # Accelerate has now fixed its view of the processes, which later tests set up.
+
+
+def sharded_after(count):
+    torch.manual_seed(0)
+    model = wrapped(linear(), "fsdp")
+    fl.Loop(sgd_step(model)).run(fl.grouped([samples(4)] * (1 + count * rank()), 2))
+    return [each.full_tensor() for each in model.parameters()]
+
+
+def test_a_sharded_model_takes_groups_of_unequal_length(two):
+    torch.testing.assert_close(two(sharded_after, 1), two(sharded_after, 0))

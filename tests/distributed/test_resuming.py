@@ -65,7 +65,7 @@ def test_a_run_resumes_bit_for_bit_on_every_rank(cluster, tmp_path, kind, sample
     assert_identical(resumed, cluster(train, tmp_path / "whole", kind, sampler))
     names = [path.name for path in (tmp_path / "broken").iterdir()]
     assert (len(names), sum(".shards-" in name for name in names)) == (
-        (6, 3) if kind == "fsdp" else (3, 0)
+        (7, 3) if kind == "fsdp" else (4, 0)
     )
 
 

@@ -109,7 +109,7 @@ def test_optuna_prunes_trials_that_all_use_one_plan(run, monkeypatch):
     plans, loop_run = [], fl.Loop.run
 
     def recording(loop, data, *given, **options):
-        plans.extend(given[:1])
+        plans.extend(() if options.get("parent") else given[:1])
         return loop_run(loop, data, *given, **options)
 
     monkeypatch.setattr(fl.Loop, "run", recording)

@@ -53,7 +53,7 @@ def test_a_scope_learns_how_the_run_ended(command, status):
 
 
 def names_in(folder):
-    return sorted(path.name for path in folder.iterdir())
+    return sorted(path.name for path in folder.glob("*.pt"))
 
 
 def test_a_handler_asks_for_a_checkpoint(tmp_path):

@@ -20,7 +20,7 @@ def logging_uncounted_samples():
 @pytest.mark.parametrize(
     ("mistake", "kind", "remedy"),
     [
-        (lambda: fl.log(STEP, sinks.Memory()), TypeError, "For example: fl.log("),
+        (lambda: fl.log(STEP, sinks.Memory(), 3), TypeError, "For example: "),
         (
             lambda: fl.log(STEP, sinks.Memory(), probes.metrics(), axis="steps"),
             ValueError,

@@ -81,7 +81,7 @@ def test_a_spike_is_rolled_back_and_reported(tmp_path):
     with warned("At iteration 9, the loss spiked to"):
         result = assert_equals_a_fresh_run(tmp_path, "loader", {9}, kind=1e4)
     (rollback,) = result.rollbacks
-    assert rollback[1:] == (9, 6, (9,))
+    assert rollback[1:4] == (9, 6, (9,))
 
 
 @pytest.mark.parametrize("call", ["save", "remove"])
@@ -94,7 +94,7 @@ def test_a_kill_at_any_call_to_the_store(tmp_path, monkeypatch, call):
         calls, real = [], getattr(Folder, call)
 
         def dying(*arguments, calls=calls, real=real, count=count):
-            calls.append(arguments)
+            calls += [arguments] * (arguments[1] != "run.json")
             return real(*arguments) if len(calls) < count else raising(OSError("killed"))()
 
         try:

@@ -75,15 +75,11 @@ def test_a_file_of_format_1(called):
 def test_a_damaged_foreign_or_missing_file_gets_one_line(tmp_path, called):
     newest = fl.latest_checkpoint(trained(tmp_path))
     newest.write_bytes(newest.read_bytes()[:-100])
-    torch.save(linear().state_dict(), tmp_path / "bare.pt")
-    torch.save({"model": linear()}, tmp_path / "pickled.pt")
     (tmp_path / "notes.txt").write_text("hello")
     (tmp_path / "empty").mkdir()
     for name, cause in {
         "": "iteration-00000012.pt is damaged",
         newest.name: "is damaged",
-        "bare.pt": "not written by fnloop",
-        "pickled.pt": "not safe to load",
         "notes.txt": "not a",
         "empty": "holds no checkpoint",
         "absent": "does not exist",

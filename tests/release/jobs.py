@@ -195,7 +195,7 @@ class Job:
             "TensorBoard": {
                 tag: [(e.step, make_ndarray(e.tensor_proto).item()) for e in board.Tensors(tag)]
                 for tag in board.Tags()["tensors"]
-                if not tag.startswith("fnloop/")
+                if not tag.startswith(("fnloop/", "_hparams_"))
             },
             "own": self.told["notes"]["count"],
         }

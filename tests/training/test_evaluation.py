@@ -123,7 +123,7 @@ def test_the_training_loader_is_refused_in_mid_epoch_if_its_workers_persist():
 @pytest.mark.parametrize(
     ("arguments", "model", "message"),
     [
-        (("val", echo, [1]), nn.Identity(), "must be a Loop"),
+        (("val", echo, [1]), nn.Identity(), "measures nothing"),
         (("val", SCORER, []), nn.Identity(), "no batches"),
         (("val", SCORER, iter([1])), nn.Identity(), "read only once"),
         (("val", SCORER, [1]), echo, "torch.nn.Module"),

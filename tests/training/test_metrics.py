@@ -192,7 +192,7 @@ def test_collecting_keeps_detached_copies_of_one_epoch():
         (lambda: fl.mean("x", lambda batch, out: 1), "with_batch=True"),
         (lambda: fl.smoothed("x", echo, decay=1), "below 1"),
         (lambda: fl.metric("x", MeanMetric, echo), "needs an object with update"),
-        (lambda: fl.metric("x", math.sqrt, echo), "needs an object with update"),
+        (lambda: fl.metric("x", 3, echo), "needs an object with update"),
         (lambda: fl.Loop(str).run([1], fl.mean("x", echo)), "must return a number"),
         (lambda: fl.Loop(echo).run([1], fl.metric("x", MeanMetric(), echo)), "return a tuple"),
         (lambda: fl.Loop(len).run([["a", "b"]], fl.mean("x", echo)), "size="),

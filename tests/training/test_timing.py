@@ -37,6 +37,7 @@ def test_a_profile_splits_the_run_into_data_step_and_handlers():
         ("slow", 5),
         ("data", 4),
         ("step (handler)", 3),
+        ("other", 0),
     ]
     assert str(report).splitlines()[2].split() == ["step", "8.000", "40.0%", "4"]
 

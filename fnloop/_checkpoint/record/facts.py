@@ -1,15 +1,10 @@
 """What a run was started with."""
 
 import functools
-import platform
 import subprocess
 import sys
-from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Final
-
-import torch
 
 from fnloop import _secrets as secrets
 
@@ -18,14 +13,6 @@ _SECONDS_FOR_GIT: Final = 5
 
 def command() -> list[str]:
     return secrets.hidden([*map(str, sys.argv)])
-
-
-@functools.cache
-def versions() -> dict[str, str]:
-    found = {"torch": str(torch.__version__), "python": platform.python_version()}
-    with suppress(PackageNotFoundError):  # A checkout that is not installed has none.
-        found["fnloop"] = version("fnloop")
-    return found
 
 
 def git() -> dict[str, object] | None:
@@ -46,10 +33,3 @@ def _git_in(folder: Path) -> dict[str, object] | None:
         return None
     has_changes = any(not line.startswith(b"#") for line in lines)
     return {"commit": lines[0].split()[-1].decode(), "changed": has_changes}
-
-
-def device_name(device: torch.device) -> str:
-    if device.type == "cpu":
-        return f"cpu ({platform.processor() or platform.machine()})"
-    ask = getattr(getattr(torch, device.type, None), "get_device_name", str)
-    return str(ask(device))

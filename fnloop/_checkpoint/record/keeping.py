@@ -1,10 +1,11 @@
 """Keeping a run's record up to date. A failure to write it never ends the run."""
 
+import itertools
 import json
 import os
 import socket
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 from contextlib import suppress
 from typing import Any, Final
@@ -22,8 +23,9 @@ from fnloop._checkpoint.stores.remote import store_for_any_file
 from fnloop._checkpoint.targets import CheckpointTarget
 from fnloop._distributed import collectives
 from fnloop._interpreter.run import Run
+from fnloop._language.clock import Clock
 from fnloop._process import background, deadlines
-from fnloop._torch import ranks
+from fnloop._torch import environment, ranks
 
 _SECONDS_TO_WAIT: Final = 10.0
 _LONGEST_REASON: Final = 2000
@@ -44,7 +46,8 @@ class RecordKeeper:
         self, run: Run, targets: Sequence[CheckpointTarget], saved: Mapping[str, Any] | None
     ) -> None:
         """`saved` is the record in the file that the run resumes from. All ranks call this."""
-        self._clock, self._done = run.clock, threading.Event()
+        self._now: Callable[[], Clock] = run.clock.now
+        self._done = threading.Event()
         seeds = [] if self._has_begun else collectives.gather(torch.initial_seed())
         self._has_begun = True
         if ranks.world()[0]:
@@ -55,7 +58,7 @@ class RecordKeeper:
         self.record = self.record or _first(run, targets, found or saved or {}, seeds)
         self._rows = HistoryRows()
         self.note(run)
-        self._wait_for(self.write())
+        self.write()
         if self._stores:
             background.repeat(
                 "fnloop-record", contents.SECONDS_BETWEEN_WRITES, self.write, self._done
@@ -76,17 +79,17 @@ class RecordKeeper:
     def end(self, status: str, reason: object) -> None:
         if self.record:
             text = secrets.hidden(str(reason))[:_LONGEST_REASON]
-            end = {"time": contents.now(), "iteration": self._clock.iteration}
+            end = {"time": contents.now(), "iteration": self._now().iteration}
             *earlier, own = self.record["starts"]
             own = own | {"end": end | {"status": status, "reason": text}}
             self.record = self.record | {"starts": [*earlier, own]}
-            self._wait_for(self.write())
+            self.write()
 
-    def write(self) -> futures.Future[None] | None:
-        return self._worker.submit(self._write) if self._stores else None
+    def write(self) -> None:
+        self._wait_for(self._worker.submit(self._write) if self._stores else None)
 
     def _write(self) -> None:
-        record = self.record | {"updated": contents.now(), "progress": self._clock.now()._asdict()}
+        record = self.record | {"updated": contents.now(), "progress": self._now()._asdict()}
         data = json.dumps(contents.for_json(record), indent=1).encode()
         for store in [*self._stores]:
             try:
@@ -99,7 +102,8 @@ class RecordKeeper:
         """The stores are about to be released, for good or for a rollback."""
         self._done.set()
         self._wait_for(self._worker.submit(int) if self._stores else None)
-        self._stores = []
+        # A thread may outlive the run by a moment, and must not keep its model in memory.
+        self._stores, self._now = [], itertools.repeat(self._now()).__next__
         if self._problem and not has_failed:
             arguments.warn(f"{self._problem} The checkpoints are not affected.")
 
@@ -135,8 +139,10 @@ def _first(
         "config": next(filter(None, (target.config for target in targets)), None),
         "seed": seeds[0],
         "seeds": seeds,
-        "versions": facts.versions(),
-        "devices": sorted({facts.device_name(torch.device(name)) for name in used or ["cpu"]}),
+        "versions": environment.versions(),
+        "devices": sorted(
+            {environment.device_name(torch.device(name)) for name in used or ["cpu"]}
+        ),
         "threads": torch.get_num_threads(),
         "limits": {
             name: getattr(run.config.limits, name) for name in ("epochs", "iterations", "samples")

@@ -10,7 +10,6 @@ from torch import Tensor
 from fnloop._checkpoint.contents import devices, objects, per_rank, pretrained
 from fnloop._checkpoint.format import codec, files, shards, snapshots
 from fnloop._checkpoint.format.encoding import Encoded
-from fnloop._checkpoint.record import facts
 from fnloop._checkpoint.saving import finiteness
 from fnloop._checkpoint.saving.retention import Entry, name_for
 from fnloop._checkpoint.saving.writer import AsyncWriter
@@ -20,7 +19,7 @@ from fnloop._checkpoint.targets import CheckpointTarget
 from fnloop._distributed import collectives
 from fnloop._interpreter.snapshot import Snapshot
 from fnloop._state.objects import state_dicts
-from fnloop._torch import ranks
+from fnloop._torch import environment, ranks
 
 
 def staged_write(
@@ -74,7 +73,7 @@ def staged_write(
     ours = {
         **codec.encode(header, ("header",))[0],
         "classes": classes,
-        "versions": facts.versions(),
+        "versions": environment.versions(),
     }
     ours |= {"iteration": iteration, "notes": notes, "ranks": by_rank, "not_finite": None}
     ours["pretrained"] = pretrained.of(spec.objects)
