@@ -80,18 +80,17 @@ def train(args: argparse.Namespace) -> fl.Result:
     # With size=tokens, accumulation and means are weighted by tokens, and `samples` counts them.
     step = fl.train_step(forward, model, optimizer, scheduler=warm_up, clip_norm=1.0, size=tokens)
     evaluator = fl.Loop(forward, size=tokens).using(
-        fl.mean("loss", lambda loss: loss),
+        fl.mean("loss"),
         fl.derived("perplexity", "loss", np.exp),
     )
     validate = Events.ITERATION_COMPLETED(every(samples=args.validate_every))
     trainer = fl.Loop(step).using(
-        fl.smoothed("loss", lambda loss: loss, decay=0.9),
+        fl.smoothed("loss", decay=0.9),
         fl.require_finite(),
         fl.evaluate(
             "val",
             evaluator,
             val_loader,
-            model=model,
             when=Events.STARTED | validate | Events.COMPLETED,
         ),
         fl.log(

@@ -51,7 +51,7 @@ def stop_at(goal: float, window: int) -> fl.Plan[object, Episode]:
     solved = fl.Stop(f"the last {window} episodes earned {goal:g} or more on average")
     full_window = Events.ITERATION_COMPLETED(after(window - 1))
     return fl.plan(
-        fl.smoothed("reward", lambda episode: episode.reward, window=window),
+        fl.smoothed("reward", window=window),
         fl.on(full_window, lambda moment: solved if moment.metrics["reward"] >= goal else None),
     )
 
@@ -71,9 +71,8 @@ def main() -> fl.Result:
         env.reset(seed=0)  # This creates its generator, for a checkpoint to restore.
         step = fl.train_step(partial(play, env, policy), policy, optimizer)
         trainer = fl.Loop(step).using(stop_at(args.reward, args.window), fl.progress("reward"))
-        state = {"policy": policy, "optimizer": optimizer}
         often = Events.ITERATION_COMPLETED(every(100))
-        saving = fl.checkpoint(args.out, state, resume=True, when=often)
+        saving = fl.checkpoint(args.out, resume=True, when=often)
         result = trainer.run(itertools.count(), saving, iterations=args.episodes)
     print(f"Ended after {result.iteration} episodes: {result.reason}.")
     return result

@@ -185,3 +185,18 @@ def test_they_pass_mypy_without_casts_or_ignores():
     for program in programs:
         words = program.read_text().replace("(", " ").replace("[", " ").split()
         assert not {"cast", "typing.cast", "type:", "mypy:", "Any"} & set(words), program.name
+
+
+def test_the_sweep_is_as_its_page_says(run):
+    for lr in (0.01, 0.1):
+        run("sweep", f"--lr {lr} --out runs/{lr}")
+    rows = fl.compare_runs("runs/0.01", "runs/0.1")
+    assert [row["settings"] for row in rows] == [{"lr": 0.01}, {"lr": 0.1}]
+    scores = [row["metrics"]["val/accuracy"]["best"]["value"] for row in rows]
+    assert scores[0] > 0.9 > scores[1]
+    losses = fl.load_result("runs/0.1").history["loss"]
+    assert next(point.iteration for point in losses if point.value > 10) == 65
+    replay = ["replay", "--to", "64", "--blame", ROOT / "docs/examples/sweep.py"]
+    command = [sys.executable, "-m", "fnloop", *replay, "--lr", "0.1", "--out", "runs/0.1"]
+    done = subprocess.check_output(command, text=True)
+    assert done.split("---\n")[1].split()[0] == "1234"

@@ -30,3 +30,6 @@ fl.keep_best("runs/a", {"model": model}, "loss", mode="lowest")  # error
 trainer.using(fl.main_only(fl.mean("loss", lambda out: out.los)))  # error
 fl.Loop(silent_step).using(fl.lr_finder(model, optimizer))  # error
 fl.find_lr(fl.Loop(silent_step), batches, model, optimizer)  # error
+fl.evaluate("val", forward, words, fl.mean("loss"))  # error
+fl.evaluate("val", forward, batches, fl.mean("loss", lambda out: out.los))  # error
+fl.Loop(silent_step).using(fl.metric("score", lambda target, prediction: 1.0))  # error
