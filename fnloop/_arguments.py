@@ -68,6 +68,8 @@ def label_of(fn: object) -> str:
 
 
 def whole(value: object, what: str, example: str, *, least: int | None = 1) -> int:
+    if type(value) is int and (least is None or value >= least):
+        return value
     bound = "" if least is None else f" of at least {least}"
     message = f"{what} must be a whole number{bound}, got {shown(value)}. For example: {example}"
     if isinstance(value, bool) or not isinstance(value, SupportsIndex):

@@ -397,7 +397,11 @@ class CheckpointManager(Service):
                 "owed": {each.prefix: each.pending_score for each in best if target in first},
             }
             own = None if target.spec.ranking else changes
-            writes.append(save.staged_write(target, self._writer, snapshot, header, own))
+            finals = target.results.needed(
+                snapshot.finals, snapshot.clock.iteration, self._run.plans.parts()
+            )
+            needed_now = snapshot if end else attrs.evolve(snapshot, finals=finals)
+            writes.append(save.staged_write(target, self._writer, needed_now, header, own))
         for target in chosen:
             target.pending_score, target.saved_at = None, snapshot.clock.seconds
         # No file goes before all are written, so the plans always have an iteration in common.

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fnloop._checkpoint.contents import gradients
+from fnloop._checkpoint.contents.results import SavedResults
 from fnloop._checkpoint.format import files, snapshots
 from fnloop._checkpoint.resuming import experiments, schedules, settings
 from fnloop._checkpoint.saving import finiteness, retention
@@ -42,6 +43,7 @@ class CheckpointTarget:
         self.data: dict[str, object] | None = None
         """The same for the data. It is `None` unless it came from a file."""
         self.history = snapshots.HistoryRows()
+        self.results = SavedResults()
         self.pending_score: float | None = None
         """The score of a save that is waiting for the boundary."""
         self.saved_at = 0.0

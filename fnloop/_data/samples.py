@@ -14,7 +14,7 @@ from fnloop._data import bases, sources
 from fnloop._data.orders import Draw, Order
 from fnloop._state import code, traversal
 from fnloop._state.objects.stateful import is_stateful
-from fnloop._torch.randomness import GlobalsWatch, RandomState, is_generator_type, seed_globals
+from fnloop._torch.randomness import ALL, NONE, GlobalsWatch, Hosts, is_generator_type, seed_globals
 
 _OWN: Final = frozenset({"_source", "_collate", "_stacks", "_epoch", "_reader"})
 _READS_THE_SEED: Final = frozenset(
@@ -108,50 +108,65 @@ class SeededDataset(Dataset[Any], bases.Relay):
 
 
 class _Reader:
-    """Seeding costs more than a cheap sample does, so it is left out while nothing draws."""
+    """Seeding costs more than a cheap sample does, so only the generators in use are seeded.
+
+    If another turns out to have moved, the batch is loaded again with that one seeded too.
+    """
 
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], object]) -> None:
         self._dataset, self._collate = dataset, collate
         self._watch = GlobalsWatch()
-        self._draws: bool | None = None
-        """Whether loading draws random numbers. It is `None` until a batch has shown that."""
+        self._used: Hosts | None = None
+        """It is `None` until a batch has shown which they are."""
 
     def read(self, order: Order) -> object:
         if self._collate is default_collate and (batch := _rows(self._dataset, order.indices)):
             return batch
-        if self._draws is None and self._must_be_seeded():
-            self._draws = True
-        if self._draws is False or (self._draws is None and _reads_batches(self._dataset)):
+        if self._used is None:
+            self._used = self._first_guess()
+        while True:
+            used = self._used
             self._watch.begin()
             try:
-                unseeded = self._collate(_samples(self._dataset, order.indices))
+                loaded = self._loaded(order)
             finally:
-                self._draws = self._watch.has_moved()
-                if self._draws:
-                    self._watch.undo()
-            if not self._draws:
-                return unseeded
-        before = RandomState(*GlobalsWatch().begin(), {}, {})
-        try:
-            return self._seeded(order)
-        finally:
-            before.restore()
+                moved = self._watch.moved(but=ALL if used is None else used)
+                self._watch.undo(moved)
+            if used is None or moved == used:
+                return loaded
+            self._used = _with_torch(moved)
 
-    def _seeded(self, order: Order) -> object:
-        dataset, watch = self._dataset, self._watch
-        if not has_single_samples(dataset):
-            seed_globals(order.seeds[0] % 2**32)
-            self._draws = True
+    def _first_guess(self) -> Hosts | None:
+        if self._must_be_seeded():
+            return ALL
+        return NONE if _reads_batches(self._dataset) else None
+
+    def _loaded(self, order: Order) -> object:
+        dataset, used = self._dataset, self._used
+        if used == NONE:
             return self._collate(_samples(dataset, order.indices))
+        if not has_single_samples(dataset):
+            seed_globals(order.seeds[0] % 2**32, (), used or ALL)
+            return self._collate(_samples(dataset, order.indices))
+        if used is None:
+            return self._watched(order)
+        samples = []
+        for index, seed in zip(order.indices, order.seeds, strict=True):
+            seed_globals(seed % 2**32, (), used)
+            samples.append(dataset[index])
+        return self._collate(samples)
+
+    def _watched(self, order: Order) -> object:
+        """The first batch is loaded only once: all are seeded, to see which are used."""
+        watch, used = GlobalsWatch(), NONE
         samples: list[object] = []
         for index, seed in zip(order.indices, order.seeds, strict=True):
-            self._draws = self._draws or (bool(samples) and watch.has_moved())
+            used = watch.moved(but=used) if samples else used
             seed_globals(seed % 2**32)
-            if not self._draws:
-                watch.begin()
-            samples.append(dataset[index])
+            watch.begin()
+            samples.append(self._dataset[index])
         batch = self._collate(samples)
-        self._draws = self._draws or watch.has_moved()
+        self._used = _with_torch(watch.moved(but=used))
         return batch
 
     def _must_be_seeded(self) -> bool:
@@ -163,6 +178,11 @@ class _Reader:
             or not _READS_THE_SEED.isdisjoint(code.names_in(each.value.__code__).mentioned)
             for each in found
         )
+
+
+def _with_torch(used: Hosts) -> Hosts:
+    """Seeding it is cheap, and a library may derive its draws from `torch.initial_seed()`."""
+    return used._replace(torch=any(used))
 
 
 def has_single_samples(dataset: object) -> bool:

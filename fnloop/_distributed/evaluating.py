@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import attrs
 import torch
@@ -12,6 +12,7 @@ from fnloop._data.sources import FIXED
 from fnloop._distributed import ddp
 from fnloop._language.commands import Publish
 from fnloop._language.moments import Moment
+from fnloop._state.searches import Search
 from fnloop._state.traversal import Traversal
 from fnloop._torch import ranks
 from fnloop._torch.models import Model, module_of
@@ -22,6 +23,8 @@ from fnloop._torch.randomness import (
     is_global,
     kept_random_state,
 )
+
+_MOST_KEPT: Final = 3
 
 
 @attrs.frozen(eq=False)
@@ -48,8 +51,27 @@ class Reach(NamedTuple):
     generators: Generators
 
 
-def reach_of(data: object, *roots: object) -> Reach:
-    nodes = Traversal([("", each) for each in roots], data=[("", data)]).nodes.values()
+class Guard:
+    """Keeps what makes a repeated guard quick: the latest search, and NumPy's random state."""
+
+    def __init__(self) -> None:
+        self.watch = GlobalsWatch()
+        self._latest: Search[Reach] | None = None
+        self._searches = 0
+
+    def reach(self, data: object, roots: Sequence[object]) -> Reach:
+        if self._latest is not None and not self._latest.is_outdated():
+            return self._latest.result
+        own = () if type(data) in FIXED else data
+        found = Traversal([("", each) for each in roots], data=[("", own)])
+        reach, self._searches = _reach_in(found), self._searches + 1
+        # Where objects keep being replaced, holding the old ones would only cost memory.
+        self._latest = Search(found, reach) if self._searches <= _MOST_KEPT else None
+        return reach
+
+
+def _reach_in(found: Traversal) -> Reach:
+    nodes = found.nodes.values()
     modules = [n.value for n in nodes if issubclass(type(n.value), nn.Module) and not n.in_data]
     inner = {id(child) for module in modules for child in module.children()}
     own = (n.value for n in nodes if is_generator_type(type(n.value)) and not is_global(n.value))
@@ -63,15 +85,16 @@ def evaluating(
     models: Sequence[nn.Module],
     data: object,
     *roots: object,
-    watch: GlobalsWatch | None = None,
+    guard: Guard | None = None,
     seed: int | None = None,
 ) -> Iterator[None]:
     """The guard covers the models, and every other that the roots reach."""
-    reach = reach_of(() if type(data) in FIXED else data, *models, *roots)
+    guard = guard or Guard()
+    reach = guard.reach(data, (*models, *roots))
     synced = (models or reach.models) if ranks.world()[1] > 1 else ()
     # inference_mode is avoided: tensors cached under it break a later backward pass.
     with (
-        undisturbed(reach, watch, seed),
+        undisturbed(reach, guard.watch, seed),
         torch.no_grad(),
         ddp.without_buffer_sync(reach.models, synced=synced),
     ):

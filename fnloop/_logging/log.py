@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 from fnloop import _arguments as arguments
 from fnloop._distributed.coordinator import running_values
-from fnloop._distributed.evaluating import Reach, evaluating, modules_of, reach_of, undisturbed
+from fnloop._distributed.evaluating import evaluating, modules_of, undisturbed
 from fnloop._language.events import Events, Trigger, published
 from fnloop._language.moments import AfterStep, BeforeStep, Moment, Published
 from fnloop._language.plan import Plan, Stage, plan
@@ -20,7 +20,6 @@ from fnloop._logging.sink import Sink
 from fnloop._state.libraries import Role, role_of
 from fnloop._state.traversal import reached
 from fnloop._torch.models import Model
-from fnloop._torch.randomness import GlobalsWatch
 
 B = TypeVar("B")
 O = TypeVar("O")
@@ -130,23 +129,16 @@ def log(
             else:
                 _write_on_ranks(moment, records, write, has_metrics=False)
 
-    def reach(moment: Moment) -> Reach:
-        """It is found once an epoch, as a probe may well run at every step."""
-        known = moment.resource(held).reach
-        if moment.epoch not in known:
-            known.clear()
-            known[moment.epoch] = reach_of((), own)
-        return known[moment.epoch]
-
     def measure_guarded(moment: Moment) -> None:
+        guard = moment.resource(held).guard
         with (
-            evaluating(models, (), own, watch=watch)
+            evaluating(models, (), own, guard=guard)
             if models
-            else undisturbed(reach(moment), watch)
+            else undisturbed(guard.reach((), [own]), guard.watch)
         ):
             measure(moment)
 
-    models, watch = modules_of(model), GlobalsWatch()
+    models = modules_of(model)
     found = reached(object, probes)
     own = [
         f

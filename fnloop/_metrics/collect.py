@@ -64,6 +64,8 @@ def collecting(
         elif any(moment.gather(len(items) > shown)):
             held.value = (items, len(items))
             shares = moment.gather((items, moment.resource(sizes).value), data_parallel=True)
+            if moment.event is Events.EPOCH_COMPLETED:  # No checkpoint needs them any longer.
+                held.value, moment.resource(sizes).value = ([], 0), []
             return Publish({name: finish(in_order(shares, moment.data))})
         return None
 

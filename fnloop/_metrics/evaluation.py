@@ -1,5 +1,6 @@
 """Running another loop for measurement, without disturbing the training."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
@@ -9,7 +10,7 @@ from torch import nn
 from fnloop import _arguments as arguments
 from fnloop._data import bases, sources
 from fnloop._data.seeds import seed_for_evaluations
-from fnloop._distributed.evaluating import Evaluation, evaluating, modules_of
+from fnloop._distributed.evaluating import Evaluation, Guard, evaluating, modules_of
 from fnloop._distributed.shares import refuse_uneven_shards
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events, Trigger
@@ -21,7 +22,6 @@ from fnloop._state.objects.stateful import is_stateful
 from fnloop._state.traversal import reached
 from fnloop._torch import ranks
 from fnloop._torch.models import Model
-from fnloop._torch.randomness import GlobalsWatch
 from fnloop._torch.scalars import NonNumber
 from fnloop._training.cells import Cell
 from fnloop._training.train_step import TrainStep
@@ -38,7 +38,7 @@ class _Latest(Cell[int]):
 
     def __init__(self) -> None:
         super().__init__(-1)
-        self.watch = GlobalsWatch()
+        self.guard, self.seed = Guard(), functools.cache(seed_for_evaluations)
 
 
 def evaluate(
@@ -113,7 +113,7 @@ def _evaluation(
             return None
         latest.value = moment.iteration
         roots = (loop.step, loop.plan, extra)
-        with evaluating(given, data, *roots, watch=latest.watch, seed=seed_for_evaluations()):
+        with evaluating(given, data, *roots, guard=latest.guard, seed=latest.seed()):
             result = loop.run(data, extra, epochs=1, iterations=batches, parent=moment)
         # The numbers in a result are among the metrics already.
         values = {**{k: NonNumber(v) for k, v in result.results.items()}, **result.metrics}

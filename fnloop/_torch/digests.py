@@ -1,9 +1,11 @@
 """Telling whether two values are alike, without keeping both."""
 
+import ctypes
+import functools
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Final
+from typing import Final, cast
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ SAMPLE: Final = 256
 _COLUMNS: Final = 509
 """It is odd, or flipping the top bit of every word would leave the rows' sums as they are."""
 _FEWEST_ROWS: Final = 16
+_PLAIN: Final = (torch.Tensor, torch.nn.Parameter)
 _SIMPLE = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 
 
@@ -30,7 +33,7 @@ def digest(value: object, so_far: int = 0) -> int:
             return digest([own.shape, own.indices(), own.values()], so_far)
         # A lone element counts as contiguous, whatever its stride.
         flat = own.resolve_conj().contiguous().as_strided([own.numel()], [1]).view(torch.uint8)
-        return zlib.crc32(flat.numpy().data, _framed((own.dtype, own.shape), so_far))
+        return _checksum(flat, _with_the_layout(own, so_far))
     if isinstance(value, np.ndarray) and value.dtype.kind != "O":
         return zlib.crc32(value.tobytes(), _framed((value.dtype.str, value.shape), so_far))
     if value is None or isinstance(value, _SIMPLE):
@@ -64,16 +67,50 @@ def digests_of_samples(tensors: Sequence[torch.Tensor]) -> list[int]:
 
 def digests_of_tensors(tensors: Sequence[torch.Tensor]) -> list[int]:
     """A digest of all of each tensor's values. A large one is reduced on its device first."""
-    owns = [each if type(each) is torch.Tensor else local_part(each) for each in tensors]
+    quick = [*map(_digest_in_place, tensors)]
+    if None not in quick:
+        return cast("list[int]", quick)
+    owns = [local_part(each) for each, done in zip(tensors, quick, strict=True) if done is None]
     sums = _checksums([_reduced(own) if _is_dense(own) else [] for own in owns])
-    return [
-        _framed((own.dtype, own.shape), total) if _is_dense(own) else _digest_if_readable(own)
+    rest = (
+        _with_the_layout(own, total) if _is_dense(own) else _digest_if_readable(own)
         for own, total in zip(owns, sums, strict=True)
-    ]
+    )
+    return [next(rest) if done is None else done for done in quick]
+
+
+def _digest_in_place(tensor: torch.Tensor) -> int | None:
+    """The same digest for a small tensor on the CPU, which is read without any copy."""
+    with suppress(RuntimeError):  # It is sparse or nested, or has no memory of its own.
+        is_small = type(tensor) in _PLAIN and tensor.nbytes < 8 * _COLUMNS * _FEWEST_ROWS
+        if is_small and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_quantized:
+            is_as_stored = not (tensor.is_conj() or tensor.is_neg() or tensor.is_nested)
+            return _with_the_layout(tensor, _checksum(tensor)) if is_as_stored else None
+    return None
+
+
+def _checksum(tensor: torch.Tensor, so_far: int = 0) -> int:
+    """Of a contiguous tensor on the CPU. After `numpy()`, its storage could never be resized."""
+    size, storage = tensor.nbytes, tensor.untyped_storage()
+    if not size:
+        return so_far
+    begin = tensor.data_ptr()
+    if not 0 < storage.data_ptr() <= begin <= storage.data_ptr() + storage.nbytes() - size:
+        raise RuntimeError("The tensor's memory has been freed.")
+    return zlib.crc32((ctypes.c_char * size).from_address(begin), so_far)
+
+
+def _with_the_layout(tensor: torch.Tensor, so_far: int) -> int:
+    return zlib.crc32(_layout_text(tensor.dtype, tensor.shape), so_far)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout_text(dtype: torch.dtype, shape: torch.Size) -> bytes:
+    return f"{(dtype, shape)!r};".encode()
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:
-    plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    plain = type(tensor) in _PLAIN and tensor.layout == torch.strided
     return plain and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 

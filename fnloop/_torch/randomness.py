@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Final, Self, TypeAlias
+from typing import Any, Final, NamedTuple, Self, TypeAlias
 
 import attrs
 import numpy as np
@@ -101,15 +101,29 @@ NO_DRAWS: Final = RandomState((), {}, torch.empty(0, dtype=torch.uint8, device="
 """Stands for the state before work that draws nothing."""
 
 
-def seed_globals(seed: int, accelerators: Iterable[str] = ()) -> None:
+class Hosts(NamedTuple):
+    """A choice among the host's global generators."""
+
+    torch: bool
+    python: bool
+    numpy: bool
+
+
+ALL: Final = Hosts(True, True, True)
+NONE: Final = Hosts(False, False, False)
+
+
+def seed_globals(seed: int, accelerators: Iterable[str] = (), hosts: Hosts = ALL) -> None:
     """Seed the host's generators, and these. `torch.manual_seed` is slow, and seeds them all."""
     for kind in accelerators:
         module = getattr(torch, kind)
         (module.manual_seed if kind == "mps" else module.manual_seed_all)(seed)
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    # NumPy's generator is the same kind as torch's, and must not draw the same numbers.
-    np.random.seed(seed ^ 0x9E3779B9)  # noqa: NPY002 - users draw from the global one
+    if hosts.torch:
+        torch.default_generator.manual_seed(seed)
+    if hosts.python:
+        random.seed(seed)
+    if hosts.numpy:  # It is the same kind as torch's, and must not draw the same numbers.
+        np.random.seed(seed ^ 0x9E3779B9)  # noqa: NPY002 - users draw from the global one
 
 
 def drawn_seed() -> int:
@@ -141,15 +155,29 @@ class GlobalsWatch:
         return self._python, self._numpy, self._cpu
 
     def has_moved(self) -> bool:
-        if random.getstate() != self._python or not torch.equal(torch.get_rng_state(), self._cpu):
-            return True
+        return any(self.moved())
+
+    def moved(self, *, but: Hosts = NONE) -> Hosts:
+        """Those in `but` count as having moved."""
+        return Hosts(
+            but.torch or not torch.equal(torch.get_rng_state(), self._cpu),
+            but.python or random.getstate() != self._python,
+            but.numpy or self._numpy_has_moved(),
+        )
+
+    def _numpy_has_moved(self) -> bool:
         if self._numpy_is_as_noted():
             return False
         now = np.random.get_state(legacy=False)  # noqa: NPY002 - the global one
         return _with_lists(now) != _with_lists(self._numpy)
 
-    def undo(self) -> None:
-        RandomState(self._python, self._numpy, self._cpu, {}, {}).restore()
+    def undo(self, which: Hosts = ALL) -> None:
+        if which.torch:
+            torch.set_rng_state(self._cpu)
+        if which.python:
+            random.setstate(self._python)
+        if which.numpy:
+            np.random.set_state(_with_lists(self._numpy))  # noqa: NPY002 - the global one
 
     def _numpy_is_as_noted(self) -> bool:
         return self._numpy_bytes is not None and compat.numpy_state_bytes() == self._numpy_bytes

@@ -11,6 +11,7 @@ from torch import Tensor
 from fnloop import _arguments as arguments
 from fnloop._checkpoint.contents import devices
 from fnloop._checkpoint.format import codec
+from fnloop._checkpoint.format.packing import Packing
 from fnloop._data.cursor import DataPosition, DataState
 from fnloop._interpreter.channel import EventCount
 from fnloop._interpreter.snapshot import Phase, Snapshot
@@ -26,6 +27,7 @@ from fnloop._language.events import (
 )
 from fnloop._language.moments import Moment
 from fnloop._language.readings import NonNumber, Number, fetch
+from fnloop._torch import ranks
 from fnloop._torch.randomness import RandomState
 
 
@@ -92,7 +94,9 @@ def encoded(snapshot: Snapshot, rows: HistoryRows) -> tuple[Any, codec.Note]:
             if isinstance(value, NonNumber) and _is_savable(name, value.value)
         },
     }
-    data, note = codec.encode(record, ("run",))
+    # Ranks send this by pickle, which would write a whole block for each view of it.
+    keep = Packing() if ranks.world()[1] == 1 else codec.copied
+    data, note = codec.encode(record, ("run",), keep)
     data["history"] = {name: rows.of(name, entries) for name, entries in snapshot.history.items()}
     return data, note
 

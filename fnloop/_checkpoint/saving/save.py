@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fnloop._checkpoint.contents import devices, objects, per_rank, pretrained
 from fnloop._checkpoint.format import codec, files, shards, snapshots
 from fnloop._checkpoint.format.encoding import Encoded
+from fnloop._checkpoint.format.packing import Packing
 from fnloop._checkpoint.saving import finiteness
 from fnloop._checkpoint.saving.retention import Entry, name_for
 from fnloop._checkpoint.saving.writer import AsyncWriter
@@ -55,9 +57,10 @@ def staged_write(
 
     contents, notes = {}, {}
     for key, held in spec.objects.items():
-        contents[key], notes[key] = codec.encode(
-            state_dicts.whole_state_of(held), (key,), partial(keep, held)
-        )
+        # Other libraries read weights, and may take a shared storage for tied ones.
+        may_pack = retention and not isinstance(held, nn.Module | Optimizer)
+        copy = Packing(partial(keep, held)) if may_pack else partial(keep, held)
+        contents[key], notes[key] = codec.encode(state_dicts.whole_state_of(held), (key,), copy)
     name = "" if retention is None else name_for(retention.prefix, iteration, score)
     limits = target.weights.limits()
 
