@@ -13,6 +13,7 @@ from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.saving.live import while_it_writes
 from fnloop._checkpoint.stores.remote import Place
 from fnloop._interop import foreign, inspecting, matching, places, reading
+from fnloop._state.objects.state_dicts import bare_key
 from fnloop._state.objects.trainable import frozen_digests
 
 
@@ -31,7 +32,8 @@ def export_checkpoint(
         path: Anything that `load_checkpoint` reads. A run's folder stands for its newest file.
         out: A name that ends in `.safetensors`; or else a folder, which gets what `from_pretrained`
             needs for a Hugging Face model or a `peft` adapter. The tokenizer is not included.
-        key: The object's key. The default is the file's only model, or else `"model"`.
+        key: The object's key. The default is the file's only model, or else `"model"`. With
+            `best`, one of several models must be named.
         force: Whether to replace files that exist.
         best: Take the folder's best file, in place of its newest.
 
@@ -49,7 +51,7 @@ def export_checkpoint(
     if not is_a_file and (target.suffix in foreign.SUFFIXES or target.is_file()):
         raise ValueError(f"{out} would be a safetensors file. End its name with .safetensors.")
     file = reading.best_file(path, None) if best else places.read(path, only_models=True)
-    key, state = _chosen(file, key)
+    key, state = _chosen(file, key, best=best)
     texts: Mapping[str, str] = {}
     if not is_a_file:
         layout = _layout_of(file, key, state)
@@ -69,32 +71,55 @@ def export_checkpoint(
         target.with_name(Path(name).name).write_text(text, "utf-8")
 
 
-def _chosen(file: File, key: str | None) -> tuple[str, Mapping[str, Any]]:
-    models = {
-        name: entry
+def _chosen(file: File, key: str | None, *, best: bool) -> tuple[str, Mapping[str, Any]]:
+    entries = {
+        name: (entry, sum(map(inspecting.is_a_weight, entry.values())))
         for name, entry in matching.entries_in(file.contents)
-        if any(map(inspecting.is_a_weight, entry.values()))
-        and not name.rpartition(".")[2].isdigit()
-    } or dict(matching.entries_in(file.contents))
-    if not file.ours and len(models) > 1:  # A score beside the weights may be a tensor too.
-        models.pop("", None)
-    key = key or (next(iter(models)) if len(models) == 1 else "model")
-    if not any(map(inspecting.is_a_weight, models.get(key, {}).values())):
-        keys = [*file.contents] if file.ours else [*models]
+    }
+    # An optimizer's entries are numbered, and a callback has a few scores among its settings.
+    models = [
+        name
+        for name, (entry, weights) in entries.items()
+        if weights > len(entry) / 2 and not name.rpartition(".")[2].isdigit()
+    ] or [name for name, (_, weights) in entries.items() if weights]
+    if len(models) > 1 and "" in models:  # A score beside the weights may be a tensor too.
+        models.remove("")
+    if best and not key and len(models) > 1:
         raise ValueError(
-            f"{file.path} has no weights under {key!r}. Choose a model among {keys}, with key= "
+            f"{file.path} has the models {models}. Name the one that earned the score, with key= "
             "(--key)."
         )
-    return key, models[key]
+    key = key or (models[0] if len(models) == 1 else "model")
+    if key not in entries or not entries[key][1]:
+        raise ValueError(
+            f"{file.path} has no weights under {key!r}. Choose a model among {models}, with key= "
+            "(--key)."
+        )
+    state = entries[key][0]
+    if not file.ours:  # Another library may have saved a wrapper's names.
+        state = {bare_key(str(name), set()): value for name, value in state.items()}
+        if all(name.startswith("module.") for name in state):
+            state = {name.removeprefix("module."): value for name, value in state.items()}
+    return key, state
 
 
 def _layout_of(file: File, key: str, state: Mapping[str, Any]) -> Mapping[str, Any]:
     layout: Mapping[str, Any] | None = file.ours.get("pretrained", {}).get(key)
+    if layout is None and any(file.path.glob("*config.json")):
+        raise ValueError(
+            f"{file.path} is such a folder already, so copy it. For its weights alone, name a file "
+            "that ends in .safetensors."
+        )
     if layout is None:
         raise ValueError(
             f"{file.path} does not describe {key!r} as a Hugging Face model or a peft adapter, so "
             "no folder can be made of it. For its weights alone, name a file that ends in "
             ".safetensors. Or load it with fl.load_checkpoint, and call save_pretrained."
+        )
+    if left_out := layout.get("left_out"):
+        raise ValueError(
+            f"The run also trained {left_out[0]}, for which an adapter's folder has no place. Load "
+            "the file with fl.load_checkpoint, and save the model from merge_and_unload()."
         )
     wanted = layout["names"] if layout["only_these"] else frozen_digests(state) or ()
     if missing := [name for name in wanted if name not in state]:

@@ -1,5 +1,6 @@
 """What is in a checkpoint, and how two differ, without the user's classes or a copy in memory."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, Final, TypedDict, cast
@@ -139,8 +140,7 @@ def _description(file: File) -> dict[str, Any]:
     if not file.ours and all(map(is_a_weight, held.values())):
         held = {"weights": held}
     classes = file.ours.get("classes") or {
-        k: getattr(v, "name", None) if isinstance(v, Unread) else type(v).__name__
-        for k, v in held.items()
+        k: _class_of(v) if isinstance(v, Unread) else type(v).__name__ for k, v in held.items()
     }
     found = {
         "objects": {
@@ -151,6 +151,10 @@ def _description(file: File) -> dict[str, Any]:
         return found
     versions = {"format": ours["format"], **ours["versions"]}
     return found | runs.summary_of(file) | {"ranks": len(ours["ranks"]), "versions": versions}
+
+
+def _class_of(value: Unread) -> str:
+    return "numpy.ndarray" if value.name.endswith("multiarray._reconstruct") else value.name
 
 
 def is_a_weight(value: object) -> bool:
@@ -177,6 +181,9 @@ def _parts(file: File) -> Iterator[tuple[str, object]]:
         yield from (
             each for key, state in file.contents.items() for each in _leaves(str(key), state)
         )
+        for path in file.path.glob("*config.json"):
+            settings = json.loads(path.read_bytes()) | {"transformers_version": None}
+            yield from configs.flattened(settings, f"{path.name}/")
         return
     ranks = file.ours["ranks"]
     run = ranks[0]["run"]
@@ -195,6 +202,8 @@ def _leaves(name: str, state: object) -> Iterator[tuple[str, Any]]:
         isinstance(each, Tensor | Mapping | list | tuple) for each in state
     ):
         state = dict(enumerate(state))
+    if isinstance(state, Unread):
+        yield name, state
     if isinstance(state, Mapping) and not _is_shard(state):
         for key, value in state.items():
             yield from _leaves(f"{name}/{key}", value)
@@ -217,7 +226,8 @@ def whole(value: Any, file: File) -> object:
 def _difference(one: object, other: object) -> str | None:
     if not (isinstance(one, Tensor) and isinstance(other, Tensor)):
         shown = [text if len(text := repr(each)) <= 40 else "..." for each in (one, other)]
-        return None if repr(one) == repr(other) else " against ".join(shown)
+        how = " against ".join(shown) if shown != ["..."] * 2 else "the values differ"
+        return None if repr(one) == repr(other) else how
     if (one.shape, one.dtype) != (other.shape, other.dtype):
         return " against ".join(f"{tuple(each.shape)} of {each.dtype}" for each in (one, other))
     if one.layout != torch.strided or one.is_quantized or one.is_complex():

@@ -58,6 +58,18 @@ def state_for(file: File, key: str, held: Stateful, *, named: bool) -> object:
     )
 
 
+def with_empty_entries(held: Stateful, state: object) -> object:
+    """`torch.distributed.checkpoint` drops an entry that holds only empty dicts and lists."""
+    if not (_is_bare(held) and type(state) is dict and type(live := state_of(held)) is dict):
+        return state
+    empty = {k: v for k, v in live.items() if _has_no_value(v)}
+    return empty | state
+
+
+def _has_no_value(entry: object) -> bool:
+    return all(each is None or type(each) in (dict, list) for each in walk(entry))
+
+
 def refuse_unread(file: File, state: object) -> None:
     if names := sorted({each.name for each in walk(state) if isinstance(each, Unread)}):
         raise ValueError(

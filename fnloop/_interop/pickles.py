@@ -4,7 +4,8 @@ torch reads the file, through an unpickler that imports and calls nothing that t
 """
 
 import pickle
-from collections import OrderedDict
+import reprlib
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -24,16 +25,19 @@ class Unread(dict[Any, Any]):
     name: ClassVar[str]
 
     def __new__(cls, *given: object, **keywords: object) -> "Unread":
-        return super().__new__(cls)
+        self = super().__new__(cls)
+        self._note(given, keywords)
+        return self
 
     def __init__(self, *given: object, **keywords: object) -> None:
         pass
 
-    @staticmethod
-    def _ignore(*given: object) -> None:
-        """As a static method, it also keeps a file from setting the class's own attributes."""
+    def _note(self, *given: object) -> None:
+        """A file may also call this on the class, whose own attributes it must not set."""
+        if isinstance(self, Unread):
+            vars(self).setdefault("made_of", []).append(given)
 
-    __setstate__ = append = extend = add = _ignore
+    __setstate__ = append = extend = add = _note
 
     def __call__(self, *given: object) -> "Unread":
         return type(self)()
@@ -41,8 +45,10 @@ class Unread(dict[Any, Any]):
     def __hash__(self) -> int:  # type: ignore[override]  # an enum's member may be a key
         return id(self)
 
+    @reprlib.recursive_repr()
     def __repr__(self) -> str:
-        return f"<{self.name}>"
+        """It has what the file would build the object from, so that two can be compared."""
+        return f"<{self.name} {vars(self).get('made_of')}>"
 
 
 class _NumberType(Unread):
@@ -62,6 +68,7 @@ def _number(kind: _NumberType, data: bytes) -> object:
 
 _PLAIN: Final[dict[str, Callable[..., object]]] = {
     "collections.OrderedDict": OrderedDict,
+    "collections.Counter": Counter,
     "builtins.set": set,
     "__builtin__.set": set,
     "_codecs.encode": lambda text, encoding: text.encode("latin-1"),

@@ -99,8 +99,9 @@ def load_checkpoint(
 
     It reads files of `torch.save` and safetensors, and the folders of Hugging Face's libraries and
     of `torch.distributed.checkpoint`. A run's folder stands for its newest file.
-    In another library's file, an object takes the entry under its key, or
-    else the one entry and prefix that fit it. Each object stays on the device that it is on.
+    In another library's file, an object takes the entry under its key. If
+    there is none, the file is searched for a state that fits, under any prefix. Each object stays
+    on the device that it is on.
 
     Args:
         path: The file, its fsspec URL, or the folder. Nothing that it names is imported or run.
@@ -135,6 +136,7 @@ def load_checkpoint(
             held = {key: each for key, each in held.items() if not isinstance(each, nn.Module)}
         found = {k: matching.state_for(file, k, o, named=not single) for k, o in held.items()}
         found = {k: hugging_face.as_from_pretrained(file, held[k], v) for k, v in found.items()}
+        found = {k: matching.with_empty_entries(held[k], v) for k, v in found.items()}
         matching.refuse_unread(
             file, [[*v.values()] if isinstance(v, dict) else v for v in found.values()]
         )

@@ -25,7 +25,16 @@ def of_all_items(
         return inputs
 
     def computed(items: list[Any]) -> object:
-        return function(*(_joined(name, column) for column in zip(*items, strict=True)))
+        inputs = [_joined(name, column) for column in zip(*items, strict=True)]
+        try:
+            return function(*inputs)
+        except Exception as error:
+            if any(isinstance(each, Tensor) for each in inputs):
+                error.add_note(
+                    f"fnloop: {arguments.label_of(function)} was given tensors on the CPU. If it "
+                    "expects NumPy arrays, begin it with np.asarray on each."
+                )
+            raise
 
     return collecting(name, checked, computed)
 

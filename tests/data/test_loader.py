@@ -211,3 +211,21 @@ def test_subsets_of_tensors_batch_like_torchs():
 
 def test_unshuffled_it_holds_nothing_for_each_sample():
     assert next(iter(fl.loader(range(10**15), 2))).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("usual", DRAWS)
+@pytest.mark.parametrize("rare", DRAWS)
+def test_a_second_generator_is_seeded_from_its_first_draw_on(usual, rare):
+    class Drawing(list):
+        def __getitem__(self, index):
+            return DRAWS[usual]() + (DRAWS[rare]() if super().__getitem__(index) else 0.0)
+
+    def loaded(uses_both):
+        return torch.cat([*fl.loader(Drawing(map(uses_both, range(12))), 4, seed=0)])
+
+    before = RandomState.capture()
+    once = loaded(lambda n: n == 9)
+    after = [each() for each in DRAWS.values()]
+    before.restore()
+    assert after == [each() for each in DRAWS.values()]
+    assert (once[9], once[10]) == (loaded(lambda n: True)[9], loaded(lambda n: False)[10])

@@ -441,3 +441,78 @@ def test_a_folder_is_made_only_of_a_whole_hugging_face_model(tmp_path):
     for key, words in {"a": "ends in .safetensors", "b": "lacks transformer.wpe.weight"}.items():
         with refused(ValueError, words):
             fl.export_checkpoint(tmp_path, tmp_path / "out", key)
+
+
+def trained_and_exported(model, folder):
+    optimizer = torch.optim.SGD([each for each in model.parameters() if each.requires_grad], 0.1)
+    step = fl.train_step(lambda ids: model.train()(ids, labels=ids), model, optimizer)
+    fl.Loop(step).run([torch.arange(6)[None]], fl.checkpoint(folder / "run", resume=True))
+    fl.export_checkpoint(folder / "run", folder / "out")
+    return folder / "out"
+
+
+def test_an_exported_adapter_has_the_embeddings_of_added_tokens(tmp_path):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    def resized():
+        base = type(gpt2(0)).from_pretrained(tmp_path / "base")
+        torch.seed()
+        base.resize_token_embeddings(21, mean_resizing=False)
+        return base
+
+    gpt2(0).save_pretrained(tmp_path / "base")
+    model = get_peft_model(resized(), LoraConfig(r=2, fan_in_fan_out=True))
+    opened = PeftModel.from_pretrained(resized(), trained_and_exported(model, tmp_path))
+    assert_identical(outputs_of(opened), outputs_of(model))
+
+
+def test_an_adapter_is_not_exported_without_other_weights_that_trained(tmp_path):
+    (model := adapted()).transformer.ln_f.requires_grad_(True)
+    with refused(ValueError, "also trained base_model.model.transformer.ln_f.weight"):
+        trained_and_exported(model, tmp_path)
+
+
+def test_of_several_models_the_best_must_be_named(tmp_path):
+    best = fl.keep_best(tmp_path, {"model": network(), "ema": network(1)}, "score", mode="max")
+    run(1, scripted("score", 1), best)
+    with refused(ValueError, "['model', 'ema']. Name the one that earned the score"):
+        fl.export_checkpoint(tmp_path, tmp_path / "a.safetensors", best=True)
+
+
+def test_export_finds_the_one_model_among_callbacks_and_drops_its_wrapper(tmp_path):
+    callback = {"monitor": "loss", "path": "a", "score": torch.tensor(1.0)}
+    saved = {"state_dict": prefixed("module.", state_of(network())), "callbacks": {"a": callback}}
+    torch.save(saved, tmp_path / "a.ckpt")
+    fl.export_checkpoint(tmp_path / "a.ckpt", out := tmp_path / "a.safetensors")
+    assert load_file(out).keys() == state_of(network()).keys()
+
+
+def test_diff_compares_the_objects_and_the_config_beside_the_weights(tmp_path):
+    for name, n in {"a": 0, "b": 1, "c": 0}.items():
+        beside = {"mean": np.full(3, n), "args": argparse.Namespace(lr=n)}
+        torch.save({"model": state_of(network()), **beside}, tmp_path / f"{name}.pt")
+        (model := gpt2(0)).config.layer_norm_epsilon = n + 0.5
+        model.save_pretrained(tmp_path / name)
+    assert fl.diff_checkpoints(tmp_path / "a.pt", tmp_path / "b.pt").keys() == {"mean", "args"}
+    assert [*fl.diff_checkpoints(tmp_path / "a", tmp_path / "b")] == [
+        "config.json/layer_norm_epsilon"
+    ]
+    assert not fl.diff_checkpoints(tmp_path / "a.pt", tmp_path / "c.pt")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_schedulers_with_a_counter_or_with_empty_entries(tmp_path):
+    def made(steps):
+        optimizer, kinds = torch.optim.SGD(network().parameters()), torch.optim.lr_scheduler
+        both = kinds.MultiStepLR(optimizer, [3]), kinds.LambdaLR(optimizer, lambda n: 1)
+        optimizer.step()
+        for each in both * steps:
+            each.step()
+        return both
+
+    (counting, function), loaded = made(2), made(0)
+    torch.save({"s": counting.state_dict(), "args": argparse.Namespace()}, tmp_path / "a.pt")
+    dcp.save({"s": function.state_dict() | {"lr_lambdas": [{}]}}, checkpoint_id=tmp_path / "b")
+    fl.load_checkpoint(tmp_path / "a.pt", {"s": loaded[0]})
+    fl.load_checkpoint(tmp_path / "b", {"s": loaded[1]})
+    assert [each.last_epoch for each in loaded] == [2, 2]

@@ -1,4 +1,5 @@
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -249,3 +250,38 @@ def test_a_step_that_trains_and_grouped_data_are_refused():
         fl.evaluate("e", fl.Loop(sgd_step(model)), batches(4), model=model)
     with pytest.raises(TypeError, match=r"without fl\.grouped"):
         fl.Loop(forward_of(model)).run(fl.grouped(batches(4, 4), 2))
+
+
+class Holder:
+    shared = None
+
+    def __init__(self):
+        self.own, self.several, self.inner = None, [], nn.Sequential()
+
+
+LATE = None
+
+
+@pytest.mark.parametrize(
+    "put",
+    [
+        lambda holder, module: setattr(holder, "own", module),
+        lambda holder, module: setattr(holder, "new", {"a": (module,)}),
+        lambda holder, module: setattr(Holder, "shared", module),
+        lambda holder, module: holder.several.append(module),
+        lambda holder, module: holder.inner.append(module),
+        lambda holder, module: holder.inner.register_forward_hook(lambda *called: module),
+        lambda holder, module: globals().update(LATE=module),
+    ],
+)
+def test_a_module_that_the_step_comes_to_reach_later_is_guarded_too(put):
+    holder, late, modes = Holder(), nn.Dropout(), []
+    mode = weakref.ref(late)
+
+    def forward(batch):
+        modes.append(mode().training)
+        return float(bool((holder, LATE)))
+
+    adding = fl.on(Events.EPOCH_STARTED(fl.at(3)), lambda m: put(holder, late) and None)
+    fl.Loop(float).run([1], fl.evaluate("val", forward, [1], fl.mean("loss")), adding, epochs=3)
+    assert (modes, late.training) == ([True, True, False], True)

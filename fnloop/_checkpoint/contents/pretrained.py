@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from fnloop import _secrets as secrets
+from fnloop._state.libraries import by_class
 from fnloop._state.objects.state_dicts import bare_modules
 
 
@@ -45,14 +46,27 @@ def _adapter(model: Any) -> dict[str, object]:
     active = model.active_adapters
     name, state = (active() if callable(active) else active)[0], model.state_dict()
     peft, config = importlib.import_module("peft"), model.peft_config[name]
-    own = peft.get_peft_model_state_dict(model, state, name, save_embedding_layers=False)
+    base = getattr(model, "config", None)
+    published = _published_vocabulary(type(base), config.base_model_name_or_path)
+    is_resized = published not in (None, getattr(base, "vocab_size", None))
+    own = peft.get_peft_model_state_dict(model, state, name, save_embedding_layers=is_resized)
     prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
     by_id = {id(value): prefix + key for key, value in own.items()}
     names = {key: by_id.pop(id(value)) for key, value in state.items() if id(value) in by_id}
     if by_id:
         raise NotImplementedError("peft computes these weights as it saves.")
     settings = json.loads(json.dumps(config.to_dict(), default=sorted)) | {"inference_mode": True}
-    return _described("adapter_model", {"adapter_config.json": settings}, names, only_these=True)
+    layout = _described("adapter_model", {"adapter_config.json": settings}, names, only_these=True)
+    trained = (key for key, each in model.named_parameters() if each.requires_grad)
+    return layout | {"left_out": [key for key in trained if key in state and key not in names]}
+
+
+@by_class
+def _published_vocabulary(kind: Any, name: str | None) -> int | None:
+    """peft would ask the hub for it at every save. The model's own download has left a copy."""
+    with suppress(OSError, AttributeError):
+        return int(kind.from_pretrained(name, local_files_only=True).vocab_size) if name else None
+    return None
 
 
 def _described(
