@@ -114,7 +114,7 @@ class _Wiring(NamedTuple):
                     if earlier and _is_over(earlier, actual):
                         is_given = isinstance(start, Result) and earlier.saved_limits is None
                         return cast("Result", start) if is_given else earlier.result
-                    if earlier and self.coordinator.rank == 0:
+                    if earlier and self.coordinator.rank == 0 and not self.rehearsal:
                         _announce(earlier)
                     require_enough(config)
                     metrics.before_the_run(parts)

@@ -225,7 +225,7 @@ class CheckpointManager(Service):
         if isinstance(error, Exception) or (error and not self._has_ended):
             with suppress(RuntimeError):  # The device of a metric's value may be what has failed.
                 self._record.note(self._run)
-            self._record.end("failed", f"{type(error).__name__}: {error}")
+            self._record.end("failed", collectives.first_failure(error))
         self._record.close(has_failed=error is not None)
 
     @contextmanager

@@ -33,6 +33,7 @@ LOST_CONTACT: Final = (
     "A rank has died or stopped answering, or the network to it is down. Look in its output for "
     "the cause, then start all again. If it was only slow, raise init_process_group's timeout."
 )
+_FIRST_FAILURE: Final = "fnloop: before this, another rank failed. "
 _NO_ANSWER: Final = f"{LOST_CONTACT} {_ONLY_SOME}"
 _SECONDS_FOR_THE_STORE: Final = 3
 _WIDTH: Final = 16
@@ -190,8 +191,18 @@ def abort(error: BaseException) -> None:
         told = f"Rank {ranks.world()[0]} raised {type(error).__name__}: {error}"
         if str(error) == f"{_CANNOT_GO_ON} {_NO_ANSWER}":
             told = f"Rank {ranks.world()[0]} gave up waiting. {_NO_ANSWER}"
-        _ask_the_store(lambda store: store.compare_set(_failure_key(), "", told[:2000]))
+        first = _ask_the_store(lambda store: store.compare_set(_failure_key(), "", told[:2000]))
+        is_anothers = first and not first.startswith(f"Rank {ranks.world()[0]} ".encode())
+        # DDP's own collective says only that a connection was closed.
+        if first and is_anothers and "gloo" in str(error) and _CANNOT_GO_ON not in str(error):
+            error.add_note(f"{_FIRST_FAILURE}{first.decode(errors='replace')}")
     _close_groups(os.getpid())
+
+
+def first_failure(error: BaseException) -> str:
+    """The error's text, or that of the other rank's error which caused it."""
+    notes = (each for each in getattr(error, "__notes__", ()) if each.startswith(_FIRST_FAILURE))
+    return next(notes, f"{type(error).__name__}: {error}").removeprefix(_FIRST_FAILURE)
 
 
 def _close_groups(owner: int) -> None:

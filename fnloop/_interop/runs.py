@@ -35,8 +35,9 @@ _ARGUMENT: Final = re.compile(r"-+([A-Za-z][^=]*)(?:=(.*))?|([A-Za-z+][^=]*)=(.*
 def load_result(place: Place) -> Result:
     """The `Result` of a run's folder, file or URL, without its script or its classes.
 
-    It has the status, clock, metrics, history and rollbacks of the newest checkpoint. To go on
-    training, pass the file itself as `start=`.
+    It has the status, clock, metrics, history and rollbacks of the newest checkpoint. A run that
+    is still running, failed or was killed counts as suspended there, and `reason` says which. To go
+    on training, pass the file itself as `start=`.
 
     Raises:
         FileNotFoundError: There is no checkpoint.
@@ -62,9 +63,10 @@ def load_result(place: Place) -> Result:
         best_after=run["best_after"],
     )
     readings = Readings(Numbers(run["metrics"]), MappingProxyType(results))
-    return Result(
-        Status(file.ours["status"] or "suspended"), file.ours["reason"], snapshot, {}, readings
-    )
+    status, reason = file.ours["status"], file.ours["reason"]
+    if not status and (store := places.run_at(place)) and (record := contents.read(store)):
+        reason = "{status}: {reason}".format(**ending_of(record, None))
+    return Result(Status(status or "suspended"), reason, snapshot, {}, readings)
 
 
 def _own_file(place: Place) -> File:

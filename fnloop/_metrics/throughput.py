@@ -21,6 +21,7 @@ def throughput(*, samples: bool = True, per: Trigger[Moment] | None = None) -> P
     Args:
         samples: With `False`, the batches need no size.
         per: The rates are final, and begin anew, whenever this fires, in place of each epoch.
+            An evaluation or a save within such a stretch counts towards its time.
 
     Example:
         >>> [*fl.Loop(abs).run([1, 2], fl.throughput()).metrics]

@@ -7,7 +7,7 @@ import functools
 import itertools
 import operator
 from collections.abc import Collection, Hashable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FunctionType, MethodType
 from typing import Any, Final, NamedTuple
 
@@ -250,6 +250,10 @@ def same(one: Any, other: Any) -> bool:
 
 def memory_of(value: object) -> Hashable:
     """What a tensor or array shares with its views, or `None`."""
+    if type(value) is Tensor and value.is_cpu:  # A replay buffer may have a million of these.
+        with suppress(RuntimeError):
+            if address := value.untyped_storage().data_ptr():
+                return (value.device, address)
     if isinstance(value, np.ndarray):
         return id(value if value.base is None else value.base)
     if (

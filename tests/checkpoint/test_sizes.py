@@ -1,5 +1,6 @@
 """Checkpoints of many small tensors, and of large results."""
 
+import itertools
 import zipfile
 from collections import deque
 
@@ -15,7 +16,7 @@ from fnloop._torch.digests import digest, digests_of_tensors
 def test_many_small_tensors_share_a_few_parts_of_the_file_and_come_back_apart(tmp_path):
     rows = [torch.randn(n % 5, 2).to([torch.float32, torch.int8][n % 2]) for n in range(1, 3000)]
     rows = [each for each in rows if each.numel()]
-    memory = deque(zip(rows, rows[1:], strict=False))
+    memory = deque(itertools.pairwise(rows))
     run(1, fl.checkpoint(tmp_path, {"memory": memory}, resume=True))
     path = fl.latest_checkpoint(tmp_path)
     assert len(zipfile.ZipFile(path).namelist()) < 300
@@ -66,3 +67,20 @@ def test_a_tensor_can_be_resized_after_its_digest(read):
     """A quantisation observer does that to its buffers."""
     before = read(tensor := torch.ones(3))
     assert read(tensor.resize_(100).fill_(1)) != before
+
+
+def test_a_listed_buffers_deque_is_in_the_file_once(tmp_path):
+    class Buffer:
+        def __init__(self):
+            self.rows = deque()
+
+        def state_dict(self):
+            return {"rows": self.rows}
+
+        def load_state_dict(self, state):
+            self.rows = state["rows"]
+
+    buffer = Buffer()
+    saving = fl.checkpoint(tmp_path, {"buffer": buffer}, resume=True)
+    fl.Loop(lambda batch: buffer.rows.append(torch.ones(100_000))).run([1], saving)
+    assert 400_000 < fl.latest_checkpoint(tmp_path).stat().st_size < 500_000

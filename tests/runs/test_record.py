@@ -262,3 +262,9 @@ def test_tensorboards_hparams_table_has_each_run_once(tmp_path):
             "loss",
             pytest.approx(lr),
         )
+
+
+def test_the_result_of_a_failed_run_says_so(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        run(3, saving(tmp_path, when=STEP), fl.on(STEP(at(3)), lambda moment: 1 / 0))
+    assert fl.load_result(tmp_path).reason == "failed: ZeroDivisionError: division by zero"

@@ -9,6 +9,7 @@ import torch
 from kit import STEP, run, warned
 
 import fnloop as fl
+from fnloop._debug.replay import blame
 
 SCRIPT = """
 import argparse, pathlib, torch, fnloop as fl
@@ -145,3 +146,34 @@ def test_a_wrong_path(tmp_path, capsys):
 
     assert main(["replay", "--to", "1", str(tmp_path / "absent.py")]) == 2
     assert "absent.py is not a file" in capsys.readouterr().err
+
+
+def test_blaming_undoes_what_the_forward_function_changes():
+    model, calls, carried = torch.nn.Linear(1, 1, bias=False), [], torch.zeros(())
+    torch.nn.init.ones_(model.weight)
+
+    def forward(x):
+        calls.append(x)
+        return model(x).mean() * len(calls) + carried.add_(1)
+
+    step = fl.train_step(forward, model, torch.optim.SGD(model.parameters()))
+    found = blame.losses_by_row(step, step, torch.tensor([[1.0], [5.0]]), None)
+    assert (found, calls, carried) == ([(1, 6.0), (0, 2.0)], [], 0)
+
+
+PLAIN = """
+import sys, torch, fnloop as fl
+torch.manual_seed(0)
+data = torch.utils.data.DataLoader(range(8), 2, num_workers=1)
+saving = fl.checkpoint(sys.argv[1], resume=True, config={"scale": sys.argv[2]})
+fl.Loop(lambda batch: {"error": batch.sum()}).run(data, saving)
+"""
+
+
+def test_another_config_a_folder_without_a_run_and_a_step_without_a_loss(tmp_path):
+    (tmp_path / "train.py").write_text(PLAIN)
+    python(tmp_path, "train.py", "run", "1")
+    status, said = replay(tmp_path, "--to 2 train.py run 2")
+    assert (status, "scale was '1' and is now '2'" in said, "Traceback" in said) == (1, True, False)
+    status, said = replay(tmp_path, "--to 2 --blame train.py typo 1")
+    assert (status, "typo holds no run" in said, "--blame needs a step" in said) == (1, True, True)

@@ -481,10 +481,13 @@ def test_of_several_models_the_best_must_be_named(tmp_path):
 
 def test_export_finds_the_one_model_among_callbacks_and_drops_its_wrapper(tmp_path):
     callback = {"monitor": "loss", "path": "a", "score": torch.tensor(1.0)}
-    saved = {"state_dict": prefixed("module.", state_of(network())), "callbacks": {"a": callback}}
+    saved = {
+        "state_dict": prefixed("module.", network().state_dict()),
+        "callbacks": {"a": callback},
+    }
     torch.save(saved, tmp_path / "a.ckpt")
     fl.export_checkpoint(tmp_path / "a.ckpt", out := tmp_path / "a.safetensors")
-    assert load_file(out).keys() == state_of(network()).keys()
+    assert load_file(out).keys() == network().state_dict().keys()
 
 
 def test_diff_compares_the_objects_and_the_config_beside_the_weights(tmp_path):

@@ -1,6 +1,6 @@
 """The state that no plan lists: what the step, the handlers and the data have changed."""
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, repeat
@@ -91,8 +91,7 @@ class Unlisted:
     def _saved(self, *, only_models: bool = False) -> Saved:
         models = [each for each in self._listed if isinstance(each, nn.Module)]
         states = [*map(state_dicts.state_of, models if only_models else self._listed)]
-        arrays = (each for each in walk(states) if isinstance(each, Tensor | np.ndarray))
-        memory = {*map(memory_of, arrays)} - {None}
+        memory = {*map(memory_of, _arrays_in(states))} - {None}
         tensors = (each for model in models for each in (*model.parameters(), *model.buffers()))
         return Saved(memory, {id(each) for each in tensors if memory_of(each) in memory})
 
@@ -252,6 +251,14 @@ class Unlisted:
         _left[identity] = self._stores, Leftovers(self.baseline.changes())
         while len(_left) > _MOST_REMEMBERED:
             _left.popitem(last=False)
+
+
+def _arrays_in(state: object) -> Iterator[object]:
+    for each in walk(state):
+        if isinstance(each, Tensor | np.ndarray):
+            yield each
+        elif isinstance(each, deque):  # A replay buffer often is one, and `walk` passes it over.
+            yield from _arrays_in([*each])
 
 
 def _has_modes(start: Start) -> bool:

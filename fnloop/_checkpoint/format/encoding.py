@@ -307,9 +307,10 @@ class Encoder:
         return self._object(value)
 
     def _tensor(self, tensor: Tensor) -> object:
-        flags = [isinstance(tensor, nn.Parameter), tensor.is_leaf and tensor.requires_grad]
+        is_a_parameter = type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)
+        flags = [is_a_parameter, tensor.is_leaf and tensor.requires_grad]
         if ranks.is_sharded(tensor):
-            if isinstance(tensor, nn.Parameter) or memory_of(tensor) in self._saved.memory:
+            if is_a_parameter or memory_of(tensor) in self._saved.memory:
                 return ["unmade", self._name]
             raise RefusedError(
                 f"{self._name} has sharded tensors, which only a listed object can save. List "

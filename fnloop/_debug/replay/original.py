@@ -27,14 +27,16 @@ class Original(NamedTuple):
     reached: int = 0
     history: Mapping[str, Sequence[HistoryEntry]] = {}
     seeds: Sequence[int] = ()
+    config: Mapping[str, object] | None = None
 
 
 @while_it_writes
 def original_in(store: Store | None, target: Replay) -> Original:
     entries = _latest(store) if store else []
-    seeds = ((store and contents.read(store)) or {}).get("seeds", ())
+    record = (store and contents.read(store)) or {}
+    seeds = record.get("seeds", ())
     if not (store and entries):
-        return Original(target.number, target.number, seeds=seeds)
+        return Original(target.number, target.number, seeds=seeds, config=record.get("config"))
     ours = retention.first_intact(store, entries, weights=False)[1].ours
     run = ours["ranks"][0]["run"]
     rollbacks = [RolledBack(**each) for each in run["rollbacks"]]
@@ -56,6 +58,7 @@ def original_in(store: Store | None, target: Replay) -> Original:
         ours["iteration"],
         snapshots.history_from(run["history"]),
         seeds or (ours["record"] or {}).get("seeds") or ours["experiment"]["seeds"][:1],
+        ours["config"],
     )
 
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import bdb
 import json
 import math
+import multiprocessing
 import os
 import pdb
+import signal
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -17,6 +19,7 @@ from typing import Any, Final, NoReturn, cast
 import attrs
 import torch
 
+from fnloop._checkpoint.contents import configs
 from fnloop._checkpoint.manager import CheckpointManager
 from fnloop._checkpoint.saving import retention
 from fnloop._checkpoint.specs import Rollback, Save, specs_in
@@ -72,8 +75,12 @@ class ReplayedRun(Service):
             self._end({"seeds": [*original.seeds]})
         for folder, store in stores.items() if is_first else ():
             copy_the_nearest(store, folder, original)
-        self._found: dict[str, Any] = {"lines": []}
+        self._found: dict[str, Any] = {"lines": [], "has_failed": False}
         self._has_begun = False
+        self._config = next(filter(None, (spec.config for spec in specs_in(parts))), None)
+        if store is not None and not (original.reached or original.seeds):
+            self._found["lines"].append(f"{store} holds no run. Check the script's arguments.")
+            self._found["has_failed"] = True
 
     def adjusted(self, config: RunConfig, checkpoints: CheckpointManager) -> RunConfig:
         self._checkpoints, last = checkpoints, self._original.iteration
@@ -117,11 +124,7 @@ class ReplayedRun(Service):
                 f"It took batch {original.batch}, which the run skipped as {original.skipped_for}."
             )
         if self._target.blame:
-            config, cursor = self._run.config, cast("DataCursor", moment._epoch.run.cursor())
-            names = cursor.rows.of([self._run.clock.batches], own=True)
-            call = config.step_with(self._run.clock.now)
-            self._found["rows"] = blame.losses_by_row(config.step, call, moment.batch, names)
-            self._found["rows_are"] = "row of the dataset" if names else "row of the batch"
+            self._blame(moment)
         verdict = self._verdict()
         try:
             with _debugging(self._run.config.step) if self._target.pdb else nullcontext():
@@ -136,6 +139,20 @@ class ReplayedRun(Service):
             self._end(self._with(verdict), together=False)
         self._verdict_before = verdict
 
+    def _blame(self, moment: BeforeStep[object]) -> None:
+        config, cursor = self._run.config, cast("DataCursor", moment._epoch.run.cursor())
+        names = cursor.rows.of([self._run.clock.batches], own=True)
+        call = config.step_with(self._run.clock.now)
+        self._found["rows_are"] = "row of the dataset" if names else "row of the batch"
+        try:
+            self._found["rows"] = blame.losses_by_row(config.step, call, moment.batch, names)
+        except Exception as error:
+            self._found["has_failed"] = True
+            self._found["lines"].append(
+                "--blame needs a step that takes one row of its batch and gives a loss, but this "
+                f"one raised {type(error).__name__}: {error}"
+            )
+
     def _after(self, moment: AfterStep[object, object]) -> NoReturn:
         with suppress(TypeError):  # Not every output has a loss.
             loss = float(amount(loss_of(moment.output), "the step"))
@@ -146,7 +163,7 @@ class ReplayedRun(Service):
 
     def _with(self, verdict: tuple[bool, str]) -> dict[str, Any]:
         return self._found | {
-            "has_failed": verdict[0],
+            "has_failed": verdict[0] or self._found["has_failed"],
             "lines": [*self._found["lines"], verdict[1]],
         }
 
@@ -178,6 +195,9 @@ class ReplayedRun(Service):
         agreeing += ["logged losses"] * bool(losses)
         if agreeing:
             return False, f"Its {' and '.join(agreeing)} agree with the run's."
+        saved = self._original.config
+        if saved and self._config and (others := configs.differences(saved, self._config, ())):
+            return True, _went_another_way(f"in its config, {'; '.join(others[:3])}")
         return False, "The run has no fingerprint or logged loss of these steps to compare with."
 
     def _end(self, found: dict[str, Any], *, together: bool = True) -> NoReturn:
@@ -186,6 +206,10 @@ class ReplayedRun(Service):
             (self._attempt.folder / OUTCOME).write_text(json.dumps(found, default=str))
         if together:
             collectives.gather(None)
+        if sys.platform != "win32":  # torch would raise an error for each worker that is killed.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for worker in multiprocessing.active_children():  # They would outlive the replay's folder.
+            worker.kill()
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(int(not together))
