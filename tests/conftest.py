@@ -1,4 +1,6 @@
+import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +19,17 @@ settings.load_profile("quick")  # --hypothesis-profile is applied later, and win
 
 # cuBLAS reads this once, and deterministic mode refuses to run without it.
 os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+
+
+# Collecting garbage takes a third of the time of importing torch, here and in every child process.
+gc.set_threshold(100_000)
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")])
+)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

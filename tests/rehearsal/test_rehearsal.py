@@ -1,6 +1,7 @@
 """The rehearsal passes what resumes, and names where and why the rest does not."""
 
 import itertools
+import json
 import os
 import re
 import runpy
@@ -16,7 +17,7 @@ from rehearsal.scripts import LEAKS, SAVED, written
 
 import fnloop as fl
 from fnloop import testing
-from fnloop._debug.rehearsal import driver
+from fnloop._debug.rehearsal import driver, preloading
 from fnloop._debug.rehearsal.records import Size
 from fnloop._torch.randomness import RandomState
 from fnloop.testing._rehearsing import _attempt
@@ -238,3 +239,31 @@ def test_an_unseeded_split_fails_when_it_is_resumed(tmp_path):
         written(tmp_path, "data = fl.loader(random_split(dataset, [0.9, 0.1])[0], 8)")
     )
     assert re.search(r"fails when it is resumed.*Subset.indices.*seed that", report), report
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setup", "report"),
+    [
+        (
+            "order = [*{'no', 'yes'}]\nscale = lambda batch: len(order[0])",
+            "does not resume exactly",
+        ),
+        ("import sklearn.datasets\nscale = lambda batch: random.random()", "resumes exactly"),
+    ],
+)
+def test_processes_that_start_early_find_what_others_would(tmp_path, setup, report):
+    """Importing scikit-learn draws from Python's generator."""
+    assert report in testing.rehearse(written(tmp_path, setup)).report
+
+
+def test_a_library_is_imported_ahead_only_if_no_variable_was_set_before_it(tmp_path, monkeypatch):
+    with preloading.noting_imports(tmp_path):
+        monkeypatch.setitem(sys.modules, "transformers.early", sys)
+        monkeypatch.setitem(sys.modules, "of_the_script", sys)
+        monkeypatch.setenv("HF_HOME", "elsewhere")
+        monkeypatch.setitem(sys.modules, "transformers.late", sys)
+    noted = {*json.loads((tmp_path / preloading.MODULES).read_text())}
+    assert noted & {"transformers.early", "transformers.late", "of_the_script"} == {
+        "transformers.early"
+    }

@@ -19,7 +19,6 @@ import torch
 from fnloop._checkpoint.format import migrations, packing, shards
 from fnloop._checkpoint.format.codec import Note
 from fnloop._checkpoint.stores.protocol import VanishedError
-from fnloop._torch.nested import walk
 
 T = TypeVar("T")
 
@@ -115,8 +114,7 @@ def as_a_dict(loaded: object, path: Path) -> dict[str, Any]:
 
 def unmapped(value: T) -> T:
     """A copy whose tensors no longer depend on the file, nor share its blocks of small ones."""
-    tensors = (each for each in walk(value) if isinstance(each, torch.Tensor))
-    return copy.deepcopy(value, {id(t): t.clone() for t in tensors if packing.is_packed(t)})
+    return copy.deepcopy(value, {id(each): each.clone() for each in packing.packed_in(value)})
 
 
 def _unloadable(path: Path, error: Exception) -> ValueError:

@@ -1,11 +1,13 @@
 """Copying many small tensors into a few large ones, as a file's cost is mostly per storage."""
 
+from collections.abc import Iterator
 from typing import Final
 
 import torch
 from torch import Tensor
 
 from fnloop._checkpoint.format import codec
+from fnloop._state.kinds import ATOMS
 
 _MOST_UNPACKED: Final = 256
 _LARGEST_PACKED: Final = 2**14
@@ -43,9 +45,15 @@ class Packing:
         return view.copy_(tensor.detach() if tensor.requires_grad else tensor)
 
 
-def is_packed(tensor: Tensor) -> bool:
-    is_small = _is_plain(tensor) and tensor.nbytes <= _LARGEST_PACKED
-    return is_small and tensor.untyped_storage().nbytes() == _BLOCK
+def packed_in(plain: object) -> Iterator[Tensor]:
+    """The views of blocks in a file's data."""
+    if isinstance(plain, Tensor):
+        is_small = _is_plain(plain) and plain.nbytes <= _LARGEST_PACKED
+        yield from [plain] * (is_small and plain.untyped_storage().nbytes() == _BLOCK)
+    elif isinstance(plain, dict | list | tuple):
+        items = plain.values() if isinstance(plain, dict) else plain
+        for each in () if ATOMS.issuperset(map(type, items)) else items:
+            yield from packed_in(each)
 
 
 def _is_plain(tensor: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,9 +14,16 @@ from fnloop._process.scratch import TRAINING_BEGAN
 
 
 def rehearse(
-    name: str, start: Callable[[Path], Attempt], size: Size, show: Callable[[str], None]
+    name: str,
+    start: Callable[[Path], Attempt],
+    size: Size,
+    show: Callable[[str], None],
+    expect: Callable[[Sequence[int]], None] = lambda seeds: None,
 ) -> Rehearsal:
-    """`start(folder)` makes one attempt, by the instructions in that folder."""
+    """`start(folder)` makes one attempt, by the instructions in that folder.
+
+    `expect` is told the seeds of the later attempts, as soon as they are known.
+    """
     with ExitStack() as stack:
         root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="fnloop-")))
         lineages = stack.enter_context(ExitStack())
@@ -34,6 +41,7 @@ def rehearse(
             attempts.append(start(folder))
             return attempts[-1]
 
+        expect([0, 0])
         first = attempt("first", "Running it unbroken", Instructions(size))
         if first.failure:
             return report.failed(None)
@@ -41,6 +49,7 @@ def rehearse(
             return report.nothing_to_resume()
         starts = {str(number): run["start"] for number, run in first.runs.items()}
         total = len(cuts) + 3
+        expect(range(1, len(cuts) + 1))
         second = attempt("second", f"[2/{total}] Again, seeded alike", Instructions(size))
         if second.failure:
             return report.failed(None)

@@ -1,5 +1,6 @@
 """The main module of an attempt's process. It seeds the generators and runs the user's script."""
 
+import gc
 import os
 import runpy
 import sys
@@ -7,6 +8,8 @@ import traceback
 from pathlib import Path
 from typing import Final
 
+from fnloop._debug.rehearsal import preloading
+from fnloop._debug.rehearsal.protection import protect_this_process
 from fnloop._debug.rehearsal.records import Cut, Instructions
 from fnloop._process import scratch
 
@@ -31,7 +34,22 @@ def traceback_of(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, trace)).rstrip()
 
 
+def _begin_when_told() -> None:
+    """This process was started ahead of its attempt, with neither its folder nor its protection."""
+    gc.disable()  # Collecting the libraries' objects would take seconds, and free nothing.
+    folder = preloading.wait_for_a_turn()
+    os.environ[scratch.VARIABLE] = folder
+    with open(os.devnull) as nothing, open(os.path.join(folder, "output"), "wb") as output:
+        for number, file in enumerate((nothing, output, output)):
+            os.dup2(file.fileno(), number)
+    protect_this_process(folder)
+    gc.freeze()
+    gc.enable()
+
+
 def main() -> None:
+    if scratch.VARIABLE not in os.environ:
+        _begin_when_told()
     folder, rank = Path(os.environ[scratch.VARIABLE]), int(os.environ.get("RANK", 0))
     (folder / f"{os.getpid()}.pid").touch()
     kind, temporary, *sys.argv = sys.argv[1:]
@@ -40,11 +58,12 @@ def main() -> None:
     saved = instructions.replay.seeds[rank : rank + 1] if instructions.replay else ()
     seed(instructions.seed * 1000 + rank, *saved)
     try:
-        if kind == "module":
-            runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-        else:
-            sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
-            runpy.run_path(sys.argv[0], run_name="__main__")
+        with preloading.noting_imports(folder):
+            if kind == "module":
+                runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+            else:
+                sys.path[0] = str(Path(sys.argv[0]).resolve().parent)
+                runpy.run_path(sys.argv[0], run_name="__main__")
     except Cut:
         sys.stdout.flush()
         sys.stderr.flush()

@@ -96,4 +96,5 @@ def _rebind(by_id: dict[int, object]) -> None:
     for name, module in [*sys.modules.items()]:
         if issubclass(type(module), ModuleType) and name not in _BELOW_THE_IMPORT_SYSTEM:
             held = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
-            held.update({k: by_id[id(v)] for k, v in [*held.items()] if id(v) in by_id})
+            if not by_id.keys().isdisjoint(map(id, [*held.values()])):
+                held.update({k: by_id[id(v)] for k, v in [*held.items()] if id(v) in by_id})

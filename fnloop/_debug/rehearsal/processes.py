@@ -1,25 +1,30 @@
 """Rehearsing a script in fresh processes, and leaving none of them behind."""
 
+import json
 import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO, Final
+from subprocess import DEVNULL
+from typing import Any, BinaryIO, Final
 
 from fnloop import _arguments as arguments
-from fnloop._debug.rehearsal import driver
+from fnloop._debug.rehearsal import driver, preloading
 from fnloop._debug.rehearsal.records import Attempt, Instructions, Size
 from fnloop._debug.rehearsal.verdict import Rehearsal
 from fnloop._process import scratch
 
 _LAUNCH: Final = "fnloop._debug.rehearsal.launch"
 _SECONDS_TO_EXIT: Final = 3
+_MOST_WAITING: Final = 3
+"""Each such process holds torch in memory."""
 _LINES_SHOWN: Final = 20
 
 
@@ -63,8 +68,14 @@ def rehearse(
     require_a_script(name, module=module, nproc=nproc)
     show = partial(print, file=sys.stderr, flush=True)
     show(f"Rehearsing {name}. It runs on copies of the files that it changes.")
-    start = partial(_attempt, [name, *map(os.fspath, args)], module, nproc)
-    return driver.rehearse(name, start, size, show)
+    how = ([name, *map(os.fspath, args)], module, nproc)
+    with closing(_Attempts(*how)) as attempts:
+        result = driver.rehearse(name, attempts.make, size, show, attempts.expect)
+    if result.status and attempts.preloaded == 1:
+        # An import may draw random numbers, which the first attempt did after it was seeded.
+        show("Once more, without importing its libraries ahead")
+        return driver.rehearse(name, _Attempts(*how).make, size, show)
+    return result
 
 
 def require_a_script(name: str, *, module: bool, nproc: int | None) -> None:
@@ -74,39 +85,91 @@ def require_a_script(name: str, *, module: bool, nproc: int | None) -> None:
         raise FileNotFoundError(f"{name} is not a file. Name the Python script that trains.")
 
 
-def _attempt(command: Sequence[str], module: bool, nproc: int | None, folder: Path) -> Attempt:
-    with (folder / "output").open("wb") as output:
-        status = launched(command, module, nproc, folder, output)
-    text = (folder / "output").read_text("utf-8", "replace")
-    warnings = re.findall(r"\bLoopWarning: (.*)", text)
-    return Attempt(folder, _failure(folder, status, text) if status else None, warnings)
+class _Attempts:
+    """The processes of the next attempts start early, and import while the current one runs."""
+
+    def __init__(self, command: Sequence[str], module: bool, nproc: int | None) -> None:
+        self._how = (command, module, nproc)
+        self.preloaded = 0
+        self._seeds: deque[int] = deque()
+        self._waiting: deque[subprocess.Popen[bytes]] = deque()
+        self._modules: str | None = None
+        """The file that lists what the first attempt has imported."""
+
+    def expect(self, seeds: Sequence[int]) -> None:
+        """The seeds of further attempts, which follow the first in this order."""
+        self._seeds += seeds if self._how[2] is None else ()
+
+    def make(self, folder: Path) -> Attempt:
+        process = self._waiting.popleft() if self._waiting else None
+        while self._seeds and len(self._waiting) < _MOST_WAITING:
+            streams = {"stdin": subprocess.PIPE, "stdout": DEVNULL, "stderr": DEVNULL}
+            self._waiting.append(_started(*self._how, self._seeds.popleft(), {}, streams))
+            if self._modules:
+                _tell(self._waiting[-1], self._modules)
+        with (folder / "output").open("wb") as output:
+            if process is None:
+                status = launched(*self._how, folder, output)
+            else:
+                self.preloaded += 1
+                status = _waited_for(process, folder, str(folder))
+        if self._modules is None and (noted := folder / preloading.MODULES).exists():
+            self._modules = str(noted)
+            for each in self._waiting:
+                _tell(each, self._modules)
+        text = (folder / "output").read_text("utf-8", "replace")
+        warnings = re.findall(r"\bLoopWarning: (.*)", text)
+        return Attempt(folder, _failure(folder, status, text) if status else None, warnings)
+
+    def close(self) -> None:
+        for process in self._waiting:
+            process.kill()
+            process.communicate()
+
+
+def _tell(process: subprocess.Popen[bytes], path: str) -> None:
+    assert process.stdin is not None
+    with suppress(BrokenPipeError):  # Its exit status will tell.
+        process.stdin.write(f"{json.dumps(path)}\n".encode())
+        process.stdin.flush()
 
 
 def launched(
     command: Sequence[str], module: bool, nproc: int | None, folder: Path, output: BinaryIO | None
 ) -> int:
     """The exit status of one attempt. Without a file for its output, it has the terminal."""
+    variables = {scratch.VARIABLE: str(folder)} | ({"TMPDIR": str(folder)} if nproc else {})
+    streams = {"stdin": DEVNULL if output else None, "stdout": output, "stderr": output}
+    seed = Instructions.read(folder).seed
+    return _waited_for(_started(command, module, nproc, seed, variables, streams), folder)
+
+
+def _started(
+    command: Sequence[str],
+    module: bool,
+    nproc: int | None,
+    seed: int,
+    variables: Mapping[str, str],
+    streams: Mapping[str, Any],
+) -> subprocess.Popen[bytes]:
     # A real restart has another hash seed too, and so another order in its sets of strings.
-    hashing = {"PYTHONHASHSEED": str(Instructions.read(folder).seed)}
-    environment = hashing | os.environ | {scratch.VARIABLE: str(folder), "PYTHONUTF8": "1"}
+    inherited = {name: value for name, value in os.environ.items() if name != scratch.VARIABLE}
+    environment = {"PYTHONHASHSEED": str(seed), **inherited, **variables, "PYTHONUTF8": "1"}
     launcher = [sys.executable]
     if nproc is not None:
-        environment["TMPDIR"] = str(folder)
         launcher += ["-m", "fnloop._debug.rehearsal.torchrun", f"--nproc-per-node={nproc}"]
     kind = "module" if module else "path"
-    process = subprocess.Popen(
-        [*launcher, "-m", _LAUNCH, kind, tempfile.gettempdir(), *command],
-        stdin=subprocess.DEVNULL if output else None,
-        stdout=output,
-        stderr=output,
-        env=environment,
-        start_new_session=True,
-    )
+    words = [*launcher, "-m", _LAUNCH, kind, tempfile.gettempdir(), *command]
+    return subprocess.Popen(words, env=environment, start_new_session=True, **streams)
+
+
+def _waited_for(process: subprocess.Popen[bytes], folder: Path, message: str | None = None) -> int:
     try:
-        return process.wait()
+        process.communicate(f"{json.dumps(message)}\n".encode() if message else None)
     except BaseException:
         _end(process, folder)
         raise
+    return process.returncode
 
 
 def _failure(folder: Path, status: int, output: str) -> str:
