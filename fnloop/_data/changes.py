@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from types import FunctionType
-from typing import Any, Final, Literal, TypeAlias
+from typing import Any, Final, Literal, TypeAlias, cast
 
 import attrs
 import numpy as np
@@ -27,6 +27,7 @@ Summary: TypeAlias = dict[str, int]
 _DATASETS: Final = 32
 _ITEMS: Final = 16
 """How many items of a container count."""
+_LONGEST_TEXT: Final = 2**16
 _VALUES: Final = 400
 """How many values within one attribute count."""
 
@@ -62,6 +63,7 @@ class DataChanges:
         self._data = data
         self._hides_something = False
         """Whether a dataset holds a path or an object that the summary cannot see into."""
+        self._reads_whole_texts = False
         self._first = self._summary()
         self._at_first_batch: Summary | None = None
         self._before_first_batch: Summary = {}
@@ -86,6 +88,7 @@ class DataChanges:
             "at_first_batch": self._at_first_batch,
             "now": self._summary(),
             "volatile": sorted(self._volatile),
+            "whole_texts": self._reads_whole_texts,
         }
 
     def resume(
@@ -96,6 +99,7 @@ class DataChanges:
         is_restored: bool,
     ) -> str | None:
         """Say how the data differs from the saved run's. The callback gives `None` if unsure."""
+        self._reads_whole_texts = saved["whole_texts"]
         now = self._summary()
         self._volatile, at_first_batch = {*saved["volatile"]}, saved["at_first_batch"]
         differing = _differing(saved["now"], now) - self._volatile
@@ -135,7 +139,7 @@ class DataChanges:
                 own = isinstance(dataset, Sequence | Mapping | Tensor | np.ndarray)
                 held = {"items": dataset} if own else getattr(dataset, "__dict__", {})
                 others = {id(each) for each in found.values()} - {id(dataset) * own}
-                for name, value in [*held.items()]:
+                for name, value in [(k, self._shortened(v)) for k, v in [*held.items()]]:
                     if isinstance(value, os.PathLike) or _is_path(value):
                         self._hides_something = True  # A folder may move between two jobs.
                     else:
@@ -146,10 +150,18 @@ class DataChanges:
         result, waiting = 0, [value]
         for each in islice(waiting, _VALUES):  # The list grows while it is read.
             if id(each) not in skipped and not isinstance(each, PrivateGenerator | type):
-                own, inside = self._split(each)
+                own, inside = self._split(self._shortened(each))
                 result = digest(own, result)
                 waiting += inside
         return result
+
+    def _shortened(self, value: object) -> object:
+        """A character-level model's dataset may hold its whole corpus in one string."""
+        is_long = isinstance(value, str | bytes) and len(value) > _LONGEST_TEXT
+        if not is_long or self._reads_whole_texts:
+            return value
+        text = cast("str | bytes", value)
+        return f"{len(text)}\n{digest(text[:: len(text) // _LONGEST_TEXT | 1])}"
 
     def _split(self, value: Any) -> tuple[object, list[object]]:
         """What a value adds to a digest itself, and the values inside it."""

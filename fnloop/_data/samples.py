@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any, Final, NamedTuple
 
 import attrs
+import numpy as np
 import torch
 from torch.utils.data import Dataset, Subset, TensorDataset, default_collate
 
@@ -17,6 +18,8 @@ from fnloop._state.objects.stateful import is_stateful
 from fnloop._torch.randomness import ALL, NONE, GlobalsWatch, Hosts, is_generator_type, seed_globals
 
 _OWN: Final = frozenset({"_source", "_collate", "_stacks", "_epoch", "_reader"})
+_ONLY_HOLD: Final = (list, tuple, range, np.ndarray, torch.Tensor)
+"""Reading one of these runs no code that could draw."""
 _READS_THE_SEED: Final = frozenset(
     {"initial_seed", "fork_rng", "get_rng_state", "get_state", "getstate"}
 )
@@ -122,6 +125,8 @@ class _Reader:
     def read(self, order: Order) -> object:
         if self._collate is default_collate and (batch := _rows(self._dataset, order.indices)):
             return batch
+        if self._collate is default_collate and type(self._dataset) in _ONLY_HOLD:
+            return default_collate([self._dataset[index] for index in order.indices])
         if self._used is None:
             self._used = self._first_guess()
         while True:

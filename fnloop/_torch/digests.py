@@ -19,11 +19,14 @@ _COLUMNS: Final = 509
 """It is odd, or flipping the top bit of every word would leave the rows' sums as they are."""
 _FEWEST_ROWS: Final = 16
 _PLAIN: Final = (torch.Tensor, torch.nn.Parameter)
+_NUMBERS: Final = frozenset({bool, int, float, type(None)})
 _SIMPLE = (int, float, complex, str, bytes, np.generic, torch.dtype, torch.device)
 
 
 def digest(value: object, so_far: int = 0) -> int:
     """A checksum of the numbers, strings and tensors in it, which any process would agree on."""
+    if type(value) in _NUMBERS:
+        return _framed(value, so_far)
     if isinstance(value, torch.Tensor) and not value.is_meta:
         own = local_part(value).detach().cpu()
         if own.is_nested:

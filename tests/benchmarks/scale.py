@@ -1,5 +1,6 @@
 """How memory and time grow with the length of a run and the size of a plan."""
 
+import gc
 import itertools
 import tempfile
 import time
@@ -51,16 +52,21 @@ def parameters(n, sink):
 
 
 def growth():
-    for make in (handlers, metrics, watched_metrics, parameters):
+    makers = (handlers, metrics, watched_metrics, parameters)
+    for make, collects in itertools.product(makers, (True, False)):
 
-        def run(n, make=make):
+        def run(n, make=make, collects=collects):
             with tempfile.TemporaryDirectory() as folder:
                 plans = make(n, sinks.TensorBoard(folder))
-                return timed(lambda: fl.Loop(float).run(range(200), *plans))
+                gc.enable() if collects else gc.disable()
+                seconds = timed(lambda: fl.Loop(float).run(range(200), *plans))
+                gc.enable()
+                return seconds
 
-        seconds = in_turns(5, **{f"{n:,}": partial(run, n) for n in (10, 100, 1000, 10_000)})
+        seconds = in_turns(3, **{f"{n:,}": partial(run, n) for n in (10, 100, 1000, 10_000)})
         steps = (f"{ratio(seconds, b, a):.1f}x from {a}" for a, b in itertools.pairwise(seconds))
-        report(f"Ten times the {make.__name__.replace('_', ' ')}", ", ".join(steps))
+        work = f"Ten times the {make.__name__.replace('_', ' ')}"
+        report(work if collects else "  without the garbage collector", ", ".join(steps))
 
 
 def attaching():

@@ -2,11 +2,13 @@
 
 import os
 import pty
+import random
 import subprocess
 import sys
 import tempfile
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 
+import numpy as np
 import torch
 from benchmarks.measuring import in_turns, median, ratio, report, timed
 from benchmarks.peers import lightning, quiet_trainer
@@ -198,12 +200,28 @@ def compare(work, rounds, others, **shape):
     report(work, f"{each} a bare loop of {step * 1e3:.3g} ms a step")
 
 
+def guarded(model):
+    """The least that keeps the modes and the random states."""
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()  # noqa: NPY002 - the global one
+    model.eval()
+    torch.default_generator.manual_seed(0), random.seed(0), np.random.seed(0)  # noqa: NPY002 - as above
+    torch.set_rng_state(states[0]), random.setstate(states[1]), np.random.set_state(states[2])  # noqa: NPY002 - as above
+    model.train()
+
+
 def evaluation_cost(count=300):
     job, loop = Job(), fl.Loop(float)
     scorer = loop.using(fl.mean("accuracy", lambda out: out))
     scoring = fl.evaluate("val", scorer, [1], model=job.model)
+    outer, inner, alone = (engine.Engine(lambda engine, batch: batch) for _ in range(3))
+    outer.add_event_handler(engine.Events.EPOCH_COMPLETED, lambda: inner.run([1]))
+    plain = fl.Loop(float)
     seconds = in_turns(
         15,
+        nested=lambda: lambda: outer.run([1], max_epochs=count),
+        alone=lambda: lambda: alone.run([1], max_epochs=count),
+        empty=lambda: lambda: [plain.run([1]) for _ in range(count)],
+        guard=lambda: lambda: [guarded(job.model) for _ in range(count)],
         ours=lambda: lambda: loop.run([1], scoring, epochs=count),
         without=lambda: lambda: loop.run([1], epochs=count),
         step=lambda: lambda: [job.step(job.train[0]) for _ in range(count)],
@@ -211,6 +229,10 @@ def evaluation_cost(count=300):
     seconds["cost"] = [a - b for a, b in zip(seconds["ours"], seconds["without"], strict=True)]
     cost, steps = median(seconds["cost"]) / count, ratio(seconds, "cost", "step")
     report("An evaluation's fixed cost", f"{cost * 1e3:.2f} ms, or {steps:.1f} of the job's steps")
+    seconds["ignite"] = [a - b for a, b in zip(seconds["nested"], seconds["alone"], strict=True)]
+    times = {name: ratio(seconds, name, "ignite") for name in ("cost", "guard", "empty")}
+    figures = "{cost:.1f}x; a guard by hand {guard:.1f}x, and an empty run {empty:.1f}x"
+    report("  against ignite's nested run", figures.format(**times))
 
 
 def main():

@@ -5,7 +5,7 @@ import time
 import tracemalloc
 
 import torch
-from benchmarks.measuring import in_turns, median, report, timed
+from benchmarks.measuring import in_turns, median, ratio, report, timed
 from torch.utils.data import Dataset
 
 import fnloop as fl
@@ -51,7 +51,38 @@ def compared(title, step, data, left_out):
         report(f"{title}: {name}", f"{found:.3f} s, and {unsaved:.3f} s with unsaved=")
 
 
+def transitions(count):
+    return [tuple(torch.randn(n) for n in (4, 1, 4, 1)) for _ in range(count)]
+
+
+def replay_buffer():
+    rows = transitions(5_000)
+
+    def ours(listed):
+        held, marks = [], []
+        with tempfile.TemporaryDirectory() as folder:
+            saving = fl.checkpoint(
+                folder, {"rows": held} if listed else {}, resume=True, when=fl.Events.COMPLETED
+            )
+            note = fl.on(fl.Events.COMPLETED, lambda m: marks.append(time.perf_counter()))
+            fl.Loop(lambda n: held.extend(transitions(n))).run([0, 5_000], saving, note)
+            return time.perf_counter() - marks[0]
+
+    with tempfile.TemporaryDirectory() as folder:
+        seconds = in_turns(
+            5,
+            listed=lambda: ours(True),
+            unlisted=lambda: ours(False),
+            torch=lambda: lambda: torch.save(rows, f"{folder}/a.pt"),
+        )
+    for way in ("listed", "unlisted"):
+        report(f"20,000 small tensors, {way}", f"{ratio(seconds, way, 'torch'):.2f}x torch.save")
+
+
 def main():
+    replay_buffer()
+    text = Rows("ab" * 50_000_000)
+    compared("A text of 100 MB", torch.sum, fl.loader(text), [text])
     from transformers import GPT2Config, GPT2LMHeadModel
 
     model = GPT2LMHeadModel(GPT2Config()).requires_grad_(False)

@@ -84,3 +84,23 @@ def test_a_listed_buffers_deque_is_in_the_file_once(tmp_path):
     saving = fl.checkpoint(tmp_path, {"buffer": buffer}, resume=True)
     fl.Loop(lambda batch: buffer.rows.append(torch.ones(100_000))).run([1], saving)
     assert 400_000 < fl.latest_checkpoint(tmp_path).stat().st_size < 500_000
+
+
+class Corpus(torch.utils.data.Dataset):
+    def __init__(self, text):
+        self.text = text
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return ord(self.text[index])
+
+
+def test_another_long_text_is_noticed_by_a_sample_of_it(tmp_path):
+    def train(text, epochs):
+        run(fl.loader(Corpus(text), 2), fl.checkpoint(tmp_path, resume=True), epochs=epochs)
+
+    train("ab" * 10**6, 1), train("ab" * 10**6, 2)
+    with pytest.raises(ValueError, match="the data differs"):
+        train("ba" * 10**6, 3)

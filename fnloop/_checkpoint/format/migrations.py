@@ -82,6 +82,8 @@ def _from_format_2(ours: dict[str, Any]) -> dict[str, Any]:
             own[part] = {k: (plain, _readdressed(note)) for k, (plain, note) in own[part].items()}
         own["run"]["best_after"] = {}
         own["run"]["data"] |= {"changes_at_start": None, "changes_at_set_epoch": None, "seed": None}
+        if summary := own["run"]["data"]["summary"]:
+            summary["whole_texts"] = True
         own["changes"] = None
         _upgrade_sinks(own["run"]["scopes"])
     return ours | {
