@@ -5,9 +5,9 @@ torch-for-2.6 := 2.6.0=cpu_generic*
 torch-for-2.14 := 2.14.1=cpu_*
 # Each torch has its own annotations, and the type checks are against those of 2.13.
 OTHER_TORCH := --ignore=tests/test_typing.py -k "not mypy"
-QUICK := tests/release tests/torch_helpers/test_compat.py tests/distributed/test_resuming.py \
-	tests/test_demo.py::test_it_reaches_97_percent_and_logs_each_epoch tests/data/test_loader.py \
-	tests/checkpoint/test_format.py tests/training/test_steps.py
+QUICK := tests/release tests/torch_helpers/test_compat.py tests/data/test_loader.py \
+	tests/distributed/test_resuming.py::test_a_run_resumes_bit_for_bit_on_every_rank \
+	tests/checkpoint/test_format.py tests/checkpoint/test_sizes.py tests/training/test_steps.py
 
 .PHONY: test-versions test-oldest-torch
 .PRECIOUS: .venv-torch-%/has-torch .venv-torch-%/has-dev

@@ -7,7 +7,7 @@ from typing import Final
 
 from fnloop._data import sources
 from fnloop._state.libraries import Role, role_of_class
-from fnloop._state.traversal import Traversal, names_in_reach
+from fnloop._state.traversal import Node, Traversal, names_in_reach
 from fnloop._torch import randomness
 from fnloop._torch.randomness import Generators, PrivateGenerator
 
@@ -20,14 +20,22 @@ _RANDOM: Final = re.compile(
 )
 
 
-def generators_of(
+def generators_of(data: object) -> Generators:
+    return {} if type(data) in sources.FIXED else generators_in(around(data).nodes.values())
+
+
+def around(
     data: object, others: Iterable[tuple[str, object]] = (), without: Iterable[object] = ()
-) -> Generators:
-    """Those of the data and of other named roots, under keys that an edit seldom changes."""
-    generators: dict[str, PrivateGenerator] = {}
+) -> Traversal:
+    """The traversal of the data, and of other named roots."""
     in_data = [] if type(data) in sources.FIXED else [("", data)]
-    nodes = Traversal(others, data=in_data, without=without).nodes if in_data or others else {}
-    for node in nodes.values():
+    return Traversal(others, data=in_data, without=without)
+
+
+def generators_in(nodes: Iterable[Node]) -> Generators:
+    """Their keys are such as an edit of the script seldom changes."""
+    generators: dict[str, PrivateGenerator] = {}
+    for node in nodes:
         if randomness.is_generator_type(type(node.value)) and not randomness.is_global(node.value):
             kind = randomness.kind_of(node.value) + IN_DATA * node.in_data
             keys = (f"{node.name} #{n} {kind}" for n in count(1))

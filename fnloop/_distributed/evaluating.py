@@ -1,8 +1,8 @@
 """The guard under which measuring a model cannot change its training."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
 import attrs
 import torch
@@ -13,7 +13,7 @@ from fnloop._distributed import ddp
 from fnloop._language.commands import Publish
 from fnloop._language.moments import Moment
 from fnloop._state.searches import Search
-from fnloop._state.traversal import Traversal
+from fnloop._state.traversal import Node, Traversal
 from fnloop._torch import ranks
 from fnloop._torch.models import Model, module_of
 from fnloop._torch.randomness import (
@@ -23,8 +23,6 @@ from fnloop._torch.randomness import (
     is_global,
     kept_random_state,
 )
-
-_MOST_KEPT: Final = 3
 
 
 @attrs.frozen(eq=False)
@@ -56,22 +54,16 @@ class Guard:
 
     def __init__(self) -> None:
         self.watch = GlobalsWatch()
-        self._latest: Search[Reach] | None = None
-        self._searches = 0
+        self._search = Search[Reach]()
 
     def reach(self, data: object, roots: Sequence[object]) -> Reach:
-        if self._latest is not None and not self._latest.is_outdated():
-            return self._latest.result
         own = () if type(data) in FIXED else data
-        found = Traversal([("", each) for each in roots], data=[("", own)])
-        reach, self._searches = _reach_in(found), self._searches + 1
-        # Where objects keep being replaced, holding the old ones would only cost memory.
-        self._latest = Search(found, reach) if self._searches <= _MOST_KEPT else None
-        return reach
+        return self._search.found(
+            lambda: Traversal([("", each) for each in roots], data=[("", own)]), _reach_in
+        )
 
 
-def _reach_in(found: Traversal) -> Reach:
-    nodes = found.nodes.values()
+def _reach_in(nodes: Collection[Node]) -> Reach:
     modules = [n.value for n in nodes if issubclass(type(n.value), nn.Module) and not n.in_data]
     inner = {id(child) for module in modules for child in module.children()}
     own = (n.value for n in nodes if is_generator_type(type(n.value)) and not is_global(n.value))

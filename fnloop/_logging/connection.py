@@ -14,7 +14,7 @@ import attrs
 from typing_extensions import TypeVar
 
 from fnloop import _arguments as arguments
-from fnloop._distributed.evaluating import Guard
+from fnloop._distributed.evaluating import Guard, Reach
 from fnloop._interpreter.result import Result
 from fnloop._language.clock import Status
 from fnloop._language.events import Events
@@ -128,6 +128,8 @@ class SinkGroup:
     has_peers: bool
     config: Mapping[str, object]
     guard: Guard = attrs.Factory(Guard)
+    reach: dict[int, Reach] = attrs.Factory(dict)
+    """What the probes' functions reach, under the number of the latest epoch."""
 
     def write(
         self, step: int, found: Sequence[Record | Notice], stem: str, at: float | None

@@ -8,12 +8,12 @@ from typing import Any, Literal, TypeAlias, TypeVar, cast, overload
 
 from fnloop import _arguments as arguments
 from fnloop._distributed.coordinator import running_values
-from fnloop._distributed.evaluating import evaluating, modules_of, undisturbed
+from fnloop._distributed.evaluating import Reach, evaluating, modules_of, undisturbed
 from fnloop._language.events import Events, Trigger, published
 from fnloop._language.moments import AfterStep, BeforeStep, Moment, Published
 from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import count_samples, on
-from fnloop._logging.connection import holding, require_sink
+from fnloop._logging.connection import SinkGroup, holding, require_sink
 from fnloop._logging.open_sink import frozen_copy
 from fnloop._logging.records import Metrics, Notice, Probe, ProbeNeeds, Record, Scalar
 from fnloop._logging.sink import Sink
@@ -129,12 +129,19 @@ def log(
             else:
                 _write_on_ranks(moment, records, write, has_metrics=False)
 
+    def reach(group: SinkGroup, epoch: int) -> Reach:
+        """It is found once an epoch, as a probe may well run at every step."""
+        if epoch not in group.reach:
+            group.reach.clear()
+            group.reach[epoch] = group.guard.reach((), [own])
+        return group.reach[epoch]
+
     def measure_guarded(moment: Moment) -> None:
-        guard = moment.resource(held).guard
+        group = moment.resource(held)
         with (
-            evaluating(models, (), own, guard=guard)
+            evaluating(models, (), own, guard=group.guard)
             if models
-            else undisturbed(guard.reach((), [own]), guard.watch)
+            else undisturbed(reach(group, moment.epoch), group.guard.watch)
         ):
             measure(moment)
 

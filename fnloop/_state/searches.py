@@ -2,7 +2,7 @@
 
 import gc
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, Final, Generic, TypeVar
 
@@ -11,23 +11,42 @@ from torch import Tensor, nn
 
 from fnloop._state import kinds
 from fnloop._state.code import Global
-from fnloop._state.traversal import MOST_FOLLOWED, Traversal
+from fnloop._state.traversal import MOST_FOLLOWED, Node, Traversal
 
 T = TypeVar("T")
 
+_MOST_KEPT: Final = 3
 _CONTAINERS: Final = (dict, list, deque, set)
 _LEADS_NOWHERE: Final = kinds.ATOMS | {Tensor, nn.Parameter, np.ndarray}
 
 
 class Search(Generic[T]):
-    """A traversal's result, and the references that it followed, which `gc` reads all at once."""
+    """A traversal that is made again only if something that it followed has changed."""
 
-    def __init__(self, traversal: Traversal, result: T) -> None:
-        self.result = result
-        # Holding the values keeps their ids from being given to others.
-        self._values = [node.value for node in traversal.nodes.values()]
-        self._variables = [each for each in self._values if type(each) is Global]
-        holders = {id(each): each for value in self._values for each in _holders_in(value)}
+    def __init__(self) -> None:
+        self._latest: tuple[_Followed, T] | None = None
+        self._count = 0
+
+    def found(self, traverse: Callable[[], Traversal], pick: Callable[[list[Node]], T]) -> T:
+        """What `pick` makes of the nodes. `traverse` must have the same roots each time."""
+        if self._latest is not None and not self._latest[0].is_outdated():
+            return self._latest[1]
+        nodes, self._count = [*traverse().nodes.values()], self._count + 1
+        result = pick(nodes)
+        # Where objects keep being replaced, holding the old ones would only cost memory.
+        self._latest = (_Followed(nodes), result) if self._count <= _MOST_KEPT else None
+        return result
+
+
+class _Followed:
+    """The references that a traversal has followed, which `gc` reads all at once."""
+
+    def __init__(self, nodes: list[Node]) -> None:
+        self._nodes = nodes  # Holding the values keeps their ids from being given to others.
+        self._variables = [node.value for node in nodes if type(node.value) is Global]
+        parents = (node.parent for node in nodes if node.parent and not node.is_a_sample)
+        holders = {id(each.value): each.value for each in parents if _is_long(each.value)}
+        holders |= {id(each): each for node in nodes for each in _holders_in(node.value)}
         self._holders = [*holders.values()]
         self._noted = self._now()
 
@@ -62,5 +81,8 @@ def _is_a_container(value: object) -> bool:
 
 
 def _is_long(value: Any) -> bool:
-    bases = (base for base in (*_CONTAINERS, tuple) if issubclass(type(value), base))
-    return any(base.__len__(value) > MOST_FOLLOWED for base in bases)
+    kind = type(value)
+    if not issubclass(kind, (*_CONTAINERS, tuple)):
+        return False
+    base: Any = next(base for base in (*_CONTAINERS, tuple) if issubclass(kind, base))
+    return bool(base.__len__(value) > MOST_FOLLOWED)

@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from fnloop._state import code, kinds
 from fnloop._state.code import Global
-from fnloop._state.kinds import ATOMS, Keyed, Ordered
+from fnloop._state.kinds import ATOMS, Content, Keyed, Ordered
 from fnloop._state.libraries import Role, by_class, is_ours, role_of, role_of_class
 from fnloop._torch import compat
 
@@ -123,7 +123,7 @@ class Traversal:
         value, kind = node.value, type(node.value)
         links: list[tuple[str, object]] = [*_other_links(value, self._read)]
         for each in kinds.kinds_of(kind):
-            if isinstance(each, Keyed | Ordered) and is_looked_into(value, each):
+            if not isinstance(each, Content) and is_looked_into(value, each):
                 held = self._read(value, each)
                 links += self._links_in(node, each, held) if held else ()
         is_in_ours = not (node.is_state or node.parent) and issubclass(kind, _CONTAINERS)
@@ -260,7 +260,7 @@ def _inside_a_wrapper(value: object) -> object:
     if not issubclass(type(value), nn.Module):
         return None
     inner = vars(value).get(compat.SUBMODULES)
-    is_parallel = issubclass(type(value), DistributedDataParallel | nn.DataParallel)
+    is_parallel = issubclass(type(value), (DistributedDataParallel, nn.DataParallel))
     names = ["module"] if is_parallel else sorted(compat.HOLDERS)
     return next((inner[n] for n in names if n in inner), None) if isinstance(inner, dict) else None
 

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from fnloop import _arguments as arguments
-from fnloop._data.generators import generators_of
+from fnloop._data.generators import around, generators_in
 from fnloop._distributed import collectives, ddp
 from fnloop._distributed.layout import tensor_parallel_ranks
 from fnloop._state.objects.stateful import saved_buffers
@@ -44,7 +44,7 @@ class Halving:
         self.size = MicroBatchSize(value=None)
         self._model, self._update = model, update
         self._with_buffers = [each for each in model.modules() if compat.buffers_of(each)]
-        self._generators = generators_of((), [("", forward), ("", model)])
+        self._generators = generators_in(around((), [("", forward), ("", model)]).nodes.values())
         self._watch = GlobalsWatch()
         self._replicated, self._sharded = ddp.replicated([model]), ddp.sharded([model])
         self._failed: bool = False

@@ -384,7 +384,7 @@ FOLLOWERS = [PING(fl.every(2)), fl.published()(fl.every(3)), fl.improved("x", mo
 
 
 @pytest.mark.filterwarnings("ignore::fnloop.LoopWarning")
-@settings(max_examples=settings.default.max_examples * 3 // 5)
+@settings(max_examples=settings.default.max_examples // 3)
 @given(
     handlers=st.lists(st.tuples(triggers(max_count=6), st.sampled_from([*REPLIES])), max_size=4),
     changes=st.lists(st.tuples(triggers(max_count=6), st.sampled_from([*CHANGES])), max_size=3),

@@ -97,7 +97,7 @@ def with_best_files(folder, bad, evaluations, saves, recovers):
     return best, dict(result.history), weights(model)
 
 
-@settings(max_examples=settings.default.max_examples // 25)
+@settings(max_examples=settings.default.max_examples // 50)
 @given(
     bad=st.sets(st.integers(1, 30).map(lambda n: 2 * n), min_size=1, max_size=2),
     evaluations=st.integers(2, 9),

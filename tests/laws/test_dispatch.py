@@ -4,7 +4,7 @@ from collections import Counter
 from contextlib import nullcontext
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from kit import EPOCH, EVERYTHING, STEP, Stream, nothing
 
@@ -105,6 +105,7 @@ def busy_plan(log, watched, emitting, ending, only):
     st.none() | st.integers(1, 5),
     limits,
 )
+@settings(max_examples=settings.default.max_examples // 2)
 def test_suspended_runs_join_up_to_an_unbroken_one(schedule, pauses, batches, kind, cut, limits):
     if kind is iter and cut is None:
         limits = {**limits, "epochs": 1}

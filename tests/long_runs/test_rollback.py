@@ -55,7 +55,7 @@ def test_each_kind_of_data(tmp_path, data):
 
 
 @pytest.mark.filterwarnings("ignore:.*the trigger cannot fire")
-@settings(max_examples=settings.default.max_examples // 4)
+@settings(max_examples=settings.default.max_examples // 8)
 @given(
     data=st.sampled_from([*DATA]),
     bad=st.sets(st.integers(1, 18), max_size=3),

@@ -69,7 +69,7 @@ def unbroken():
 
 
 def names(s3, url):
-    return sorted(path.rpartition("/")[2] for path in s3.ls(url))
+    return sorted({path.rpartition("/")[2] for path in s3.ls(url)} - {"run.json"})
 
 
 def test_resumes_bit_for_bit_and_keeps_only_what_it_should(s3, url, unbroken):
@@ -86,9 +86,10 @@ def test_loading(url, unbroken):
     assert fl.best_checkpoint(url).name == BEST[0]
     for path in (fl.best_checkpoint(url), fl.latest_checkpoint(f"{url}/"), f"{url}/{BEST[0]}"):
         assert_identical(weights_in(path), unbroken[0])
-    for wrong in (url, f"{url}/missing.pt"):
-        with pytest.raises(FileNotFoundError, match=f"{wrong} is not a file. Choose one"):
-            weights_in(wrong)
+    assert_identical(weights_in(url), unbroken[0])
+    assert fl.inspect_checkpoints(url)["record"]["starts"][-1]["end"]["status"] == "finished"
+    with pytest.raises(FileNotFoundError, match=f"{url}/missing.pt is not a file. Choose one"):
+        weights_in(f"{url}/missing.pt")
 
 
 def test_the_top_of_a_bucket(s3, bucket):

@@ -1,6 +1,6 @@
 """A snapshot as the checkpoint format has it. Changing this changes the format."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -165,11 +165,22 @@ def _is_savable(name: str, result: object) -> bool:
 
 
 def _random(state: RandomState | None) -> dict[str, object] | None:
-    return None if state is None else attrs.asdict(state, recurse=False)
+    """Python's 625 words are a tensor, as `weights_only=True` reads a tuple slowly."""
+    if state is None:
+        return None
+    python = _with_words(state.python, lambda words: torch.tensor(words, device="cpu"))
+    return attrs.asdict(state, recurse=False) | {"python": python}
 
 
 def _random_from(fields: dict[str, Any] | None) -> RandomState | None:
-    return None if fields is None else RandomState(**fields)
+    if fields is None:
+        return None
+    python = _with_words(fields["python"], lambda words: (*np.asarray(words).tolist(),))
+    return attrs.evolve(RandomState(**fields), python=python)
+
+
+def _with_words(python: tuple[Any, ...], change: Callable[[Any], object]) -> tuple[Any, ...]:
+    return (python[0], change(python[1]), python[2]) if python else ()
 
 
 def _spelling(event: Trigger[Moment]) -> tuple[str | None, ...]:
