@@ -31,10 +31,14 @@ class Job:
         self.model = nn.Sequential(nn.Linear(4, 8), nn.Dropout(), nn.Linear(8, 1))
         self.optimizer = torch.optim.Adam(self.model.parameters())
         self.state = {"model": self.model, "optimizer": self.optimizer}
-        self.trouble, self.steps = trouble, 0
+        self.trouble, self.calls = trouble, []
+
+    @property
+    def steps(self):
+        return len(self.calls)
 
     def loss(self, batch):
-        self.steps += 1
+        self.calls.append(None)
         trouble = self.steps == TROUBLE_AT and self.trouble
         if trouble == "crash":
             raise Crash
@@ -53,7 +57,7 @@ def ours(job, folder, metric="loss"):
         job.data,
         fl.mean("loss", lambda loss: loss),
         fl.early_stop(metric, mode="min", patience=9),
-        fl.checkpoint(folder, job.state, resume=True, when=when),
+        fl.checkpoint(folder, job.state, resume=True, when=when, unsaved=[job.calls]),
         fl.recover(),
         epochs=EPOCHS,
     )

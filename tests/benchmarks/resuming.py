@@ -1,9 +1,11 @@
 """The time to the first resumed step, at positions 100 and 100,000 of each kind of data."""
 
 import importlib.util
+import io
 import shutil
 import tempfile
 import time
+from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
 
@@ -56,7 +58,8 @@ def first_step(make, saved, position):
     noting = fl.on(fl.Events.ITERATION_STARTED, lambda moment: times.append(time.perf_counter()))
     data, began = make(), time.perf_counter()
     saving = fl.checkpoint(folder, resume=True, unsaved=[times])
-    fl.Loop(id).run(data, saving, noting, iterations=position + 1)
+    with redirect_stderr(io.StringIO()):
+        fl.Loop(id).run(data, saving, noting, iterations=position + 1)
     shutil.rmtree(folder)
     return times[0] - began
 

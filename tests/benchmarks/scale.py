@@ -59,7 +59,7 @@ def growth():
             with tempfile.TemporaryDirectory() as folder:
                 plans = make(n, sinks.TensorBoard(folder))
                 gc.enable() if collects else gc.disable()
-                seconds = timed(lambda: fl.Loop(float).run(range(200), *plans))
+                seconds = timed(lambda: fl.Loop(float).run(range(50), *plans))
                 gc.enable()
                 return seconds
 

@@ -238,6 +238,6 @@ def evaluation_cost(count=300):
 def main():
     evaluation_cost()
     quick = (ours, ours_with_train_step, by_hand, ignites)
-    compare("The standard job", 41, quick)
+    compare("The standard job", 15, quick)
     compare("  in fewer rounds, as it is slow", 3, [lightnings])
     compare("The same with a larger net", 7, (*quick, lightnings), epochs=1, width=1536, depth=4)
