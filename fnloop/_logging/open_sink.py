@@ -23,7 +23,7 @@ from fnloop._logging.records import (
 )
 from fnloop._logging.sink import Context, Entry, InMemory, Outcome, Readable, ShowsTheConfig, Sink
 from fnloop._logging.writer_thread import WriterThread
-from fnloop._process import scratch
+from fnloop._process import retries_compat, scratch
 from fnloop._process.deadlines import Deadline
 from fnloop._torch.digests import digest
 from fnloop._torch.randomness import kept_random_state
@@ -97,6 +97,7 @@ class OpenSink:
         with kept_random_state():  # Clients draw names from the global generators.
             deadline = Deadline(type(sink).__name__, "opening")
             self.writer = deadline.call(lambda: sink.open(context), in_this_thread=True)
+        retries_compat.separate_their_draws()
         if not all(callable(getattr(self.writer, name, None)) for name in ("write", "close")):
             raise TypeError(
                 f"{start['kind']}.open() must return a writer, with write(entries) and "

@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import random
 import re
 import sys
 import time
@@ -166,8 +167,10 @@ def test_nor_does_one_that_the_client_retries_for_minutes(server):
     (store := server.folder / "mlartifacts").mkdir(exist_ok=True)
     (store / experiment).touch()
     notes = [logging(sink, Text("note", "hello"), step=step) for step in range(1, 6)]
+    before = random.getstate()
     with pytest.warns(fl.LoopWarning, match="files of 'note', as its artifact store") as caught:
         train(sink, *notes)
+    assert random.getstate() == before, "The retries drew their pauses from the run's generator."
     assert len([w for w in caught if w.category is fl.LoopWarning]) == 1
     run = the_run(sink)[1]
     assert (run.info.status, run.data.metrics) == ("FINISHED", {"loss": 3.0})

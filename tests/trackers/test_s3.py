@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -9,9 +10,10 @@ import uuid
 
 import fsspec
 import pytest
+import s3fs
 from models import assert_identical, curves
 from trackers.common import ROOT, at_step, train
-from trackers.services import Server
+from trackers.services import Server, free_port
 from trackers.stored import BEST, job, latest, suspend_at, weights_in
 
 import fnloop as fl
@@ -143,6 +145,19 @@ def test_a_failed_upload_raises_and_loses_nothing(s3, bucket, url, unbroken):
     s3.call_s3("delete_bucket_policy", Bucket=bucket)
     assert [name for name in names(s3, url) if "best" not in name] == latest(5, 10)
     assert_identical(job(url)[0], unbroken)
+
+
+@pytest.mark.parametrize("mode", ["legacy", "standard"])
+def test_retries_leave_the_runs_generator_alone(moto, mode, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+    monkeypatch.setenv("AWS_RETRY_MODE", mode)
+    monkeypatch.setenv("AWS_MAX_ATTEMPTS", "2")
+    monkeypatch.setattr(s3fs.S3FileSystem, "cachable", False)
+    monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)
+    before = random.getstate()
+    with pytest.raises(Exception, match="Could not connect"):
+        fl.latest_checkpoint("s3://bucket/runs/a")
+    assert random.getstate() == before
 
 
 def test_a_missing_bucket_is_refused_before_the_first_step(s3):

@@ -17,7 +17,7 @@ from fnloop._checkpoint.stores.folder import PARTIAL, Folder
 from fnloop._checkpoint.stores.leases import Lease
 from fnloop._checkpoint.stores.protocol import OnAServer, Store, VanishedError, in_use
 from fnloop._checkpoint.stores.timeouts import TimedStore
-from fnloop._process import scratch
+from fnloop._process import retries_compat, scratch
 
 if TYPE_CHECKING:
     from fsspec import AbstractFileSystem
@@ -89,6 +89,7 @@ class Remote(OnAServer):
         seeded = random.getstate()
         self._files, root = url_to_fs(url)
         random.setstate(seeded)  # Importing a driver may draw from it, as s3fs does through rich.
+        retries_compat.separate_their_draws()
         self._url, self._root = url, root.rstrip("/")
         self._atomic = url.partition("://")[0] in _ATOMIC_UPLOADS
         self._shown = re.sub(r"(?<=://)[^/@:]*:[^/]*@", "", url).partition("?")[0].rstrip("/")
