@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 _MOST_KEPT: Final = 3
 _CONTAINERS: Final = (dict, list, deque, set)
+_PLAIN_CONTAINERS: Final = {*_CONTAINERS, tuple}
+_MOST_PLAIN: Final = 64
 _LEADS_NOWHERE: Final = kinds.ATOMS | {Tensor, nn.Parameter, np.ndarray}
 
 
@@ -48,15 +50,28 @@ class _Followed:
         holders = {id(each.value): each.value for each in parents if _is_long(each.value)}
         holders |= {id(each): each for node in nodes for each in _holders_in(node.value)}
         self._holders = [*holders.values()]
-        self._noted = self._now()
+        held = self._held()
+        self._noted, self._leading_on = [*map(id, held)], _leading_on(held)
 
     def is_outdated(self) -> bool:
-        return self._now() != self._noted
+        held = self._held()
+        return [*map(id, held)] != self._noted and _leading_on(held) != self._leading_on
 
-    def _now(self) -> list[int]:
+    def _held(self) -> list[object]:
         held = gc.get_referents(*self._holders)
         held += [namespace.get(name) for namespace, name in self._variables]
-        return [id(each) for each in held if type(each) not in _LEADS_NOWHERE]
+        return [each for each in held if type(each) not in _LEADS_NOWHERE]
+
+
+def _leading_on(held: list[Any]) -> list[int]:
+    """Leaves out short containers of plain values, such as a list of rates that each step makes."""
+    return [
+        id(each)
+        for each in held
+        if type(each) not in _PLAIN_CONTAINERS
+        or len(each) > _MOST_PLAIN
+        or (each and not _LEADS_NOWHERE.issuperset(map(type, gc.get_referents(each))))
+    ]
 
 
 def _holders_in(value: Any) -> Iterator[object]:
