@@ -3,45 +3,38 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Final
 
-import attrs
-
 from fnloop import _arguments as arguments
-from fnloop._checkpoint.contents import discovery, per_rank
+from fnloop._checkpoint.contents import discovery
 from fnloop._checkpoint.contents.unlisted import Unlisted
 from fnloop._checkpoint.record.keeping import RecordKeeper
-from fnloop._checkpoint.resuming import experiments, kernels, restore, rollback
-from fnloop._checkpoint.resuming.start import Found, Origin, Start, find_start
-from fnloop._checkpoint.saving import preflight, save
-from fnloop._checkpoint.saving.finiteness import NotFiniteError
-from fnloop._checkpoint.saving.writer import AsyncWriter
+from fnloop._checkpoint.resuming import restore, rollback
+from fnloop._checkpoint.resuming.start import Found, Start, find_start
+from fnloop._checkpoint.saving import preflight
+from fnloop._checkpoint.saving.saver import Saver
 from fnloop._checkpoint.specs import (
-    BeforeSave,
     CheckpointSpec,
-    NeedsAFile,
     Rollback,
     Save,
     specs_in,
 )
-from fnloop._checkpoint.stores.folder import Folder
-from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects, latest_of
+from fnloop._checkpoint.targets import CheckpointTarget, latest_of
 from fnloop._data import replay
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
-from fnloop._interpreter.errors import note, note_second
+from fnloop._interpreter.errors import note_second
 from fnloop._interpreter.protocols import Service
 from fnloop._interpreter.result import Result
 from fnloop._interpreter.run import Run
-from fnloop._interpreter.snapshot import Ending, Snapshot
+from fnloop._interpreter.snapshot import Ending
 from fnloop._language.clock import Status, Tick
 from fnloop._language.filters import never
 from fnloop._language.plan import AnyPlan
 from fnloop._language.schedules import at, every
-from fnloop._state.objects.state_dicts import original_of
 from fnloop._state.objects.stateful import Stateful
 from fnloop._torch import ranks
 
@@ -62,17 +55,13 @@ class CheckpointManager(Service):
         self._is_recorded = False
         self._has_ended = False
         self._targets: list[CheckpointTarget] = []
-        self._writer = AsyncWriter()
+        self._saver = Saver(self._targets, record)
+        self._writer = self._saver.writer
         self.unlisted: Unlisted | None = None
         self._identity: str | None = None
-        self._origins: list[Origin] = []
         self._save_at: int | None = None
         """After a rollback, the last iteration before the batches that it skips."""
         self._awaits_a_step = False
-        self._data_at_the_start: dict[str, object] | None = None
-        self._expects_rollbacks = False
-        self._not_finite_at: int | None = None
-        """The iteration of a save that was left out, for a rollback to deal with."""
         self.is_saving = False
         self.rollback: rollback.Pending | None = None
         """Once it is set, the run ends without a save."""
@@ -96,11 +85,11 @@ class CheckpointManager(Service):
             preflight.require_shared(target.spec, target.prefix)
             if start is None:
                 preflight.require_rank_zeros_files(target.spec)
-        self._data_at_the_start = restore.description(config) if specs else None
+        self._saver.data_at_the_start = restore.description(config) if specs else None
         expects = rollback.is_expected(config, parts, saves=bool(self._latest()))
         if not specs and start is None:
             return None
-        self._expects_rollbacks = bool(specs) and any(collectives.gather(expects))
+        self._saver.expects_rollbacks = bool(specs) and any(collectives.gather(expects))
         if self._latest():
             preflight.settle_gradient_sums(self.specs(), config)
         found: Found | None
@@ -110,10 +99,10 @@ class CheckpointManager(Service):
         else:
             follow = partial(self._follow_unlisted, config, parts)
             found = find_start(self._targets, config, parts, start, follow)
-            for target in self._latest() if self._expects_rollbacks else ():
+            for target in self._latest() if self._saver.expects_rollbacks else ():
                 if target.retention and not target.entries:
                     target.pending_score = 0.0
-        self._origins = [*found.origins] if found else []
+        self._saver.origins = [*found.origins] if found else []
         self._saved_record = found.record if found else None
         self._identity = (found.result._snapshot if found else config.start).identity
         if unlisted := self.unlisted or self._follow_unlisted(config, parts, self._identity):
@@ -168,7 +157,8 @@ class CheckpointManager(Service):
             return  # The save at the end follows at once.
         if request:
             with self._saving():
-                self._save(self._chosen(request), self._run.snapshot(), None)
+                chosen, snapshot = self._chosen(request), self._run.snapshot()
+                self._saver.save(self._run, chosen, snapshot, None, self.unlisted)
         if end and self.unlisted:
             self.unlisted.end_of_training()
 
@@ -188,7 +178,7 @@ class CheckpointManager(Service):
                 [*self._latest(), *self._chosen(rows[0])],
                 Ending(result.status, result.reason),
             )
-            self._save(chosen, result._snapshot, end)
+            self._saver.save(self._run, chosen, result._snapshot, end, self.unlisted)
             self._writer.wait()
             self._record.end(end.status.value, end.reason)
             # No rank leaves before the write is done, or the launcher would end the writer.
@@ -248,17 +238,6 @@ class CheckpointManager(Service):
             if is_a_milestone or now.seconds - target.saved_at >= target.spec.longest_gap:
                 target.pending_score = 0.0
 
-    def _warn_of_vanished_files(self) -> None:
-        """Only a folder is listed at each save, as a listing elsewhere may be slow."""
-        for target in self._targets:
-            store = target.spec.store
-            if target.retention and isinstance(store, Folder):
-                for name in target.retention.drop_vanished()[:1]:
-                    arguments.warn(
-                        f"{name} has vanished from {store}. The run goes on and writes new files. "
-                        "To keep a file elsewhere, copy it and do not move it."
-                    )
-
     def _latest(self) -> list[CheckpointTarget]:
         return latest_of(self._targets)
 
@@ -310,7 +289,7 @@ class CheckpointManager(Service):
     ) -> Unlisted | None:
         if specs := self.specs():
             self.unlisted = Unlisted(
-                config, parts, specs, identity, may_go_back=self._expects_rollbacks
+                config, parts, specs, identity, may_go_back=self._saver.expects_rollbacks
             )
         return self.unlisted
 
@@ -342,114 +321,3 @@ class CheckpointManager(Service):
             if not self.unlisted:
                 self._follow_unlisted(config, parts, config.start.identity)
             self._prepare(target)
-
-    def _save(self, chosen: list[CheckpointTarget], snapshot: Snapshot, end: Ending | None) -> None:
-        self._writer.wait()
-        self._warn_of_vanished_files()
-        chosen = self._with_companions(chosen)
-        for hook in [spec for spec in self._run.plans.specs if isinstance(spec, BeforeSave)]:
-            for target in chosen:
-                try:
-                    hook.fn(
-                        {k: original_of(v) for k, v in target.spec.objects.items()}, snapshot.clock
-                    )
-                except Exception as error:
-                    note(error, f"raised in {hook!r}, at {self._run.clock.where()}")
-                    raise
-        # Best files go first, as a run that resumes from this boundary will not write them.
-        best = [target for target in chosen if target.spec.ranking]
-        first: list[CheckpointTarget] = []
-        if best and (end is None or end.status is Status.SUSPENDED):
-            # But a restart that finds no run to resume would take them for another run's.
-            empty = collectives.gather([not target.entries for target in self._targets])[0]
-            first = [t for t, e in zip(self._targets, empty, strict=True) if e and t.spec.resume]
-        data = restore.description(self._run.config)
-        first = self._with_companions(first)
-        unsaved = [target for target in self._latest() if not target.entries]
-        changes = None
-        if self.unlisted and latest_of([*first, *chosen]):
-            changes = per_rank.without_repeats(self.unlisted.capture())
-        writes: list[Callable[[], object]] = []
-        self._record.note(self._run)
-        for target in dict.fromkeys([*first, *best, *chosen]):
-            header = {
-                "status": end and end.status.value,
-                "reason": str(end.reason) if end else "it was saved under way",
-                "limits": attrs.asdict(self._run.config.limits),
-                "data": data,
-                "data_at_first": target.data or self._data_at_the_start or data,
-                "config": next(filter(None, (t.config for t in (target, *self._targets))), None),
-                "experiment": experiments.joined(
-                    target.marks, experiments.marks_of(target.spec.objects)
-                ),
-                "origins": self._origins,
-                "kernels": kernels.now(),
-                "record": self._record.record or None,
-                "settings": target.settings,
-                "schedules": target.schedules,
-                "best": [
-                    e.name
-                    for t in self._targets
-                    if t.spec.ranking and t.retention
-                    for e in t.retention.kept()
-                ],
-                "first_of_several": len(unsaved) == len(self._latest()) > 1,
-                "owed": {each.prefix: each.pending_score for each in best if target in first},
-            }
-            own = None if target.spec.ranking else changes
-            finals = target.results.needed(
-                snapshot.finals, snapshot.clock.iteration, self._run.plans.parts()
-            )
-            needed_now = snapshot if end else attrs.evolve(snapshot, finals=finals)
-            writes.append(save.staged_write(target, self._writer, needed_now, header, own))
-        for target in chosen:
-            target.pending_score, target.saved_at = None, snapshot.clock.seconds
-        # No file goes before all are written, so the plans always have an iteration in common.
-        may_go_back = self._expects_rollbacks and (end is None or end.status is Status.SUSPENDED)
-        values = self._run.state.live.values() if may_go_back else ()
-        needed = [n for each in values if isinstance(each, NeedsAFile) for n in each.iterations()]
-        write_all = partial(
-            self._write, writes, snapshot.clock.iteration, needed, may_go_back=may_go_back
-        )
-        self._writer.submit(write_all, self._run.bus.interrupt)
-
-    def _write(
-        self,
-        writes: list[Callable[[], object]],
-        iteration: int,
-        needed: list[int],
-        *,
-        may_go_back: bool,
-    ) -> None:
-        """This runs in the background. A rollback has until a later save to mend bad weights."""
-        faults = []
-        for write in writes:  # All of them run, as other ranks take part in writing shards.
-            try:
-                write()
-            except NotFiniteError as error:
-                faults.append(error)
-        if not faults:
-            self._not_finite_at = None
-            self._after_the_writes(needed, may_go_back=may_go_back)
-            self._record.write()
-        elif not may_go_back or self._not_finite_at not in (None, iteration):
-            raise faults[0]
-        else:
-            self._not_finite_at = iteration
-
-    def _after_the_writes(self, needed: list[int], *, may_go_back: bool) -> None:
-        checkpoints: list[int] = []
-        for target in sorted(self._targets, key=lambda each: bool(each.spec.ranking)):
-            if target.retention and target.spec.ranking:
-                target.retention.remove_surplus(checkpoints if may_go_back else ())
-            elif target.retention and target.retention.has_saved:
-                target.retention.remove_surplus(needed=needed)
-            checkpoints += [] if target.spec.ranking else [e.iteration for e in target.entries]
-
-    def _with_companions(self, chosen: list[CheckpointTarget]) -> list[CheckpointTarget]:
-        """Add the plans that have other objects, as a run resumes with all from one boundary."""
-        saving = latest_of(chosen)
-        for target in self._latest() if saving else ():
-            if not have_all_objects(saving, [target]):
-                saving.append(target)
-        return [*dict.fromkeys([*chosen, *saving])]

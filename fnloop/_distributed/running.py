@@ -4,7 +4,7 @@ Each rank keeps its folds' states of the latest iterations. Rank 0's records wai
 synchronise anyway, and one exchange then serves them all. So the other ranks need no log plan.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from fnloop._distributed import collectives
@@ -28,9 +28,10 @@ class RunningValues:
         self._waiting: list[tuple[int, Write]] = []
         self._last: Mapping[str, float] = {}
 
-    def is_joined(self, name: str) -> bool:
-        """Whether the metric's value on one rank is only a part of the whole."""
-        return any(is_under(name, fold.name) for fold in _joined_folds(self._state.view))
+    def joined_among(self, names: Iterable[str]) -> set[str]:
+        """The metrics whose value on one rank is only a part of the whole."""
+        folds = _joined_folds(self._state.view)
+        return {name for name in names if any(is_under(name, fold.name) for fold in folds)}
 
     def write_later(self, moment: Moment, write: Write, *, needs_values: bool) -> None:
         """All writes keep their order."""
@@ -52,13 +53,13 @@ class RunningValues:
 
     def join(self, first: int, *, is_the_end: bool) -> None:
         """All ranks call this together. At the end, the last values stay for `COMPLETED`."""
-        views = {n: view for n, view in self._views.items() if n >= first}
-        own = {n: {f.name: s for f, s in _joined_folds(view).items()} for n, view in views.items()}
+        folds = {n: _joined_folds(view) for n, view in self._views.items() if n >= first}
+        own = {n: {fold.name: state for fold, state in each.items()} for n, each in folds.items()}
         by_rank = ranks.of_replicas(collectives.gather(own))
 
         def values_at(iteration: int) -> Mapping[str, float]:
             merged: dict[object, object] = {}
-            for fold in _joined_folds(views.get(iteration, {})):
+            for fold in folds.get(iteration, ()):
                 found = (each.get(iteration, {}) for each in by_rank)
                 states = [each[fold.name] for each in found if fold.name in each]
                 assert fold.merge

@@ -176,7 +176,7 @@ def _write_on_ranks(
 ) -> None:
     """Rank 0's part of a running value is replaced by that of all ranks, once that is known."""
     running = running_values(moment)
-    names = {name for name in (moment.running if has_metrics else ()) if running.is_joined(name)}
+    names = running.joined_among(moment.running if has_metrics else ())
     held = [each if isinstance(each, Notice) else frozen_copy(each) for each in records]
     parts = [each.tag for each in held if isinstance(each, Scalar) and each.tag in names]
     others = [each for each in held if not (isinstance(each, Scalar) and each.tag in names)]

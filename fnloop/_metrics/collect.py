@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar, overload
 
 from fnloop._data.group_outputs import Measuring, selected
-from fnloop._distributed.shares import in_order
+from fnloop._distributed.data_order import in_order
 from fnloop._language.commands import Publish
 from fnloop._language.events import Events
 from fnloop._language.moments import AfterStep, Moment
