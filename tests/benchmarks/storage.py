@@ -2,10 +2,13 @@
 
 import compileall
 import itertools
+import random
 import subprocess
 import sys
 import tempfile
 import time
+import zlib
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -99,6 +102,14 @@ def model_probes():
     report("Norms and histograms of a ResNet-18", f"{less:.1f}x less than ignite: {each}")
 
 
+def least_of_a_fingerprint(state, arrays):
+    return (
+        [each.state_dict() for each in state.values()],
+        [*map(zlib.crc32, arrays), zlib.crc32(torch.get_rng_state().numpy())],
+        hash(random.getstate()[1]),
+    )
+
+
 def fingerprints():
     for name, model in {"a ResNet-18": resnet_sized(), "a 64-128-10 net": small_net()}.items():
         optimizer = torch.optim.Adam(model.parameters())
@@ -107,6 +118,7 @@ def fingerprints():
         tensors = [*model.state_dict().values()]
         tensors += [each for own in optimizer.state.values() for each in own.values()]
         copies = [each.clone() for each in tensors]
+        least = partial(least_of_a_fingerprint, state, [each.numpy() for each in copies])
         with tempfile.TemporaryDirectory() as folder:
             loop = fl.Loop(lambda batch: None).using(fl.fingerprint(folder, state))
             seconds = in_turns(
@@ -115,9 +127,11 @@ def fingerprints():
                 copy=lambda t=tensors, c=copies: (
                     timed(lambda: [*map(Tensor.copy_, c * 9, t * 9)]) / 9
                 ),
+                least=lambda least=least: timed(lambda: [least() for _ in range(9)]) / 9,
             )
         figures = f"{ratio(seconds, 'ours', 'copy'):.1f}x a copy: {median(seconds['ours']):.5f} s"
         report(f"A fingerprint of {name} and Adam", figures)
+        report("  its states and checksums by hand", f"{ratio(seconds, 'least', 'copy'):.1f}x")
     with tempfile.TemporaryDirectory() as folder:
         loop, rarely = fl.Loop(lambda batch: None), fl.fingerprint(folder, {}, fl.every(10**6))
         seconds = in_turns(

@@ -106,3 +106,9 @@ def test_a_weighted_mixture_of_litdatas(tmp_path, small, large, workers):
     whole = resuming.attempt(tmp_path / "whole", make, iterations=70)
     cuts = resuming.STEP(fl.at(3, 7, 60, 65))
     assert resuming.cut_at(tmp_path / "cut", make, cuts, iterations=70) == whole
+
+
+@pytest.mark.parametrize("library", ["litdata", "MosaicML's loader"])
+def test_a_second_shuffle_buffer_is_refused(small, library):
+    with pytest.raises(TypeError, match="shuffles and resumes by itself"):
+        fl.shuffled(LIBRARIES[library](small, 0).dataset, 8)
