@@ -33,22 +33,24 @@ class Search(Generic[T]):
         """What `pick` makes of the nodes. `traverse` must have the same roots each time."""
         if self._latest is not None and not self._latest[0].is_outdated():
             return self._latest[1]
-        nodes, self._count = [*traverse().nodes.values()], self._count + 1
-        result = pick(nodes)
+        traversal, self._count = traverse(), self._count + 1
+        result = pick([*traversal.nodes.values()])
         # Where objects keep being replaced, holding the old ones would only cost memory.
-        self._latest = (_Followed(nodes), result) if self._count <= _MOST_KEPT else None
+        self._latest = (_Followed(traversal), result) if self._count <= _MOST_KEPT else None
         return result
 
 
 class _Followed:
     """The references that a traversal has followed, which `gc` reads all at once."""
 
-    def __init__(self, nodes: list[Node]) -> None:
-        self._nodes = nodes  # Holding the values keeps their ids from being given to others.
+    def __init__(self, traversal: Traversal) -> None:
+        # Holding the values keeps their ids from being given to others.
+        self._nodes = nodes = [*traversal.nodes.values()]
         self._variables = [node.value for node in nodes if type(node.value) is Global]
         parents = (node.parent for node in nodes if node.parent and not node.is_a_sample)
         holders = {id(each.value): each.value for each in parents if _is_long(each.value)}
         holders |= {id(each): each for node in nodes for each in _holders_in(node.value)}
+        holders |= {id(each): each for each in traversal.skipped}
         self._holders = [*holders.values()]
         held = self._held()
         self._noted, self._leading_on = [*map(id, held)], _leading_on(held)
@@ -75,7 +77,7 @@ def _leading_on(held: list[Any]) -> list[int]:
 
 
 def _holders_in(value: Any) -> Iterator[object]:
-    """The value and its own containers, which a search skips while they are empty."""
+    """The value, and the containers that are part of it."""
     own = kinds.kinds_of(type(value))
     if type(value) is FunctionType:
         yield from value.__closure__ or ()
@@ -87,8 +89,6 @@ def _holders_in(value: Any) -> Iterator[object]:
     elif kinds.ATTRIBUTES in own and type(value).__dictoffset__:
         yield (attributes := object.__getattribute__(value, "__dict__"))
         yield from (e for e in attributes.values() if _is_a_container(e) and not _is_long(e))
-    if type(value) is not FunctionType:
-        yield from (e for e in gc.get_referents(value) if type(e) in _CONTAINERS and not e)
 
 
 def _is_a_container(value: object) -> bool:

@@ -5,6 +5,7 @@ names. A value's route is an anchor, such as a variable, and the steps from ther
 """
 
 import functools
+import gc
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain, islice
@@ -94,6 +95,8 @@ class Traversal:
         without: Iterable[object] = (),
     ) -> None:
         self.nodes: dict[Hashable, Node] = {}
+        self.skipped: list[object] = []
+        """Empty containers and plain records, which may yet come to hold something."""
         self._is_a_search, self._read = read is None, read or _read
         self._without = {id(each) for each in without}
         self._links: dict[tuple[Hashable, str], Node] = {}
@@ -148,13 +151,27 @@ class Traversal:
             return _steps(enumerate(zip(keys, items, strict=True)))
         for step, item in _steps(some):
             self._arrive(attrs.evolve(node, is_a_sample=True), step, item)
-        return []
+        if node.in_data:
+            return []
+        # A few items cannot stand for a model among numbers, or in one record of many.
+        usual = _ROWS | {type(item) for _, (_, item) in some}
+        examples = {} if usual.issuperset(map(type, items)) else {type(e): e for e in items}
+        odd = {
+            k for k in examples.keys() - usual if not _are_rows([examples[k]], tensors_only=False)
+        }
+        records = _fields_in(items) if len(held) <= MOST_FOLLOWED else []
+        self.skipped += records
+        if any(map(_is_guarded, {*map(type, gc.get_referents(*records))})):
+            odd |= {*map(type, items)}
+        everything = enumerate(zip(keys, items, strict=True)) if odd else ()
+        return _steps(each for each in everything if type(each[1][1]) in odd)
 
     def _arrive(self, parent: Node, step: str, value: Any, is_users: bool = False) -> None:
         kind = type(value)
         if kind in _LEAVES or id(value) in self._without:
             return
         if self._is_a_search and (kind in _ARRAYS or (kind in _CONTAINERS and not value)):
+            self.skipped += [value] * (kind not in _ARRAYS)
             return
         if (inner := _inside_a_wrapper(value)) is not None and step != "wrapper":
             self._arrive(parent, "wrapper", value)  # A resumed run may have other wrappers.
@@ -203,6 +220,22 @@ def _steps(items: Iterable[tuple[int, tuple[object, object]]]) -> Iterator[tuple
     for index, (key, item) in items:
         if type(item) not in _LEAVES:
             yield f"[{key!r}]" if type(key) in (str, int) else f"[<{index}>]", item
+
+
+def _fields_in(items: Iterable[Any]) -> list[object]:
+    """What holds the fields of each item that is a short record."""
+    found: list[object] = []
+    for item in items:
+        if (kind := type(item)) in _CONTAINERS:
+            found += [item] * (len(item) <= _MOST_SEARCHED)
+        elif kind not in _ROWS:
+            has_a_dict = kind.__dictoffset__ and kinds.ATTRIBUTES in kinds.kinds_of(kind)
+            found.append(object.__getattribute__(item, "__dict__") if has_a_dict else item)
+    return found
+
+
+def _is_guarded(kind: type) -> bool:
+    return issubclass(kind, nn.Module) or kinds.GENERATOR in kinds.kinds_of(kind)
 
 
 def _are_rows(items: list[Any], *, tensors_only: bool) -> bool:

@@ -28,7 +28,7 @@ from fnloop._state.kinds import ATOMS, MISSING, Keyed
 from fnloop._state.leftovers import Leftovers
 from fnloop._state.objects import state_dicts
 from fnloop._state.objects.stateful import parameters_of
-from fnloop._state.traversal import Traversal, key_of
+from fnloop._state.traversal import MOST_FOLLOWED, Traversal, key_of
 from fnloop._torch import compat
 from fnloop._torch.digests import digest, digests_of_tensors
 from fnloop._torch.nested import walk
@@ -91,9 +91,11 @@ class Unlisted:
     def _saved(self, *, only_models: bool = False) -> Saved:
         models = [each for each in self._listed if isinstance(each, nn.Module)]
         states = [*map(state_dicts.state_of, models if only_models else self._listed)]
-        memory = {*map(memory_of, _arrays_in(states))} - {None}
+        parts = [*_parts_of(states)]
+        memory = {memory_of(e) for e in parts if isinstance(e, Tensor | np.ndarray)} - {None}
         tensors = (each for model in models for each in (*model.parameters(), *model.buffers()))
-        return Saved(memory, {id(each) for each in tensors if memory_of(each) in memory})
+        is_long = (len(e) > MOST_FOLLOWED for e in parts if isinstance(e, list | dict | deque))
+        return Saved(memory, {id(e) for e in tensors if memory_of(e) in memory}, any(is_long))
 
     def before_the_scopes(self) -> None:
         self._by_scopes, self._last_modes = {}, None
@@ -230,9 +232,11 @@ class Unlisted:
             raise
         # Loading replaces containers, but a wrapper or a handler may hold the old ones.
         merged: dict[int, tuple[object, object]] = {}
+        apart = {id(node.value) for node in nodes if node.is_a_sample}
+        apart.update(map(id, decoder.displaced() if decoder else ()))
         for value, before in held:
             for name, new in kinds.ATTRIBUTES.read(value).items():
-                if (old := _refilled(before.get(name), new, merged)) is not new:
+                if (old := _refilled(before.get(name), new, merged, apart)) is not new:
                     kinds.ATTRIBUTES.write(value, name, old)
         if decoder:
             decoder.apply_slots_again()
@@ -253,12 +257,12 @@ class Unlisted:
             _left.popitem(last=False)
 
 
-def _arrays_in(state: object) -> Iterator[object]:
+def _parts_of(state: object) -> Iterator[object]:
     for each in walk(state):
-        if isinstance(each, Tensor | np.ndarray):
+        if type(each) not in ATOMS:
             yield each
-        elif isinstance(each, deque):  # A replay buffer often is one, and `walk` passes it over.
-            yield from _arrays_in([*each])
+        if isinstance(each, deque):  # A replay buffer often is one, and `walk` passes it over.
+            yield from _parts_of([*each])
 
 
 def _has_modes(start: Start) -> bool:
@@ -269,16 +273,19 @@ def _summary(encoded: Any) -> object:
     return encoded["text"], digests_of_tensors(encoded["tensors"]), repr(encoded["others"])
 
 
-def _refilled(old: Any, new: Any, merged: dict[int, tuple[object, object]]) -> object:
-    """The old container with the new one's content; or else the new value."""
-    if old is new or type(old) is not type(new) or not issubclass(type(old), dict | list):
+def _refilled(
+    old: Any, new: Any, merged: dict[int, tuple[object, object]], apart: set[int]
+) -> object:
+    """The old container with the new one's content, unless it is `apart`; or else the new value."""
+    is_alike = type(old) is type(new) and issubclass(type(old), dict | list)
+    if old is new or not is_alike or id(old) in apart:
         return new
     if id(new) not in merged:
         merged[id(new)] = (old, new)
         if isinstance(old, dict):
-            items = {key: _refilled(old.get(key), item, merged) for key, item in new.items()}
+            items = {key: _refilled(old.get(key), item, merged, apart) for key, item in new.items()}
             write_slots(old, kinds.ITEMS, dict.fromkeys(old, MISSING) | items, items)
         else:
             earlier = chain(old, repeat(None))
-            old[:] = [_refilled(next(earlier), item, merged) for item in new]
+            old[:] = [_refilled(next(earlier), item, merged, apart) for item in new]
     return merged[id(new)][0]

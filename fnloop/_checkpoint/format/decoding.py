@@ -65,6 +65,11 @@ class Decoder:
             elif payload["first"] == encoding.items_signature(start):
                 kind.write(value, self._items(payload["items"], kind.read(value), start.held))
 
+    def displaced(self) -> list[object]:
+        """The containers that the saved run had replaced or moved within a listed object."""
+        nodes = map(self._baseline.graph.find, self._file["displaced"])
+        return [node.value for node in nodes if node]
+
     def apply_slots_again(self) -> None:
         """A listed object's `load_state_dict` may have reset what it does not save."""
         for each in self._slots:

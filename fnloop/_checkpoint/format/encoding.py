@@ -11,6 +11,7 @@ import pathlib
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable, Iterator
+from itertools import chain, repeat
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -67,6 +68,8 @@ class Saved(NamedTuple):
     memory: Collection[Hashable] = ()
     in_models: Collection[int] = ()
     """The ids of the parameters and buffers, which are loaded in place."""
+    has_many_rows: bool = False
+    """Whether they have a container that is too long to be followed."""
 
 
 class RefusedError(codec.UnsavableError):
@@ -116,11 +119,15 @@ class Encoder:
         self._open_packs: dict[Hashable, tuple[int, int]] = {}
         self._others: list[object] = []
         self._values = self._bytes = 0
+        self._displaced: list[object] = []
+        """What has left its place in a listed object, whose `state_dict` has the successor."""
         self._lacking: set[object] = set()
         """The holders that got something which is left out."""
 
     def add(self, change: Change) -> None:
         (start, now), node = change, change.start.node
+        if node.is_a_sample and node.is_listed and self._saved.has_many_rows:
+            return
         self._node, self._name = node, node.name
         payload: Any
         if isinstance(start.kind, Keyed):
@@ -150,8 +157,11 @@ class Encoder:
         packs = (
             p[0] if len(p) == 1 else torch.cat([t.reshape(-1) for t in p]) for p in self._packs
         )
+        nodes = self._baseline.graph.nodes
+        gone = [nodes.get(id(each)) for each in self._displaced if isinstance(each, dict | list)]
+        text = {"entries": entries, "objects": self._objects, "classes": classes}
         return {
-            "text": json.dumps({"entries": entries, "objects": self._objects, "classes": classes}),
+            "text": json.dumps(text | {"displaced": [node.route for node in gone if node]}),
             "tensors": [each.to("cpu", copy=True) for each in packs],
             "others": codec.encode(self._others, ("A changed value",)),
             "scopes": None,
@@ -190,7 +200,10 @@ class Encoder:
             first = start.held.get(key, MISSING)
             if start.kind is not kinds.ITEMS and key:
                 self._name = f"{node.name}.{key}"
-            if self._baseline.is_left_out(first) or (node.is_listed and self._is_saved(value)):
+            if self._baseline.is_left_out(first):
+                continue
+            if node.is_listed and self._is_saved(value):
+                self._displaced.append(first)
                 continue
             encoded = ["missing"] if value is MISSING else self._whole(value)
             if encoded == GONE or (own_key := self._whole(key)) == GONE:
@@ -207,6 +220,8 @@ class Encoder:
     def _items(self, change: Change) -> object:
         start, now = change
         if start.node.is_listed and self._is_saved(now):
+            pairs = zip(start.held, chain(now, repeat(MISSING)), strict=False)
+            self._displaced += [first for first, item in pairs if first is not item]
             return None
         is_ordered = not isinstance(start.node.value, set)
         places = {id(each): index for index, each in enumerate(start.held)} if is_ordered else {}

@@ -12,8 +12,8 @@ from fnloop._debug.rehearsal.records import Attempt, Place, Size, Variables
 from fnloop._terminal import printable
 
 _KEEP_IT: Final = (
-    "Take it out of unsaved=, and give it the same start in every process. For state inside a "
-    "library's native object, list an object with state_dict() and load_state_dict()."
+    "Give it the same start in every process, and if it is in unsaved=, take it out. For state "
+    "inside a library's native object, list an object with state_dict() and load_state_dict()."
 )
 _SEED_IT: Final = "Seed whatever is drawn before the run, and sort what comes from a set."
 _CAUSES: Final = {
