@@ -15,7 +15,15 @@ from fnloop._data import bases, sources
 from fnloop._data.orders import Draw, Order
 from fnloop._state import code, traversal
 from fnloop._state.objects.stateful import is_stateful
-from fnloop._torch.randomness import ALL, NONE, GlobalsWatch, Hosts, is_generator_type, seed_globals
+from fnloop._torch.randomness import (
+    ALL,
+    NONE,
+    GlobalsWatch,
+    Hosts,
+    is_generator_type,
+    seed_globals,
+    seeder,
+)
 
 _OWN: Final = frozenset({"_source", "_collate", "_stacks", "_epoch", "_reader"})
 _ONLY_HOLD: Final = (list, tuple, range, np.ndarray, torch.Tensor)
@@ -155,9 +163,9 @@ class _Reader:
             return self._collate(_samples(dataset, order.indices))
         if used is None:
             return self._watched(order)
-        samples = []
+        samples, set_seed = [], seeder(used)
         for index, seed in zip(order.indices, order.seeds, strict=True):
-            seed_globals(seed % 2**32, (), used)
+            set_seed(seed % 2**32)
             samples.append(dataset[index])
         return self._collate(samples)
 

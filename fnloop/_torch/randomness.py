@@ -1,7 +1,7 @@
 """Capturing and restoring every random generator that a run may draw from."""
 
 import random
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Final, NamedTuple, Self, TypeAlias
 
@@ -124,6 +124,13 @@ def seed_globals(seed: int, accelerators: Iterable[str] = (), hosts: Hosts = ALL
         random.seed(seed)
     if hosts.numpy:  # It is the same kind as torch's, and must not draw the same numbers.
         np.random.seed(seed ^ 0x9E3779B9)  # noqa: NPY002 - users draw from the global one
+
+
+def seeder(hosts: Hosts) -> Callable[[int], object]:
+    """`seed_globals` for a loop over samples, where one more call for each counts."""
+    if hosts.torch and not (hosts.python or hosts.numpy):
+        return torch.default_generator.manual_seed
+    return lambda seed: seed_globals(seed, (), hosts)
 
 
 def drawn_seed() -> int:

@@ -31,7 +31,7 @@ def main():
     }.items():
         ours, theirs = (make(dataset, 64, shuffle=True) for make in (fl.loader, DataLoader))
         seconds = in_turns(
-            7,
+            21,
             ours=lambda d=ours: lambda: sum(1 for _ in d),
             torch=lambda d=theirs: lambda: sum(1 for _ in d),
         )
