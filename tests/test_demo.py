@@ -58,7 +58,7 @@ def installed(tmp_path, source):
         target = f"git+{project.as_uri()}"
 
     # A new environment that borrows this one's torch, without reading its .pth files.
-    venv.create(tmp_path / "env")
+    venv.create(tmp_path / "env", symlinks=True)
     python = tmp_path / "env" / "bin" / "python"
     (packages,) = (tmp_path / "env").glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))

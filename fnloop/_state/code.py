@@ -74,6 +74,8 @@ def in_generator(generator: Any) -> Iterator[tuple[str, object]]:
     frame = generator.gi_frame
     if frame and role_of(module_of(frame.f_globals)) is Role.USER:
         held = dict(frame.f_locals)
+        if hasattr(type(held.get(".0")), "__length_hint__"):
+            del held[".0"]  # A generator expression's own position cannot be set without it.
         yield from ((f".{name}", value) for name, value in held.items())
         yield from _globals_of(frame.f_code, frame.f_globals, [*held.values()])
 

@@ -1,13 +1,14 @@
 """Replacing functions of other modules for a while, whenever and however they are imported."""
 
 import functools
+import glob
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any, Final, TypeAlias
+from typing import Any, Final, TypeAlias, cast
 
 Replacement: TypeAlias = Callable[..., Any]
 """It gets the original function, and then the call's arguments."""
@@ -98,3 +99,8 @@ def _rebind(by_id: dict[int, object]) -> None:
             held = object.__getattribute__(module, "__dict__")  # A lazy module stays unloaded.
             if not by_id.keys().isdisjoint(map(id, [*held.values()])):
                 held.update({k: by_id[id(v)] for k, v in [*held.items()] if id(v) in by_id})
+    # From Python 3.13, `Path.glob` goes through a class that holds such functions.
+    for kind in [each for each in vars(glob).values() if isinstance(each, type)]:
+        for name, member in [*vars(kind).items()]:
+            if type(member) is staticmethod and id(member.__func__) in by_id:
+                setattr(kind, name, staticmethod(cast("Any", by_id[id(member.__func__)])))
