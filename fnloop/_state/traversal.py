@@ -168,7 +168,7 @@ class Traversal:
 
     def _arrive(self, parent: Node, step: str, value: Any, is_users: bool = False) -> None:
         kind = type(value)
-        if kind in _LEAVES or id(value) in self._without:
+        if kind in _LEAVES or id(value) in self._without or _ends_when_dropped(kind):
             return
         if self._is_a_search and (kind in _ARRAYS or (kind in _CONTAINERS and not value)):
             self.skipped += [value] * (kind not in _ARRAYS)
@@ -307,6 +307,13 @@ def _title(value: Any) -> str:
 @by_class
 def _is_data(kind: type) -> bool:
     return issubclass(kind, DataLoader | Dataset | Sampler)
+
+
+@by_class
+def _ends_when_dropped(kind: type) -> bool:
+    """torchdata's nodes stop a pass's threads by dropping its iterator, so it must not be held."""
+    is_an_iterator = hasattr(kind, "__next__") and hasattr(kind, "__del__")
+    return is_an_iterator and str(kind.__module__).startswith("torchdata.nodes.")
 
 
 def _is_trained(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import threading
 from functools import partial
 
 import pytest
@@ -150,3 +151,23 @@ def test_a_buffer_of_samples_that_cannot_be_saved_is_refused_after_one_step(tmp_
         fl.Loop(id).run(
             data, fl.checkpoint(tmp_path, resume=True), fl.on(STEP(fl.at(2)), pytest.fail)
         )
+
+
+@pytest.mark.parametrize("prefetches", [False, True])
+def test_a_pass_that_ends_early_leaves_no_thread_to_read_from_the_next(tmp_path, prefetches):
+    readers, left = set(), []
+
+    class Noting(DistributedSampler):
+        def __iter__(self):
+            for thread in readers - {threading.current_thread()}:
+                thread.join(5)
+                left.append(thread.is_alive())
+            return (readers.add(threading.current_thread()) or n for n in super().__iter__())
+
+    node = nodes.Batcher(nodes.SamplerWrapper(Noting(range(64), 1, 0)), 4)
+    node = nodes.Prefetcher(node, 2) if prefetches else nodes.ParallelMapper(node, list, 2)
+    early = fl.on(resuming.STEP(fl.per_epoch(fl.at(5))), lambda moment: fl.EndEpoch())
+    saving = fl.checkpoint(tmp_path, resume=True, when=resuming.THIRD, unsaved=[readers, left])
+    fl.Loop(len).run(nodes.Loader(node), saving, early, epochs=3)
+    assert left
+    assert not any(left)
