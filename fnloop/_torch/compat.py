@@ -231,14 +231,16 @@ def store_of(group: dist.ProcessGroup) -> Store:
 
 
 def delete_gloo_addresses() -> None:
-    """Delete from the store the keys under which gloo's ranks have found each other.
-
-    A torch without `list_keys` gives each of torchrun's attempts its own keys.
-    """
+    """Delete from the store the keys under which gloo's ranks have found each other."""
     store: Any = store_of(cast("dist.ProcessGroup", dist.group.WORLD))
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
-    for key in store.list_keys() if hasattr(store, "list_keys") else ():
+    if not hasattr(store, "list_keys"):  # Each group's keys are then named by their pattern.
+        for group, (_, own) in dist.distributed_c10d._world.pg_map.items():
+            for rank in range(group.size()):
+                own.delete_key(f"cpu//0/{rank}")
+        return
+    for key in store.list_keys():
         if re.search(r"//cpu//\d+/\d+$", key):
             store.delete_key(key)
 

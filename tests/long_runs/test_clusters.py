@@ -54,6 +54,9 @@ def test_another_number_of_threads_is_told(tmp_path):
 
 @pytest.mark.parametrize("dynamic", [None, False, True])
 def test_kernels_that_a_short_batch_has_changed_are_told(tmp_path, dynamic):
+    if dynamic is False and torch.__version__ < "2.7":
+        pytest.skip("torch 2.6 notes sizes as dynamic even then, so the warning is given too")
+
     def train(*plans):
         torch.compiler.reset()  # A new process has compiled nothing.
         torch._dynamo.utils.guard_failures.clear()

@@ -281,7 +281,7 @@ def test_nothing_that_a_file_names_is_imported_or_run(tmp_path, monkeypatch):
     settings = importlib.import_module("named_by_a_file").Settings()
     state = {"model": network().state_dict(), "a": settings, "b": Touching(tmp_path / "ran")}
     torch.save(state, tmp_path / "a.pt")
-    dcp.save(state, checkpoint_id=tmp_path / "folder", no_dist=True)
+    dcp.save(state, checkpoint_id=tmp_path / "folder")
     del sys.modules["named_by_a_file"]
     for name in ("a.pt", "folder"):
         assert_loads(tmp_path / name, network())
@@ -294,7 +294,7 @@ def test_a_folder_of_torch_distributed_with_an_optimizer(tmp_path):
     saved, loaded = (torch.optim.Adam(model.parameters(), lr) for lr in (0.1, 0.2))
     fl.train_step(forward_of(model), model, saved)(batches(4)[0])
     state = {"app": {"model": model.state_dict(), "optim": saved.state_dict()}}
-    dcp.save(state, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save(state, checkpoint_id=tmp_path)
     assert_loads(tmp_path, model)
     fl.load_checkpoint(tmp_path, {"optimizer": loaded})
     assert_identical(loaded.state_dict(), saved.state_dict())

@@ -4,6 +4,7 @@ import gc
 import os
 import runpy
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 from typing import Final
@@ -53,7 +54,8 @@ def main() -> None:
     folder, rank = Path(os.environ[scratch.VARIABLE]), int(os.environ.get("RANK", 0))
     (folder / f"{os.getpid()}.pid").touch()
     kind, temporary, *sys.argv = sys.argv[1:]
-    os.environ["TMPDIR"] = temporary  # torchrun was given one that goes with the rehearsal.
+    # torchrun and the early imports were given one that goes with the rehearsal.
+    os.environ["TMPDIR"], tempfile.tempdir = temporary, None
     instructions = Instructions.read(folder)
     saved = instructions.replay.seeds[rank : rank + 1] if instructions.replay else ()
     seed(instructions.seed * 1000 + rank, *saved)

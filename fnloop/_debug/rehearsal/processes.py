@@ -74,7 +74,8 @@ def rehearse(
     if result.status and attempts.preloaded == 1:
         # An import may draw random numbers, which the first attempt did after it was seeded.
         show("Once more, without importing its libraries ahead")
-        return driver.rehearse(name, _Attempts(*how).make, size, show)
+        with closing(_Attempts(*how)) as attempts:
+            return driver.rehearse(name, attempts.make, size, show)
     return result
 
 
@@ -95,6 +96,8 @@ class _Attempts:
         self._waiting: deque[subprocess.Popen[bytes]] = deque()
         self._modules: str | None = None
         """The file that lists what the first attempt has imported."""
+        self._temporary = tempfile.TemporaryDirectory()
+        """For what the waiting processes' imports create, which they cannot remove themselves."""
 
     def expect(self, seeds: Sequence[int]) -> None:
         """The seeds of further attempts, which follow the first in this order."""
@@ -104,7 +107,8 @@ class _Attempts:
         process = self._waiting.popleft() if self._waiting else None
         while self._seeds and len(self._waiting) < _MOST_WAITING:
             streams = {"stdin": subprocess.PIPE, "stdout": DEVNULL, "stderr": DEVNULL}
-            self._waiting.append(_started(*self._how, self._seeds.popleft(), {}, streams))
+            variables = {"TMPDIR": self._temporary.name}
+            self._waiting.append(_started(*self._how, self._seeds.popleft(), variables, streams))
             if self._modules:
                 _tell(self._waiting[-1], self._modules)
         with (folder / "output").open("wb") as output:
@@ -125,6 +129,7 @@ class _Attempts:
         for process in self._waiting:
             process.kill()
             process.communicate()
+        self._temporary.cleanup()
 
 
 def _tell(process: subprocess.Popen[bytes], path: str) -> None:
