@@ -19,11 +19,22 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
 from fnloop._state import caches, kinds
-from fnloop._state.kinds import ATOMS, MISSING, Content, Keyed, Kind, Ordered
-from fnloop._state.leftovers import UNKNOWN, Leftovers
+from fnloop._state.kinds import (
+    ATOMS,
+    MISSING,
+    UNKNOWN,
+    Content,
+    Keyed,
+    Kind,
+    Ordered,
+    same,
+    write_slots,
+)
+from fnloop._state.leftovers import Leftovers
 from fnloop._state.libraries import Role, is_ours, role_of_class
 from fnloop._state.objects import wrapped
 from fnloop._state.objects.stateful import parameters_of
+from fnloop._state.rows import LARGE, ROWS, Rows
 from fnloop._state.traversal import Links, Node, Traversal, is_looked_into, key_of
 from fnloop._torch import randomness, ranks
 
@@ -31,6 +42,7 @@ READ_IN_FULL: Final = 2**28
 """A tensor or array of more bytes is compared by its version and a sample of its values."""
 READ_IN_FULL_IF_CONSTANT: Final = 2**22
 """The same for a frozen parameter and for a dataset's."""
+_MOST_ROWS_COPIED: Final = 2**16
 
 
 @attrs.define(eq=False)
@@ -104,6 +116,7 @@ class Baseline:
         if self._is_hidden(node):
             return
         own: list[Kind] = [kinds.OWN_STATE] * _needs_its_own_state(node)
+        own += [ROWS] * (type(value) is Rows)
         if node.is_state or issubclass(type(value), nn.Module):
             own += [each for each in kinds.kinds_of(type(value)) if is_looked_into(value, each)]
         for kind in own:
@@ -112,10 +125,27 @@ class Baseline:
             elif not (memory_of(value) in saved or _is_global(value, kind)):
                 start = Start(node, kind, UNKNOWN, kind.mark(value, _most_bytes(node)))
                 if start.mark is not None or kind is kinds.RUNNING:
-                    if kind not in (kinds.TENSOR, kinds.ARRAY) or self._is_worth_a_copy(node):
-                        start.held = _copied(kind.read(value))
+                    if kind not in LARGE or self._is_worth_a_copy(node):
+                        start.held = self._copy_of(start)
                     self._earlier.amend(start)
                     yield start
+
+    def _copy_of(self, start: Start) -> object:
+        value = start.node.value
+        if start.kind is ROWS:  # Setting them back in place needs each one's own start.
+            roots = [("", each) for each in value.values() if type(each) not in ATOMS]
+            return Baseline(roots, without=self.values(), copies=True)
+        content = start.kind.read(value)
+        # A tensor's copy is on the host, so that the device has as much memory as without it.
+        if isinstance(content, Tensor):
+            return content.to("cpu", copy=True)
+        return copy.deepcopy(content)
+
+    def before_loading(self, start: Start) -> None:
+        """A replay needs the data as its pass began, which may be as the script has made it."""
+        if start.node.in_data and start.held is UNKNOWN and not start.has_changed:
+            start.held = self._copy_of(start)
+        start.has_changed = True
 
     def _is_hidden(self, node: Node) -> bool:
         """Whether it is in an attribute that cannot be state."""
@@ -133,6 +163,8 @@ class Baseline:
     def _is_worth_a_copy(self, node: Node) -> bool:
         """A frozen parameter in the shape of a trained one may be its average."""
         value = node.value
+        if type(value) is Rows:
+            return self._copies and not node.in_data and len(value.items) <= _MOST_ROWS_COPIED
         is_constant = node.in_data or (_is_frozen(value) and value.shape not in self._shapes)
         return self._copies and (not is_constant or kinds.size_of(value) <= 2**20)
 
@@ -180,6 +212,10 @@ class Baseline:
         """All that it has found or left out."""
         return [*self._without.values(), *(node.value for node in self.graph.nodes.values())]
 
+    def start_at(self, route: list[str], kind: str) -> Start | None:
+        node = self.graph.find(route)
+        return self.starts.get((key_of(node.value), kind)) if node else None
+
     def start_of(self, value: object, kind: Kind) -> Start | None:
         return self.starts.get((key_of(value), kind.name))
 
@@ -222,30 +258,6 @@ def kept(*roots: object, data: object = None) -> Iterator[None]:
         yield
     finally:
         baseline.reset()
-
-
-def write_slots(
-    value: object, kind: Keyed, slots: dict[Any, object], order: Iterable[object]
-) -> None:
-    for key, item in slots.items():
-        if item is not UNKNOWN:
-            kind.write(value, key, item)
-    if kind is kinds.ITEMS and (wanted := [*order]):
-        now = kind.read(value)
-        wanted = [key for key in wanted if key in now]
-        if not all(map(same, wanted, now)):
-            for key in wanted:
-                kind.write(value, key, MISSING)
-                kind.write(value, key, now[key])
-
-
-def same(one: Any, other: Any) -> bool:
-    """Whether a slot is unchanged: it has the same object, or an equal plain value."""
-    if one is other or type(one) is not type(other):
-        return one is other
-    if type(one) is tuple:
-        return len(one) == len(other) and all(map(same, one, other))
-    return (type(one) in ATOMS or isinstance(one, np.generic)) and repr(one) == repr(other)
 
 
 def memory_of(value: object) -> Hashable:
@@ -310,16 +322,14 @@ def _puts_back(start: Start) -> bool:
     assert isinstance(kind, Content)
     assert kind.write
     try:
-        kind.write(value, start.held)
+        if kind is not ROWS:
+            kind.write(value, start.held)
+        elif start.held.reset():
+            return False
     except ValueError:
         return False
     start.mark, start.has_changed = kind.mark(value, _most_bytes(start.node)), False
     return True
-
-
-def _copied(content: object) -> object:
-    """A tensor's copy is on the host, so that the device has as much memory as without it."""
-    return content.to("cpu", copy=True) if isinstance(content, Tensor) else copy.deepcopy(content)
 
 
 def _is_plain(value: object) -> bool:

@@ -7,7 +7,7 @@ import copy
 import itertools
 import operator
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import CellType, FunctionType, GeneratorType, MemberDescriptorType, NoneType
 from typing import Any, Final, NamedTuple
@@ -24,6 +24,8 @@ from fnloop._torch.digests import digest, digests_of_samples, digests_of_tensors
 
 MISSING: Final = object()
 """The value of a slot that does not exist."""
+UNKNOWN: Final = object()
+"""Stands for a start that was not kept."""
 ATOMS: Final = frozenset({NoneType, bool, int, float, str})
 
 
@@ -94,6 +96,12 @@ def _attributes(value: object) -> dict[Any, object]:
         with suppress(AttributeError):
             found[name] = slot.__get__(value)
     return found
+
+
+def own_dict(value: object) -> dict[str, object] | None:
+    """The live dict of its attributes, if it has one and is looked into."""
+    has_one = type(value).__dictoffset__ and ATTRIBUTES in kinds_of(type(value))
+    return object.__getattribute__(value, "__dict__") if has_one else None
 
 
 def _set_attribute(value: object, name: str, item: object) -> None:
@@ -270,13 +278,7 @@ OWN_STATE: Final = Content("state_dict", _own_state_mark, _own_state, _load_own_
 """For an object whose attributes do not show all that it has."""
 RUNNING: Final = Content("running", _frame_mark, lambda value: None, None)
 
-BY_NAME: Final[dict[str, Kind]] = {
-    kind.name: kind
-    for kind in (
-        *(ITEMS, ATTRIBUTES, CLASS, VARIABLE, AUTOGRAD, SEQUENCE),
-        *(TENSOR, ARRAY, GENERATOR, ITERATOR, COUNT, OWN_STATE),
-    )
-}
+
 _INDEXED_ITERATORS: Final = (type(iter([0])), type(iter((0,))), type(iter(range(0))))
 
 
@@ -313,3 +315,27 @@ def _is_running(kind: type) -> bool:
     native = kind.__module__ in ("builtins", "itertools") and kind is not itertools.repeat
     of_a_loader = role_of(kind.__module__) is Role.CARRIER and kind.__name__.endswith("Iter")
     return kind is GeneratorType or (issubclass(kind, Iterator) and (native or of_a_loader))
+
+
+def write_slots(
+    value: object, kind: Keyed, slots: dict[Any, object], order: Iterable[object]
+) -> None:
+    for key, item in slots.items():
+        if item is not UNKNOWN:
+            kind.write(value, key, item)
+    if kind is ITEMS and (wanted := [*order]):
+        now = kind.read(value)
+        wanted = [key for key in wanted if key in now]
+        if not all(map(same, wanted, now)):
+            for key in wanted:
+                kind.write(value, key, MISSING)
+                kind.write(value, key, now[key])
+
+
+def same(one: Any, other: Any) -> bool:
+    """Whether a slot is unchanged: it has the same object, or an equal plain value."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if type(one) is tuple:
+        return len(one) == len(other) and all(map(same, one, other))
+    return (type(one) in ATOMS or isinstance(one, np.generic)) and repr(one) == repr(other)

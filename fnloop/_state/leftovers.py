@@ -8,17 +8,15 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any
 
 from fnloop._state import kinds
-from fnloop._state.kinds import ATOMS, MISSING, Keyed, Ordered
-from fnloop._state.traversal import MOST_FOLLOWED, Node, key_of
+from fnloop._state.kinds import ATOMS, MISSING, UNKNOWN, Keyed, Ordered
+from fnloop._state.rows import LARGE, MOST_FOLLOWED
+from fnloop._state.traversal import Node, key_of
 
 if TYPE_CHECKING:
     from fnloop._state.baseline import Change, Start
-
-UNKNOWN: Final = object()
-"""Stands for a start that was not kept."""
 
 
 class Leftovers:
@@ -36,8 +34,7 @@ class Leftovers:
                 items = held if len(held) > MOST_FOLLOWED else [*map(_weak, held)]
                 left = items, hash(tuple(map(_tag, now)))
             else:
-                is_large = kind in (kinds.TENSOR, kinds.ARRAY)
-                left = UNKNOWN if is_large else held, kind.mark(value, 0)
+                left = UNKNOWN if kind in LARGE else held, kind.mark(value, 0)
             self._left[key_of(value), kind.name] = _owner_of(start.node), left
 
     def _of(self, value: object, kind: kinds.Kind) -> Any:

@@ -83,6 +83,13 @@ def role_of_class(kind: type) -> Role:
     return max(role, Role.FRAMEWORK) if issubclass(kind, _PLAIN_HOLDERS) else role
 
 
+@by_class
+def ends_when_dropped(kind: type) -> bool:
+    """torchdata's nodes stop a pass's threads by dropping its iterator, so it must not be held."""
+    is_an_iterator = hasattr(kind, "__next__") and hasattr(kind, "__del__")
+    return is_an_iterator and str(kind.__module__).startswith("torchdata.nodes.")
+
+
 def is_ours(module: object) -> bool:
     return str(module).startswith("fnloop.") and module != "fnloop.demo"
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from fnloop._state import kinds
 from fnloop._state.code import Global
-from fnloop._state.traversal import MOST_FOLLOWED, Node, Traversal
+from fnloop._state.rows import MOST_FOLLOWED
+from fnloop._state.traversal import Node, Traversal
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ class _Followed:
         # Holding the values keeps their ids from being given to others.
         self._nodes = nodes = [*traversal.nodes.values()]
         self._variables = [node.value for node in nodes if type(node.value) is Global]
-        parents = (node.parent for node in nodes if node.parent and not node.is_a_sample)
+        parents = (node.parent for node in nodes if node.parent)
         holders = {id(each.value): each.value for each in parents if _is_long(each.value)}
         holders |= {id(each): each for node in nodes for each in _holders_in(node.value)}
         holders |= {id(each): each for each in traversal.skipped}
@@ -86,8 +87,8 @@ def _holders_in(value: Any) -> Iterator[object]:
     yield value
     if kinds.CLASS in own:
         yield from gc.get_referents(vars(value))
-    elif kinds.ATTRIBUTES in own and type(value).__dictoffset__:
-        yield (attributes := object.__getattribute__(value, "__dict__"))
+    elif (attributes := kinds.own_dict(value)) is not None:
+        yield attributes
         yield from (e for e in attributes.values() if _is_a_container(e) and not _is_long(e))
 
 

@@ -5,27 +5,25 @@ names. A value's route is an anchor, such as a variable, and the steps from ther
 """
 
 import functools
-import gc
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from itertools import chain, islice
-from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType, ModuleType
+from itertools import chain
+from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
 from typing import Any, Final, TypeAlias, TypeVar, cast
 
 import attrs
-import numpy as np
-from torch import Tensor, nn
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.jit import ScriptModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, Dataset, Sampler
 
-from fnloop._state import code, kinds
+from fnloop._state import code, kinds, libraries, rows
 from fnloop._state.code import Global
-from fnloop._state.kinds import ATOMS, Content, Keyed, Ordered
-from fnloop._state.libraries import Role, by_class, is_ours, role_of, role_of_class
+from fnloop._state.kinds import Content, Keyed, Ordered
+from fnloop._state.libraries import Role, is_ours, role_of, role_of_class
+from fnloop._state.rows import ARRAYS, CONTAINERS, LEAVES, MOST_FOLLOWED, MOST_SEARCHED, Rows
 from fnloop._torch import compat
 
 T = TypeVar("T")
@@ -35,18 +33,9 @@ Links: TypeAlias = Iterable[tuple[str, object]]
 anchor, and an empty one stands for the type's name."""
 Reader: TypeAlias = Callable[[Any, Keyed | Ordered], Any]
 
-MOST_FOLLOWED: Final = 5_000
-"""Of a longer container's items, a few stand for the rest."""
-_MOST_SEARCHED: Final = 64
-"""The same for a search, and for a dataset's tensors."""
-_SAMPLED: Final = 16
 _USERS_ATTRIBUTES: Final = {".source", "._source", "._sized", ".dataset", ".param_groups"}
 """Where a carrier holds a container of the user's."""
 _SPECIAL_METHODS: Final = ("__call__", "__getitem__", "__getitems__", "__iter__", "__next__")
-_LEAVES: Final = ATOMS | {bytes, complex, ModuleType}
-_ARRAYS: Final = {Tensor, nn.Parameter, np.ndarray}
-_ROWS: Final = _LEAVES | _ARRAYS
-_CONTAINERS: Final = (dict, list, tuple, deque, set)
 
 
 @attrs.define(eq=False)
@@ -59,8 +48,6 @@ class Node:
     is_listed: bool = False
     """Whether it is a listed object, or part of one."""
     is_state: bool = True
-    is_a_sample: bool = False
-    """Whether it is within one of the few items that stand for a long container's."""
 
     @property
     def route(self) -> list[str]:
@@ -74,6 +61,8 @@ class Node:
 
 
 def key_of(value: object) -> Hashable:
+    if type(value) is Rows:
+        return id(value.container), Rows
     return (id(value.namespace), value.name) if type(value) is Global else id(value)
 
 
@@ -129,10 +118,12 @@ class Traversal:
             if not isinstance(each, Content) and is_looked_into(value, each):
                 held = self._read(value, each)
                 links += self._links_in(node, each, held) if held else ()
-        is_in_ours = not (node.is_state or node.parent) and issubclass(kind, _CONTAINERS)
+        if issubclass(kind, tuple) and kind is not Global:
+            links += self._links_in(node, kinds.SEQUENCE, [*tuple.__iter__(value)])
+        is_in_ours = not (node.is_state or node.parent) and issubclass(kind, CONTAINERS)
         renames = is_in_ours or (is_ours(kind.__module__) and kind is not Global)
         for step, held in links:
-            if type(held) not in _LEAVES:
+            if type(held) not in LEAVES:
                 is_users = step in _USERS_ATTRIBUTES
                 # Routes must not depend on the names of fnloop's own attributes.
                 self._arrive(node, "" if renames and step[:1] in ".[" else step, held, is_users)
@@ -141,45 +132,39 @@ class Traversal:
         if kind is kinds.VARIABLE:
             return [(".=", held[""])]
         if kind not in (kinds.ITEMS, kinds.SEQUENCE):
-            return [(f".{name}", each) for name, each in held.items() if type(each) not in _LEAVES]
+            return [(f".{name}", each) for name, each in held.items() if type(each) not in LEAVES]
         keys, items = (held, held.values()) if kind is kinds.ITEMS else (range(len(held)), held)
-        most = _MOST_SEARCHED if self._is_a_search else MOST_FOLLOWED
-        if len(held) <= _MOST_SEARCHED or (len(held) <= most and not node.in_data):
-            return _steps(enumerate(zip(keys, items, strict=True)))
-        some = [*islice(enumerate(zip(keys, items, strict=True)), 0, _SAMPLED)]
-        if not _are_rows([item for _, (_, item) in some], tensors_only=len(held) <= most):
-            return _steps(enumerate(zip(keys, items, strict=True)))
-        for step, item in _steps(some):
-            self._arrive(attrs.evolve(node, is_a_sample=True), step, item)
+        everything = enumerate(zip(keys, items, strict=True))
+        is_long = len(held) > (MOST_SEARCHED if self._is_a_search else MOST_FOLLOWED)
+        may_be_rows = is_long or (node.in_data and len(held) > MOST_SEARCHED)
+        sample = rows.sample_of(items) if may_be_rows else None
+        if sample is None or (not is_long and ARRAYS.isdisjoint(map(type, sample))):
+            return _steps(everything)
+        # Their classes' code may name the script's variables.
+        classes = dict.fromkeys(type(each) for each in sample)
+        links = [("", each) for each in classes if role_of_class(each) is Role.USER]
+        if not (self._is_a_search or _is_saved_whole(node)) and node.is_state:
+            self._arrive(node, "[:]", Rows(node.value, held))
         if node.in_data:
-            return []
-        # A few items cannot stand for a model among numbers, or in one record of many.
-        usual = _ROWS | {type(item) for _, (_, item) in some}
-        examples = {} if usual.issuperset(map(type, items)) else {type(e): e for e in items}
-        odd = {
-            k for k in examples.keys() - usual if not _are_rows([examples[k]], tensors_only=False)
-        }
-        records = _fields_in(items) if len(held) <= MOST_FOLLOWED else []
-        self.skipped += records
-        if any(map(_is_guarded, {*map(type, gc.get_referents(*records))})):
-            odd |= {*map(type, items)}
-        everything = enumerate(zip(keys, items, strict=True)) if odd else ()
-        return _steps(each for each in everything if type(each[1][1]) in odd)
+            return links
+        self.skipped += (records := rows.records_in(items))
+        odd = rows.odd_types(items, records)
+        return [*links, *_steps(e for e in (everything if odd else ()) if type(e[1][1]) in odd)]
 
     def _arrive(self, parent: Node, step: str, value: Any, is_users: bool = False) -> None:
         kind = type(value)
-        if kind in _LEAVES or id(value) in self._without or _ends_when_dropped(kind):
+        if kind in LEAVES or id(value) in self._without or libraries.ends_when_dropped(kind):
             return
-        if self._is_a_search and (kind in _ARRAYS or (kind in _CONTAINERS and not value)):
-            self.skipped += [value] * (kind not in _ARRAYS)
+        if self._is_a_search and (kind in ARRAYS or (kind in CONTAINERS and not value)):
+            self.skipped += [value] * (kind not in ARRAYS)
             return
         if (inner := _inside_a_wrapper(value)) is not None and step != "wrapper":
             self._arrive(parent, "wrapper", value)  # A resumed run may have other wrappers.
             self._arrive(parent, step, inner)
             return
         key, is_a_step = key_of(value), step[:1] in (".", "[")
-        node = Node(value, parent if is_a_step else None, step, is_a_sample=parent.is_a_sample)
-        if issubclass(kind, _CONTAINERS) and role_of_class(kind) is not Role.USER:
+        node = Node(value, parent if is_a_step else None, step)
+        if issubclass(kind, CONTAINERS) and role_of_class(kind) is not Role.USER:
             # A container belongs to whoever holds it. A framework's closure is no user's.
             by_a_library = type(parent.value) is FunctionType and ":" not in step
             node.is_state = is_users or (parent.is_state and not by_a_library)
@@ -190,7 +175,7 @@ class Traversal:
         known = self.nodes.get(key)
         if known is None or (node.is_state and not known.is_state):
             node.is_listed = parent.is_listed and (parent.value is None or ":" not in step)
-            node.in_data = _is_data(kind) or (parent.in_data and not _is_trained(value))
+            node.in_data = rows.is_data(kind) or (parent.in_data and not _is_trained(value))
             known = self.nodes[key] = node
             self._waiting[not node.in_data].append(node)
         self._links[key_of(parent.value) if is_a_step else None, node.step] = known
@@ -218,37 +203,14 @@ def is_looked_into(value: Any, kind: kinds.Kind) -> bool:
 
 def _steps(items: Iterable[tuple[int, tuple[object, object]]]) -> Iterator[tuple[str, object]]:
     for index, (key, item) in items:
-        if type(item) not in _LEAVES:
+        if type(item) not in LEAVES:
             yield f"[{key!r}]" if type(key) in (str, int) else f"[<{index}>]", item
 
 
-def _fields_in(items: Iterable[Any]) -> list[object]:
-    """What holds the fields of each item that is a short record."""
-    found: list[object] = []
-    for item in items:
-        if (kind := type(item)) in _CONTAINERS:
-            found += [item] * (len(item) <= _MOST_SEARCHED)
-        elif kind not in _ROWS:
-            has_a_dict = kind.__dictoffset__ and kinds.ATTRIBUTES in kinds.kinds_of(kind)
-            found.append(object.__getattribute__(item, "__dict__") if has_a_dict else item)
-    return found
-
-
-def _is_guarded(kind: type) -> bool:
-    return issubclass(kind, nn.Module) or kinds.GENERATOR in kinds.kinds_of(kind)
-
-
-def _are_rows(items: list[Any], *, tensors_only: bool) -> bool:
-    """Whether these are samples, which hold nothing but plain data."""
-    inside = [*items]
-    for each in islice(inside, 40 * len(items)):  # The list grows.
-        kind = type(each)
-        if callable(each) or _is_data(kind) or kinds.GENERATOR in kinds.kinds_of(kind):
-            return False
-        if kind not in _ROWS:
-            holder = each if issubclass(kind, dict | list | tuple) else kinds.ATTRIBUTES.read(each)
-            inside += islice(holder.values() if isinstance(holder, dict) else holder, 16)
-    return not tensors_only or any(type(each) in _ARRAYS for each in inside)
+def _is_saved_whole(node: Node) -> bool:
+    """Whether it is a listed container, or lies within nothing but those."""
+    is_a_container = node.is_listed and type(node.value) in CONTAINERS
+    return is_a_container and (node.parent is None or _is_saved_whole(node.parent))
 
 
 def _other_links(value: Any, read: Reader) -> Links:
@@ -263,9 +225,8 @@ def _other_links(value: Any, read: Reader) -> Links:
     if issubclass(kind, functools.partial):
         positional = ((f".args[{n}]", each) for n, each in enumerate(value.args))
         return [("", value.func), *positional, (".keywords", value.keywords)]
-    if issubclass(kind, tuple) and kind is not Global:
-        items = enumerate(enumerate(islice(tuple.__iter__(value), MOST_FOLLOWED)))
-        return _steps(items)
+    if issubclass(kind, tuple):
+        return ()
     if issubclass(kind, type):
         own = vars(value) if is_looked_into(value, kinds.CLASS) else None
         return (
@@ -302,18 +263,6 @@ def _title(value: Any) -> str:
     if isinstance(value, FunctionType | BuiltinMethodType) or issubclass(type(value), type):
         return f"{value.__module__}:{value.__qualname__}".replace("__mp_main__", "__main__")
     return type(value).__name__
-
-
-@by_class
-def _is_data(kind: type) -> bool:
-    return issubclass(kind, DataLoader | Dataset | Sampler)
-
-
-@by_class
-def _ends_when_dropped(kind: type) -> bool:
-    """torchdata's nodes stop a pass's threads by dropping its iterator, so it must not be held."""
-    is_an_iterator = hasattr(kind, "__next__") and hasattr(kind, "__del__")
-    return is_an_iterator and str(kind.__module__).startswith("torchdata.nodes.")
 
 
 def _is_trained(value: Any) -> bool:

@@ -242,16 +242,6 @@ def test_a_long_list_that_a_handler_shuffles(tmp_path):
     assert_resumes(train, tmp_path)
 
 
-def test_a_row_among_too_many_that_changes_in_place_is_refused(tmp_path):
-    rows = [{"label": 0} for _ in range(6_000)]
-    relabel = fl.on(EPOCH, lambda m: [row.update(label=1) for row in rows])
-    with refused(TypeError, "rows[0] has changed in place"):
-        run(1, relabel, fl.checkpoint(tmp_path, resume=True))
-    rows[:] = [{"label": 0} for _ in rows]
-    run(1, relabel, fl.checkpoint(tmp_path / "listed", {"rows": rows}, resume=True))
-    assert torch.load(fl.latest_checkpoint(tmp_path / "listed"))["rows"] == [{"label": 1}] * 6_000
-
-
 @pytest.mark.parametrize(
     "make",
     [lambda: (n for n in range(9)), lambda: itertools.cycle([1]), lambda: iter(DataLoader(X))],

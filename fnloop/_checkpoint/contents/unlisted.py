@@ -23,12 +23,13 @@ from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.run import Run
 from fnloop._language.plan import AnyPlan, Fold, Handler, Resource
 from fnloop._state import kinds
-from fnloop._state.baseline import Baseline, Change, Start, memory_of, same, write_slots
-from fnloop._state.kinds import ATOMS, MISSING, Keyed
+from fnloop._state.baseline import Baseline, Change, Start, memory_of
+from fnloop._state.kinds import ATOMS, MISSING, Keyed, same, write_slots
 from fnloop._state.leftovers import Leftovers
 from fnloop._state.objects import state_dicts
 from fnloop._state.objects.stateful import parameters_of
-from fnloop._state.traversal import MOST_FOLLOWED, Traversal, key_of
+from fnloop._state.rows import Rows
+from fnloop._state.traversal import Traversal, key_of
 from fnloop._torch import compat
 from fnloop._torch.digests import digest, digests_of_tensors
 from fnloop._torch.nested import walk
@@ -94,8 +95,7 @@ class Unlisted:
         parts = [*_parts_of(states)]
         memory = {memory_of(e) for e in parts if isinstance(e, Tensor | np.ndarray)} - {None}
         tensors = (each for model in models for each in (*model.parameters(), *model.buffers()))
-        is_long = (len(e) > MOST_FOLLOWED for e in parts if isinstance(e, list | dict | deque))
-        return Saved(memory, {id(e) for e in tensors if memory_of(e) in memory}, any(is_long))
+        return Saved(memory, {id(e) for e in tensors if memory_of(e) in memory})
 
     def before_the_scopes(self) -> None:
         self._by_scopes, self._last_modes = {}, None
@@ -232,7 +232,8 @@ class Unlisted:
             raise
         # Loading replaces containers, but a wrapper or a handler may hold the old ones.
         merged: dict[int, tuple[object, object]] = {}
-        apart = {id(node.value) for node in nodes if node.is_a_sample}
+        rows = (node.value for node in nodes if type(node.value) is Rows and node.is_listed)
+        apart = {id(row) for each in rows for row in each.values()}
         apart.update(map(id, decoder.displaced() if decoder else ()))
         for value, before in held:
             for name, new in kinds.ATTRIBUTES.read(value).items():

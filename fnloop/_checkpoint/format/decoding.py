@@ -25,8 +25,9 @@ from torch.utils.hooks import RemovableHandle
 from fnloop._checkpoint.format import codec, encoding
 from fnloop._checkpoint.format.encoding import BASES, FACTORIES, GONE, Encoded
 from fnloop._state import kinds
-from fnloop._state.baseline import Baseline, Start, write_slots
-from fnloop._state.kinds import MISSING, Content, Keyed, Ordered
+from fnloop._state.baseline import Baseline, Start
+from fnloop._state.kinds import MISSING, Content, Keyed, Ordered, write_slots
+from fnloop._state.rows import ROWS
 from fnloop._state.traversal import Trainer, key_of
 from fnloop._torch import randomness
 
@@ -47,8 +48,7 @@ class Decoder:
         self.entries: list[tuple[Start, Any]] = []
         """Those whose route the script still has. Nothing can depend on the others."""
         for route, name, payload in self._file["entries"]:
-            node = baseline.graph.find(route)
-            if start := node and baseline.start_of(node.value, kinds.BY_NAME[name]):
+            if start := baseline.start_at(route, name):
                 self.entries.append((start, payload))
 
     def apply(self) -> None:
@@ -61,7 +61,8 @@ class Decoder:
             if isinstance(kind, Keyed):
                 self._apply_slots(start, kind, payload)
             elif isinstance(kind, Content):
-                self._apply_content(start, kind, self._decode(payload[0], None))
+                live = kind.read(value) if kind is ROWS else None  # It has what is not state.
+                self._apply_content(start, kind, self._decode(payload[0], live))
             elif payload["first"] == encoding.items_signature(start):
                 kind.write(value, self._items(payload["items"], kind.read(value), start.held))
 
@@ -98,6 +99,7 @@ class Decoder:
         return is_new and self._file["objects"][encoded[1]][0] in ("tensor", "loaded", "array")
 
     def _apply_content(self, start: Start, kind: Content, content: object) -> None:
+        self._baseline.before_loading(start)
         try:
             assert kind.write
             kind.write(start.node.value, content)
@@ -106,7 +108,6 @@ class Decoder:
                 f"{start.node.name} cannot take its saved state: {error}. Make it as before, or "
                 "pass it in unsaved= for it to begin anew."
             ) from error
-        start.has_changed = True
 
     def _items(self, items: list[Any], live: list[object], first: list[object]) -> list[object]:
         padded = itertools.chain(live, itertools.repeat(None))

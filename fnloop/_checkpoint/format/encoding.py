@@ -29,9 +29,10 @@ from torch import Tensor, nn
 
 from fnloop._checkpoint.format import codec
 from fnloop._state import code, kinds
-from fnloop._state.baseline import Baseline, Change, Start, memory_of, same
-from fnloop._state.kinds import ATOMS, MISSING, Keyed, Ordered
+from fnloop._state.baseline import Baseline, Change, Start, memory_of
+from fnloop._state.kinds import ATOMS, MISSING, Keyed, Ordered, same
 from fnloop._state.libraries import Role, role_of, role_of_class
+from fnloop._state.rows import ROWS
 from fnloop._state.traversal import Node, is_looked_into, key_of
 from fnloop._torch import randomness, ranks
 from fnloop._torch.digests import digest, digests_of_tensors
@@ -68,8 +69,6 @@ class Saved(NamedTuple):
     memory: Collection[Hashable] = ()
     in_models: Collection[int] = ()
     """The ids of the parameters and buffers, which are loaded in place."""
-    has_many_rows: bool = False
-    """Whether they have a container that is too long to be followed."""
 
 
 class RefusedError(codec.UnsavableError):
@@ -126,24 +125,18 @@ class Encoder:
 
     def add(self, change: Change) -> None:
         (start, now), node = change, change.start.node
-        if node.is_a_sample and node.is_listed and self._saved.has_many_rows:
-            return
         self._node, self._name = node, node.name
         payload: Any
         if isinstance(start.kind, Keyed):
             payload = self._slots(change)
         elif isinstance(start.kind, Ordered):
             payload = self._items(change)
-        elif memory_of(node.value) in self._saved.memory:
+        elif memory_of(node.value) in self._saved.memory or (
+            start.kind is ROWS and node.is_listed and self._is_saved(now)
+        ):
             payload = None
         else:
             payload = [self._whole(now)]
-        if payload and node.is_a_sample:
-            raise RefusedError(
-                f"{self._name} has changed in place, and is one of too many items to follow them "
-                "all. Replace an item in place of changing it, list the container in the "
-                "checkpoint's state, or leave it out with unsaved=."
-            )
         if payload:
             self._entries.append((node, start.kind.name, payload))
 
