@@ -1,12 +1,16 @@
 # The tests on the oldest and the newest torch that fnloop supports, from conda-forge's CPU builds.
-python-for-2.6 := 3.12
-python-for-2.14 := 3.13
+python-for-2.6 := 3.13
+python-for-2.14 := 3.12
 torch-for-2.6 := 2.6.0=cpu_generic*
 torch-for-2.14 := 2.14.1=cpu_*
 # Each torch has its own annotations, and the type checks are against those of 2.13.
 OTHER_TORCH := --ignore=tests/test_typing.py -k "not mypy"
+# CI runs these, which also cover what differs in the newest Python.
 QUICK := tests/release tests/torch_helpers/test_compat.py tests/data/test_loader.py \
 	tests/distributed/test_resuming.py::test_a_run_resumes_bit_for_bit_on_every_rank \
+	tests/distributed/test_torchrun.py::test_a_killed_rank_is_restarted_and_the_run_resumes_bit_for_bit[ddp] \
+	tests/rehearsal/test_protection.py tests/state/test_rows.py \
+	tests/state/test_changes.py::test_state_in_each_place \
 	tests/checkpoint/test_format.py tests/checkpoint/test_sizes.py tests/training/test_steps.py
 
 .PHONY: test-versions test-oldest-torch

@@ -22,7 +22,7 @@ from fnloop._checkpoint.resuming.rollback import Pending
 from fnloop._checkpoint.resuming.start import Found, Start
 from fnloop._checkpoint.signal_events import SignalEvents
 from fnloop._checkpoint.signals import SignalService
-from fnloop._checkpoint.specs import specs_in
+from fnloop._checkpoint.specs import saving_specs_in, specs_in
 from fnloop._checks import hints, metrics, triggers
 from fnloop._checks.data import require_enough
 from fnloop._data.changes import OtherData
@@ -97,10 +97,8 @@ class _Wiring(NamedTuple):
                     config = attrs.evolve(config, start=attrs.evolve(snapshot, stopping=stopping))
                     if earlier.saved_limits:
                         config = attrs.evolve(config, epoch_length=earlier.epoch_length)
-                specs = specs_in(parts)
-                cursor = DataCursor(
-                    config.data, config.epoch_length, self.coordinator, saved=bool(specs)
-                )
+                specs, saves = specs_in(parts), bool(saving_specs_in(parts))
+                cursor = DataCursor(config.data, config.epoch_length, self.coordinator, saved=saves)
                 cursor.side = checkpoints.unlisted
                 if any(spec.changes != "refuse" for spec in specs):
                     cursor.on_other_data = OtherData("go on")
@@ -156,7 +154,7 @@ def _under_a_tool(config: RunConfig, parts: Sequence[AnyPlan]) -> RehearsedRun |
     is_inner = config.parent is not None or is_inside_a_run()
     if (target := Instructions.read(attempt.folder).replay) is None:
         return RehearsedRun(attempt, parts, None if is_inner else next(attempt.runs))
-    if is_inner or not (specs_in(parts) or trainers_in(config.step)):
+    if is_inner or not (saving_specs_in(parts) or trainers_in(config.step)):
         return None
     from fnloop._debug.replay.run import ReplayedRun  # It imports the debugger.
 

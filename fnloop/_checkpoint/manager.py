@@ -15,14 +15,17 @@ from fnloop._checkpoint.record.keeping import RecordKeeper
 from fnloop._checkpoint.resuming import restore, rollback
 from fnloop._checkpoint.resuming.start import Found, Start, find_start
 from fnloop._checkpoint.saving import preflight
+from fnloop._checkpoint.saving.finiteness import Weights
 from fnloop._checkpoint.saving.saver import Saver
 from fnloop._checkpoint.specs import (
+    BestSpec,
     CheckpointSpec,
     Rollback,
     Save,
-    specs_in,
+    SavingSpec,
+    saving_specs_in,
 )
-from fnloop._checkpoint.targets import CheckpointTarget, latest_of
+from fnloop._checkpoint.targets import BestTarget, CheckpointTarget, Target, latest_of
 from fnloop._data import replay
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
@@ -54,7 +57,7 @@ class CheckpointManager(Service):
         self._saved_record: Mapping[str, Any] | None = None
         self._is_recorded = False
         self._has_ended = False
-        self._targets: list[CheckpointTarget] = []
+        self._targets: list[Target] = []
         self._saver = Saver(self._targets, record)
         self._writer = self._saver.writer
         self.unlisted: Unlisted | None = None
@@ -70,7 +73,7 @@ class CheckpointManager(Service):
         self, config: RunConfig, parts: Sequence[AnyPlan], start: Start | rollback.Pending
     ) -> Found | None:
         """Reserve the stores, and load the objects if the run resumes from a file."""
-        specs = dict.fromkeys(specs_in(parts))
+        specs = dict.fromkeys(saving_specs_in(parts))
         if ranks.world()[1] > 1:
             # This also connects the ranks before anything can fail, so that all hear of it.
             counts = [int(count) for (count,) in collectives.exchange([len(specs)])]
@@ -83,7 +86,7 @@ class CheckpointManager(Service):
             known = start.objects.get(spec) if isinstance(start, rollback.Pending) else None
             target = self._add_target(spec, config, parts, known)
             preflight.require_shared(target.spec, target.prefix)
-            if start is None:
+            if start is None and isinstance(target, CheckpointTarget):
                 preflight.require_rank_zeros_files(target.spec)
         self._saver.data_at_the_start = restore.description(config) if specs else None
         expects = rollback.is_expected(config, parts, saves=bool(self._latest()))
@@ -241,7 +244,7 @@ class CheckpointManager(Service):
     def _latest(self) -> list[CheckpointTarget]:
         return latest_of(self._targets)
 
-    def _chosen(self, bits: int) -> list[CheckpointTarget]:
+    def _chosen(self, bits: int) -> list[Target]:
         return [target for index, target in enumerate(self._targets, 1) if bits >> index & 1]
 
     def _take_commands(self) -> None:
@@ -249,40 +252,48 @@ class CheckpointManager(Service):
         for command in [each for each in requests if isinstance(each, Save)]:
             requests.remove(command)
             if command.plan is None:
-                asked = self._latest()
+                asked: list[Target] = [*self._latest()]
                 if not asked:
                     raise ValueError("fl.Save() has nowhere to save. Add fl.checkpoint(...).")
             else:
                 asked = [
-                    each for each in self._targets if each.given in specs_in(command.plan.parts)
+                    each
+                    for each in self._targets
+                    if each.given in saving_specs_in(command.plan.parts)
                 ]
             for target in asked:
                 target.pending_score = 0.0 if command.score is None else float(command.score)
 
-    def _prepare(self, target: CheckpointTarget) -> None:
-        run, spec = self._run, target.spec
-        target.begin()
-        target.saved_at = run.clock.now().seconds
-        timed = every(seconds=_SECONDS_BETWEEN_LOOKS) if spec.longest_gap < math.inf else never
-        for only in {spec.also_keep, timed} - {never}:
-            run.bus.interrupt_when(only, on_all_ranks=only is spec.also_keep)
-        preflight.require_ready(spec.store)
-        preflight.require_savable(spec, run.snapshot(), run.config.data)
-        if not spec.ranking:
+    def _prepare(self, target: Target) -> None:
+        """The objects are loaded, and the scopes are open."""
+        run = self._run
+        preflight.require_ready(target.spec.store)
+        preflight.require_savable(target.spec, run.snapshot(), run.config.data)
+        if isinstance(target, CheckpointTarget):
+            spec, target.saved_at = target.spec, run.clock.now().seconds
+            target.weights = Weights(spec.objects)
+            timed = every(seconds=_SECONDS_BETWEEN_LOOKS) if spec.longest_gap < math.inf else never
+            for only in {spec.also_keep, timed} - {never}:
+                run.bus.interrupt_when(only, on_all_ranks=only is spec.also_keep)
             preflight.warn_of_cudnn_dropout(spec)
             self._awaits_a_step, self._watched_from = True, run.clock.iteration
 
     def _add_target(
         self,
-        spec: CheckpointSpec,
+        spec: SavingSpec,
         config: RunConfig,
         parts: Sequence[AnyPlan],
         objects: Mapping[str, Stateful] | None = None,
-    ) -> CheckpointTarget:
-        if objects is None and spec.finds_objects:
-            objects = discovery.objects_of(config, parts, spec)
-        self._targets.append(target := CheckpointTarget(spec, objects or spec.objects))
-        return target
+    ) -> Target:
+        if objects is None:
+            objects = (
+                discovery.objects_of(config, parts, spec) if spec.finds_objects else spec.objects
+            )
+        if isinstance(spec, BestSpec):
+            self._targets.append(BestTarget(spec, objects))
+        elif isinstance(spec, CheckpointSpec):
+            self._targets.append(CheckpointTarget(spec, objects))
+        return self._targets[-1]
 
     def _follow_unlisted(
         self, config: RunConfig, parts: Sequence[AnyPlan], identity: str
@@ -305,7 +316,7 @@ class CheckpointManager(Service):
                 preflight.require_savable(target.spec, run.snapshot(), run.config.data)
 
     def _follow_attachments(self) -> None:
-        specs = specs_in(self._run.plans.specs)
+        specs = saving_specs_in(self._run.plans.specs)
         for target in [target for target in self._targets if target.given not in specs]:
             self._writer.wait()
             if self._is_recorded and self._latest() == [target]:

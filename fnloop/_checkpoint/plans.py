@@ -10,7 +10,7 @@ import attrs
 from fnloop import _arguments as arguments
 from fnloop._arguments import Mode
 from fnloop._checkpoint.contents import configs, objects
-from fnloop._checkpoint.specs import BeforeSave, Changes, CheckpointSpec, Ranking, Save
+from fnloop._checkpoint.specs import BeforeSave, BestSpec, Changes, CheckpointSpec, Save
 from fnloop._checkpoint.stores.remote import Place, store_to_write
 from fnloop._language.clock import Clock
 from fnloop._language.events import Events, Trigger, published, require_trigger
@@ -96,9 +96,9 @@ def checkpoint(
     spec = CheckpointSpec(
         store_to_write(to),
         objects.named({} if state is None else state, example),
-        None if keep is None else arguments.whole(keep, "keep", "keep=2"),
-        also_keep=also_keep,
         finds_objects=state is None,
+        keep=None if keep is None else arguments.whole(keep, "keep", "keep=2"),
+        also_keep=also_keep,
         longest_gap=longest_gap,
         resume=resume or bool((attempt := scratch.current()) and attempt.resumes),
         signals=(signal.SIGTERM, signal.SIGINT, *_signals(signals)),
@@ -155,12 +155,13 @@ def keep_best(
     if isinstance(state, str):
         raise TypeError(f'Name the metric: fl.keep_best(to, metric={state!r}, mode="{mode}").')
     when = published(arguments.text(metric, "The metric's name", example))
-    spec = CheckpointSpec(
+    spec = BestSpec(
         store_to_write(to),
         objects.named({} if state is None else state, example),
-        arguments.whole(keep, "keep", example),
-        Ranking(metric, arguments.direction(mode)),
         finds_objects=state is None,
+        keep=arguments.whole(keep, "keep", example),
+        metric=metric,
+        mode=arguments.direction(mode),
     )
     asking = on(
         when, lambda moment: Save(spec, moment.value), label="keep_best", stage=Stage.REPORT

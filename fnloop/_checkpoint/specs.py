@@ -1,8 +1,7 @@
 """The parts of a plan, and the commands, that checkpointing adds to the language."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import ClassVar, Literal, NamedTuple, Never, TypeAlias
+from typing import ClassVar, Literal, Never, TypeAlias
 
 import attrs
 
@@ -11,40 +10,46 @@ from fnloop._arguments import Mode
 from fnloop._checkpoint.stores.protocol import Store
 from fnloop._language.clock import Clock
 from fnloop._language.commands import Request
-from fnloop._language.filters import Filter, never
+from fnloop._language.filters import Filter
 from fnloop._language.plan import Plan, ServiceSpec
 from fnloop._state.objects.stateful import Stateful
 
 Changes: TypeAlias = Literal["refuse", "ignore", "apply"]
 
 
-class Ranking(NamedTuple):
-    metric: str
-    mode: Mode
-
-
 @attrs.frozen(eq=False, repr=False)
-class CheckpointSpec(ServiceSpec):
-    """Objects, and the store that their checkpoints go to."""
+class SavingSpec(ServiceSpec):
+    """Objects, and the store that their files go to."""
 
     store: Store
     objects: Mapping[str, Stateful]
-    keep: int | None
-    ranking: Ranking | None = None
-    """It is set for a plan that keeps the best files, rather than the latest."""
-    also_keep: Filter = never
-    longest_gap: float = math.inf
-    """The seconds after which it saves, whatever its trigger does."""
-    finds_objects: bool = False
+    finds_objects: bool
     """Whether the plan lists nothing, so that the run finds its objects."""
-    resume: bool = False
-    signals: tuple[int, ...] = ()
-    changes: Changes = "refuse"
-    unsaved: tuple[object, ...] = ()
-    config: Mapping[str, object] | None = None
+    keep: int | None
+
+
+@attrs.frozen(eq=False, repr=False, kw_only=True)
+class CheckpointSpec(SavingSpec):
+    also_keep: Filter
+    longest_gap: float
+    """The seconds after which it saves, whatever its trigger does."""
+    resume: bool
+    signals: tuple[int, ...]
+    changes: Changes
+    unsaved: tuple[object, ...]
+    config: Mapping[str, object] | None
 
     def __repr__(self) -> str:
-        return f"{'keep_best' if self.ranking else 'checkpoint'}({str(self.store)!r})"
+        return f"checkpoint({str(self.store)!r})"
+
+
+@attrs.frozen(eq=False, repr=False)
+class BestSpec(SavingSpec):
+    metric: str
+    mode: Mode
+
+    def __repr__(self) -> str:
+        return f"keep_best({str(self.store)!r})"
 
 
 @attrs.frozen(eq=False, repr=False)
@@ -68,13 +73,13 @@ class Save(Request):
     score: float | None = None
 
     def __attrs_post_init__(self) -> None:
-        specs = specs_in(self.plan.parts) if isinstance(self.plan, Plan) else []
+        specs = saving_specs_in(self.plan.parts) if isinstance(self.plan, Plan) else []
         if self.plan is not None and not specs:
             raise TypeError(
                 f"Save takes a plan from fl.checkpoint or fl.keep_best, got "
                 f"{arguments.shown(self.plan)}. For every checkpoint plan, write fl.Save()."
             )
-        if self.score is None and any(spec.ranking for spec in specs):
+        if self.score is None and any(isinstance(spec, BestSpec) for spec in specs):
             raise TypeError("A keep_best plan ranks its files. Write fl.Save(best, score=value).")
 
 
@@ -128,3 +133,8 @@ class NeedsAFile:
 
 def specs_in(parts: Iterable[object]) -> list[CheckpointSpec]:
     return [part for part in parts if isinstance(part, CheckpointSpec)]
+
+
+def saving_specs_in(parts: Iterable[object]) -> list[SavingSpec]:
+    """Those of `keep_best` too."""
+    return [part for part in parts if isinstance(part, SavingSpec)]

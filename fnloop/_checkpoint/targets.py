@@ -1,4 +1,4 @@
-"""What a run keeps for each of its checkpoint plans."""
+"""What a run keeps for each of its `checkpoint` and `keep_best` plans."""
 
 from __future__ import annotations
 
@@ -16,24 +16,27 @@ from fnloop._checkpoint.contents.results import SavedResults
 from fnloop._checkpoint.format import files, snapshots
 from fnloop._checkpoint.resuming import experiments, schedules, settings
 from fnloop._checkpoint.saving import finiteness, retention
-from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._checkpoint.specs import BestSpec, CheckpointSpec, SavingSpec
 from fnloop._checkpoint.stores import visibility
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._distributed import collectives
+from fnloop._language.filters import Filter, never
 from fnloop._state.objects.state_dicts import original_of
 from fnloop._state.objects.stateful import Stateful
 from fnloop._state.objects.wrapped import inner_optimizer
 from fnloop._torch import compat, ranks
 
 
-class CheckpointTarget:
-    """The reserved store and the pending save of one checkpoint plan."""
+class Target:
+    """The reserved store and the pending save of one plan."""
 
-    def __init__(self, given: CheckpointSpec, objects: Mapping[str, Stateful]) -> None:
+    def __init__(
+        self, given: SavingSpec, objects: Mapping[str, Stateful], prefix: str, also_keep: Filter
+    ) -> None:
         self.given = given
         self.spec = spec = attrs.evolve(given, objects=objects)
         """The plan's, with the objects that were found if it lists none."""
-        self.prefix = retention.prefix_for(*spec.ranking) if spec.ranking else retention.LATEST
+        self.prefix = prefix
         held = spec.objects.items()
         self._optimizers = {key: each for key, each in held if isinstance(each, Optimizer)}
         self.settings = {key: settings.of(o.param_groups) for key, o in self._optimizers.items()}
@@ -46,46 +49,32 @@ class CheckpointTarget:
         self.results = SavedResults()
         self.pending_score: float | None = None
         """The score of a save that is waiting for the boundary."""
-        self.saved_at = 0.0
-        """The run's seconds at the latest save."""
         self.marks = experiments.marks_of(spec.objects)
         """What the original run began with."""
-        self.config = spec.config
         self.weights = finiteness.Weights({})
         self.retention: retention.Retention | None = None
         """Only rank 0 writes files, so this is `None` on other ranks."""
         with ExitStack() as stack:
             if ranks.world()[0] == 0:
                 stack.enter_context(spec.store.reserve(self.prefix))
-                self.retention = retention.Retention(
-                    spec.store, self.prefix, spec.keep, spec.also_keep
-                )
+                self.retention = retention.Retention(spec.store, prefix, spec.keep, also_keep)
             self.unused_gradients = {
                 key: gradients.Unused(inner)
                 for key, each in self._optimizers.items()
-                if not spec.ranking and compat.takes_step_hooks(inner := inner_optimizer(each))
+                if compat.takes_step_hooks(inner := inner_optimizer(each))
             }
             for each in self.unused_gradients.values():
                 stack.callback(each.close)
             self._reservation = stack.pop_all()
 
     def is_due(self) -> bool:
-        """Whether a save is pending. A score that would not be kept is dropped here."""
-        score, ranking = self.pending_score, self.spec.ranking
-        if (
-            score is not None
-            and ranking
-            and not (self.retention and self.retention.would_keep(score))
-        ):
-            self.pending_score = None
         return self.pending_score is not None
 
-    def begin(self) -> None:
-        """The objects are loaded, and the scopes are open."""
-        if not self.spec.ranking:
-            self.weights = finiteness.Weights(self.spec.objects)
+    def metadata(self, iteration: int, epoch: int, score: float) -> dict[str, object]:
+        """What the store is told of a file."""
+        return {"iteration": iteration, "epoch": epoch}
 
-    def share_origins(self, others: Iterable[CheckpointTarget]) -> None:
+    def share_origins(self, others: Iterable[Target]) -> None:
         """Take what resumed targets know of the original run, for the objects that both list."""
         own = {id(each): key for key, each in self.spec.objects.items()}
         for other in others:
@@ -104,6 +93,51 @@ class CheckpointTarget:
     @property
     def entries(self) -> list[retention.Entry]:
         return self.retention.entries if self.retention else []
+
+    def refuse_another_runs_files(self, identity: str | None, begun: int | None) -> None:
+        """Refuse a store with files that this run might delete, or that lie beyond its start."""
+        raise NotImplementedError
+
+    def _has_anothers_files(self, identity: str | None) -> bool:
+        if not (self.retention and self.entries):
+            return False
+        return not identity or self.retention.owner() not in (identity, None)
+
+
+class BestTarget(Target):
+    spec: BestSpec
+
+    def __init__(self, given: BestSpec, objects: Mapping[str, Stateful]) -> None:
+        super().__init__(given, objects, retention.prefix_for(given.metric, given.mode), never)
+
+    def is_due(self) -> bool:
+        """A score that would not be kept is dropped here."""
+        score = self.pending_score
+        if score is not None and not (self.retention and self.retention.would_keep(score)):
+            self.pending_score = None
+        return super().is_due()
+
+    def metadata(self, iteration: int, epoch: int, score: float) -> dict[str, object]:
+        own = {"metric": self.spec.metric, "score": score}
+        return super().metadata(iteration, epoch, score) | own
+
+    def refuse_another_runs_files(self, identity: str | None, begun: int | None) -> None:
+        if self._has_anothers_files(identity):
+            raise FileExistsError(
+                f"{self.spec.store} holds {self.entries[0].name} of another run, which this one "
+                "might delete. Name another folder, remove the best files, or resume that run with "
+                "fl.checkpoint(..., resume=True)."
+            )
+
+
+class CheckpointTarget(Target):
+    spec: CheckpointSpec
+
+    def __init__(self, given: CheckpointSpec, objects: Mapping[str, Stateful]) -> None:
+        super().__init__(given, objects, retention.LATEST, given.also_keep)
+        self.config = given.config
+        self.saved_at = 0.0
+        """The run's seconds at the latest save."""
 
     def later_file(self, begun: int | None) -> files.File | None:
         """The newest intact file, if that is ahead of the given start."""
@@ -137,31 +171,24 @@ class CheckpointTarget:
             self.retention.set_aside(iteration)
 
     def refuse_another_runs_files(self, identity: str | None, begun: int | None) -> None:
-        """Refuse a store with files that this run might delete, or that lie beyond its start."""
-        if not (self.retention and self.entries):
-            return
-        first, ranking = self.entries[0], self.spec.ranking
-        in_the_way = not ranking and first.iteration > (begun or 0)
-        if identity and not in_the_way and self.retention.owner() in (identity, None):
-            return
-        found = f"{self.spec.store} holds {first.name} of another run"
-        if ranking:
+        is_ahead = self.entries and self.entries[0].iteration > (begun or 0)
+        if is_ahead or self._has_anothers_files(identity):
             raise FileExistsError(
-                f"{found}, which this one might delete. Name another folder, remove the best "
-                "files, or resume that run with fl.checkpoint(..., resume=True)."
+                f"{self.spec.store} holds {self.entries[0].name} of another run. To resume it, add "
+                "the checkpoint before the run, with resume=True and without start=. To begin "
+                "anew, name another folder."
             )
-        raise FileExistsError(
-            f"{found}. To resume it, add the checkpoint before the run, with resume=True and "
-            "without start=. To begin anew, name another folder."
-        )
 
 
-def latest_of(targets: Iterable[CheckpointTarget]) -> list[CheckpointTarget]:
-    """Those that keep the latest files, and not the best."""
-    return [target for target in targets if not target.spec.ranking]
+def latest_of(targets: Iterable[Target]) -> list[CheckpointTarget]:
+    return [each for each in targets if isinstance(each, CheckpointTarget)]
 
 
-def have_all_objects(some: Iterable[CheckpointTarget], every: Iterable[CheckpointTarget]) -> bool:
+def best_of(targets: Iterable[Target]) -> list[BestTarget]:
+    return [each for each in targets if isinstance(each, BestTarget)]
+
+
+def have_all_objects(some: Iterable[Target], every: Iterable[Target]) -> bool:
     """Whether the files of some plans hold the objects of every one."""
     held = [original_of(each) for target in some for each in target.spec.objects.values()]
     wanted = {id(original_of(each)) for target in every for each in target.spec.objects.values()}

@@ -25,7 +25,7 @@ from fnloop._torch.randomness import (
     seeder,
 )
 
-_OWN: Final = frozenset({"_source", "_collate", "_stacks", "_epoch", "_reader"})
+_OWN: Final = frozenset({"_source", "_collate", "_epoch", "_reader"})
 _ONLY_HOLD: Final = (list, tuple, range, np.ndarray, torch.Tensor)
 """Reading one of these runs no code that could draw."""
 _READS_THE_SEED: Final = frozenset(
@@ -58,7 +58,6 @@ class SeededDataset(Dataset[Any], bases.Relay):
     def __init__(self, dataset: Any, collate: Callable[[list[Any]], object]) -> None:
         self._source = dataset
         self._collate = collate
-        self._stacks = collate is default_collate
 
     def __getattribute__(self, name: str) -> Any:
         # This makes `isinstance(loader.dataset, TheUsersClass)` hold too.

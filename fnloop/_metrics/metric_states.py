@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fnloop._state.kinds import ATTRIBUTES
 from fnloop._state.objects import torchmetrics_compat
 from fnloop._state.objects.stateful import is_stateful
 
@@ -74,7 +75,4 @@ def _fields(part: Any) -> Iterator[tuple[str, object]]:
                 (k, v) for k, v in vars(part).items() if k not in built_in and not callable(v)
             )
     else:
-        slots = [slot for kind in type(part).__mro__ for slot in getattr(kind, "__slots__", ())]
-        names = [*getattr(part, "__dict__", ()), *(s for s in slots if not s.startswith("__"))]
-        values = ((name, getattr(part, name, None)) for name in names)
-        yield from ((name, value) for name, value in values if not callable(value))
+        yield from ((k, v) for k, v in ATTRIBUTES.read(part).items() if not callable(v))

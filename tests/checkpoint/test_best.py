@@ -96,3 +96,55 @@ def test_a_damaged_best_file_warns_and_gives_up_its_place(tmp_path, word):
     with pytest.warns(fl.LoopWarning, match="is damaged.*takes its place"):
         run(tmp_path, [9, 0, 2, 1], keep=1)
     assert kept(tmp_path) == [3]
+
+
+def warmed_up(folder, *, best, saves=True, **options):
+    """The loss depends on a count that nothing lists, and the gradients of two steps add up."""
+    model, count = linear(), 0
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
+
+    def step(x):
+        nonlocal count
+        count += 1
+        (model(x).square().mean() * count / 10).backward()
+        if count % 2 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    state = {"model": model, "optimizer": optimizer}
+    plans = [
+        scripted("score", 0.9, 0.1, 0.2),
+        fl.keep_best(folder, {key: state[key] for key in best}, "score", mode="max"),
+        *[fl.checkpoint(folder, state, resume=True)] * saves,
+    ]
+    fl.Loop(step).run([torch.ones(2, 4)] * 3, *plans, epochs=3, **options)
+    return count, model.weight.tolist()
+
+
+def test_a_best_file_with_all_the_objects_has_all_else_that_the_run_changed(tmp_path):
+    best = ["model", "optimizer"]
+    whole = warmed_up(tmp_path / "a", best=best)
+    assert warmed_up(tmp_path / "b", best=best, start=fl.best_checkpoint(tmp_path / "a")) == whole
+
+
+def test_a_best_file_of_the_model_alone_stays_small_and_cannot_be_resumed(tmp_path):
+    warmed_up(tmp_path / "a", best=["model"])
+    start = fl.best_checkpoint(tmp_path / "a")
+    assert torch.load(start)["__fnloop__"]["ranks"][0]["changes"] is None
+    with pytest.raises(ValueError, match="'optimizer' is not in the file"):
+        warmed_up(tmp_path / "b", best=["model"], start=start)
+
+
+def test_keep_best_does_not_stand_in_for_a_checkpoint_plan(tmp_path):
+    warmed_up(tmp_path / "a", best=["model"])
+    start = fl.latest_checkpoint(tmp_path / "a")
+    with pytest.raises(ValueError, match=r"Add fl\.checkpoint"):
+        warmed_up(tmp_path / "b", best=["model"], saves=False, start=start)
+
+
+def test_a_file_of_variables_alone_needs_a_checkpoint_plan_too(tmp_path):
+    seen = []
+    loop = fl.Loop(seen.append)
+    loop.run([1], fl.checkpoint(tmp_path, resume=True))
+    with pytest.raises(ValueError, match="which objects take its variables"):
+        loop.run([1], epochs=2, start=fl.latest_checkpoint(tmp_path))

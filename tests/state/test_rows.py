@@ -15,6 +15,7 @@ from models import linear
 from torch.utils.data import DataLoader, Dataset
 
 import fnloop as fl
+from fnloop import testing
 from fnloop._state.rows import MOST_FOLLOWED
 
 SIZE = MOST_FOLLOWED + 1
@@ -187,3 +188,14 @@ def test_other_rows_than_before_are_refused(tmp_path, names):
     train(range(SIZE), pause(1))
     with refused(ValueError, "rows[:] cannot take its saved state: it begins with other items"):
         train(names)
+
+
+def test_a_rehearsal_compares_them():
+    def train(folder, *, loses):
+        seen = [[] for _ in range(SIZE)]
+        saving = fl.checkpoint(folder, resume=True, unsaved=[seen] * loses)
+        fl.Loop(lambda n: appended(seen[n], 1)).run(CHOSEN, saving, epochs=2)
+
+    testing.check_resume(lambda folder: train(folder, loses=False), iterations=3, epochs=2)
+    with pytest.raises(AssertionError, match="does not resume exactly"):
+        testing.check_resume(lambda folder: train(folder, loses=True), iterations=3, epochs=2)

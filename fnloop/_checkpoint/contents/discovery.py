@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fnloop._checkpoint.contents.unlisted import functions_of, left_in
-from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._checkpoint.specs import CheckpointSpec, SavingSpec
 from fnloop._interpreter.config import RunConfig
 from fnloop._language.plan import AnyPlan, Handler
 from fnloop._state.libraries import is_ours
@@ -27,14 +27,15 @@ _KEYS: Final = {
 
 
 def objects_of(
-    config: RunConfig, parts: Sequence[AnyPlan], spec: CheckpointSpec
+    config: RunConfig, parts: Sequence[AnyPlan], spec: SavingSpec
 ) -> dict[str, Stateful]:
     """A frozen model is left out. A best file has the averages of the trained ones too."""
-    only_models = spec.ranking is not None
+    only_models = not isinstance(spec, CheckpointSpec)
+    unsaved = spec.unsaved if isinstance(spec, CheckpointSpec) else ()
     earlier = None if only_models else left_in(spec.store)
     # What an earlier run in this process has made would not be found after a restart.
     read = (lambda value, kind: earlier.undone(value, kind, kind.read(value))) if earlier else None
-    found = Traversal(functions_of(config, parts), read=read, without=spec.unsaved).nodes.values()
+    found = Traversal(functions_of(config, parts), read=read, without=unsaved).nodes.values()
     by_kind = {k: [n for n in found if issubclass(type(n.value), k)] for k in _KEYS}
     by_kind[GradScaler] = [each for each in by_kind[GradScaler] if each.value.is_enabled()]
     trained = {id(p) for node in by_kind[Optimizer] for p in parameters_of(node.value)}

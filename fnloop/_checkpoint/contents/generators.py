@@ -3,7 +3,7 @@
 import torch
 
 from fnloop._checkpoint.contents.unlisted import functions_of
-from fnloop._checkpoint.specs import specs_in
+from fnloop._checkpoint.specs import saving_specs_in, specs_in
 from fnloop._data.generators import around, generators_in
 from fnloop._interpreter.protocols import Service
 from fnloop._interpreter.run import Run
@@ -23,7 +23,7 @@ class GeneratorService(Service):
 
     def state(self) -> dict[str, object]:
         inner = self._run.config.parent is not None
-        if inner and not torch.is_grad_enabled() and not specs_in(self._run.plans.specs):
+        if inner and not torch.is_grad_enabled() and not saving_specs_in(self._run.plans.specs):
             return {}  # An evaluation's draws are undone anyway.
         return {"random": RandomState.capture(self._find())}
 
@@ -36,7 +36,7 @@ class GeneratorService(Service):
         return self._search.found(self._traversal, generators_in)
 
     def _traversal(self) -> Traversal:
-        config, specs = self._run.config, specs_in(self._run.plans.specs)
+        config, specs = self._run.config, saving_specs_in(self._run.plans.specs)
         listed = [item for spec in specs for item in spec.objects.items()]
         roots = [*listed, *functions_of(config, self._run.plans.parts())]
-        return around(config.data, roots, [each for s in specs for each in s.unsaved])
+        return around(config.data, roots, [each for s in specs_in(specs) for each in s.unsaved])

@@ -404,6 +404,10 @@ def encoded(baseline: Baseline, changes: Iterable[Change], saved: Saved) -> Enco
     return encoder.result()
 
 
+def is_empty(changes: Encoded) -> bool:
+    return not json.loads(changes["text"])["entries"]
+
+
 def can_be_built(kind: type) -> bool:
     """Whether an instance can be made without running code, when it begins or when it ends."""
     if kind.__module__ in ("builtins", "collections") or kind is np.ndarray:

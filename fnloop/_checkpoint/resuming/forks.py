@@ -14,7 +14,7 @@ from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.saving import retention
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.stores.remote import store_at
-from fnloop._checkpoint.targets import CheckpointTarget
+from fnloop._checkpoint.targets import BestTarget, CheckpointTarget
 from fnloop._distributed import collectives
 from fnloop._interpreter.result import Point, Result
 
@@ -40,26 +40,26 @@ def forked(result: Result) -> Result:
 
 
 def with_best_files(
-    result: Result, targets: Sequence[CheckpointTarget], start: str | os.PathLike[str] | None
+    result: Result, targets: Sequence[BestTarget], start: str | os.PathLike[str] | None
 ) -> Result:
     """Make `result.best` agree with the best files, where the history is older than those.
 
     The files are copied from the folder of `start`. If the best is no longer there, the earlier
     values stop counting.
     """
-    ranked = [(t, t.spec.ranking) for t in targets if t.spec.ranking]
     best_after = dict(result._snapshot.best_after)
-    for target, (metric, mode) in ranked:
+    for target in targets:
+        metric, mode = target.spec.metric, target.spec.mode
         if target.retention and metric in result._snapshot.history:
             best = result.best(metric, mode=mode)
             if not _gets_a_file(target, best, result, start):
                 best_after[metric] = result.iteration
-    best_after = collectives.gather(best_after)[0] if ranked else best_after
+    best_after = collectives.gather(best_after)[0] if targets else best_after
     return attrs.evolve(result, snapshot=attrs.evolve(result._snapshot, best_after=best_after))
 
 
 def _gets_a_file(
-    target: CheckpointTarget, best: Point, result: Result, start: str | os.PathLike[str] | None
+    target: BestTarget, best: Point, result: Result, start: str | os.PathLike[str] | None
 ) -> bool:
     wanted = retention.entry_of(retention.name_for(target.prefix, best.iteration, best.value))
     if wanted is None or target.pending_score is not None or target.entries:
@@ -76,18 +76,16 @@ def _gets_a_file(
     return wanted in target.entries or target.pending_score is not None
 
 
-def _copy(file: File, entry: retention.Entry, target: CheckpointTarget, result: Result) -> None:
+def _copy(file: File, entry: retention.Entry, target: BestTarget, result: Result) -> None:
     store, own = target.spec.store, target.retention
     if not own or files.identity_in(file.ours) != result._snapshot.identity:
         return
     if (manifest := file.ours["shards"]) and isinstance(store, Folder):
         name = Path(manifest["folder"]).name
         shutil.copytree(file.path.with_name(name), store.path / name, dirs_exist_ok=True)
-    assert target.spec.ranking
-    metric, mode = target.spec.ranking
-    score = entry.badness if mode == "min" else -entry.badness
+    score = entry.badness if target.spec.mode == "min" else -entry.badness
     epoch = file.ours["ranks"][0]["run"]["clock"]["epoch"]
-    metadata = {"iteration": entry.iteration, "epoch": epoch, "metric": metric, "score": score}
+    metadata = target.metadata(entry.iteration, epoch, score)
     with file.path.open("rb") as source:
         store.save(entry.name, lambda copy: shutil.copyfileobj(source, copy), metadata)
     own.add(entry.name)

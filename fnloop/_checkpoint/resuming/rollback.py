@@ -16,8 +16,8 @@ from fnloop import _arguments as arguments
 from fnloop._checkpoint.contents.unlisted import Unlisted, functions_of
 from fnloop._checkpoint.format.files import File, identity_in
 from fnloop._checkpoint.resuming import restore, start
-from fnloop._checkpoint.specs import CheckpointSpec, Retry, Rollback
-from fnloop._checkpoint.targets import CheckpointTarget, latest_of
+from fnloop._checkpoint.specs import Retry, Rollback, SavingSpec
+from fnloop._checkpoint.targets import CheckpointTarget, Target, best_of, latest_of
 from fnloop._data import sources
 from fnloop._data.cursor import DataCursor
 from fnloop._distributed import collectives
@@ -41,7 +41,7 @@ class Pending(NamedTuple):
     """Until the file is chosen, its `returned_to` is the latest iteration that would do."""
     earlier: tuple[RolledBack, ...]
     unlisted: Unlisted | None
-    objects: Mapping[CheckpointSpec, Mapping[str, Stateful]]
+    objects: Mapping[SavingSpec, Mapping[str, Stateful]]
     """Those that each plan had, which must not be found anew."""
     uptime: float
     identity: str
@@ -64,7 +64,7 @@ def is_expected(config: RunConfig, parts: Sequence[AnyPlan], *, saves: bool) -> 
 def agreed(
     run: Run,
     own: Sequence[Rollback],
-    targets: Sequence[CheckpointTarget],
+    targets: Sequence[Target],
     unlisted: Unlisted | None,
 ) -> Pending:
     """Join the ranks' commands. If there is no way back, raise while `FAILED` can still fire."""
@@ -109,7 +109,7 @@ def agreed(
 
 
 def go_back(
-    targets: Sequence[CheckpointTarget],
+    targets: Sequence[Target],
     config: RunConfig,
     parts: Sequence[AnyPlan],
     pending: Pending,
@@ -127,7 +127,7 @@ def go_back(
         file, files, config, parts, lambda identity: pending.unlisted, in_this_run=True
     )
     # Best files go last. Until then, a run that is restarted would write them again anyway.
-    for target in sorted(targets, key=lambda each: bool(each.spec.ranking)):
+    for target in (*latest, *best_of(targets)):
         if target.retention:
             target.retention.remove_after(record.returned_to)
     start.take_over(targets, files, file)
@@ -160,7 +160,7 @@ def _vanished(latest: Sequence[CheckpointTarget]) -> str:
     )
 
 
-def _caveats(targets: Sequence[CheckpointTarget], file: File, config: RunConfig) -> list[str]:
+def _caveats(targets: Sequence[Target], file: File, config: RunConfig) -> list[str]:
     caveats = []
     there = {entry.name for target in targets for entry in target.entries}
     if gone := [name for name in file.ours["best"] if name not in there]:

@@ -9,12 +9,18 @@ import attrs
 import torch
 
 from fnloop._checkpoint.contents.unlisted import Unlisted
-from fnloop._checkpoint.format import files, migrations
+from fnloop._checkpoint.format import encoding, files, migrations
 from fnloop._checkpoint.format.files import File
 from fnloop._checkpoint.resuming import forks, restore
 from fnloop._checkpoint.stores import visibility
 from fnloop._checkpoint.stores.folder import Folder
-from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects, latest_of
+from fnloop._checkpoint.targets import (
+    CheckpointTarget,
+    Target,
+    best_of,
+    have_all_objects,
+    latest_of,
+)
 from fnloop._distributed import collectives
 from fnloop._interpreter.config import RunConfig
 from fnloop._interpreter.result import Result
@@ -45,7 +51,7 @@ class Found:
 
 
 def find_start(
-    targets: Sequence[CheckpointTarget],
+    targets: Sequence[Target],
     config: RunConfig,
     parts: Sequence[AnyPlan],
     start: Start,
@@ -55,7 +61,7 @@ def find_start(
     file = None if isinstance(start, Result | None) else files.read(visibility.start_file(start))
     begun = start.iteration if isinstance(start, Result) else None
     begun = file.ours.get("iteration", 0) if file else begun
-    latest = latest_of(targets)
+    latest, best = latest_of(targets), best_of(targets)
     identity = start._snapshot.identity if isinstance(start, Result) else None
     identity = files.identity_in(file.ours) if file else identity
     # A result is made anew when the script starts again, and then has another identity.
@@ -80,8 +86,8 @@ def find_start(
     elif newest:
         file, begun, identity = newest, newest.ours["iteration"], files.identity_in(newest.ours)
         origins = [*(newest.ours["origins"] or origins)]
-    for target in latest if newest else ():
-        target.set_aside_files_after(begun or 0, identity)
+    for each in latest if newest else ():
+        each.set_aside_files_after(begun or 0, identity)
     for target in targets:
         if target not in later:
             target.refuse_another_runs_files(identity, begun)
@@ -89,27 +95,32 @@ def find_start(
         if not isinstance(start, Result):
             return None
         start = attrs.evolve(start, snapshot=migrations.fitted(start._snapshot, config.data, parts))
-        return Found(forks.with_best_files(start, targets, None), origins=origins)
+        return Found(forks.with_best_files(start, best, None), origins=origins)
 
-    if not targets and file.contents and file.ours:
+    if not latest and file.ours and (held := _state_in(file)):
         raise ValueError(
             f"The run would resume from {file.path}, but no plan says which objects take "
-            f"{[*file.contents]}, so none would be loaded. Add fl.checkpoint(to, resume=True)."
+            f"{held}, so none would be loaded. Add fl.checkpoint(to, resume=True)."
         )
     if changes == "ignore" and file.ours:
         config = attrs.evolve(config, epoch_length=file.ours["data"]["epoch_length"])
-    sources = later or dict.fromkeys(latest or targets, file)
+    sources = later or dict.fromkeys(latest, file)
     result = restore.resume(file, sources, config, parts, unlisted_for)
     take_over(targets, sources, file)
     if not later and not isinstance(start, Result | None) and forks.is_a_fork(start, file, latest):
         result = forks.forked(result)
-    result = forks.with_best_files(result, targets, None if isinstance(start, Result) else start)
+    result = forks.with_best_files(result, best, None if isinstance(start, Result) else start)
     seeds = [each for each in file.ours["experiment"]["seeds"][:1] if each != torch.initial_seed()]
     limits = Limits(**file.ours["limits"])
     name = f"{next(iter(later)).spec.store}/{file.path.name}" if later else str(file.path)
     record = file.ours["record"] if later else None
     seed = next(iter(seeds), None)
     return Found(result, limits, config.epoch_length, seed, origins, name, record)
+
+
+def _state_in(file: File) -> object:
+    changes = file.ours["ranks"][0]["changes"]
+    return [*file.contents] or (changes and not encoding.is_empty(changes) and "its variables")
 
 
 def _began_from(later: File, origin: Origin, start: Start) -> bool:
@@ -123,7 +134,7 @@ def _began_from(later: File, origin: Origin, start: Start) -> bool:
     return origin[0] in (None, files.identity_in(later.ours)) and not is_beside
 
 
-def take_over(targets: Sequence[CheckpointTarget], loaded: _Files, file: File) -> None:
+def take_over(targets: Sequence[Target], loaded: _Files, file: File) -> None:
     """Give the plans that loaded no file what they need of the saved run."""
     for target in targets:
         if target not in loaded:

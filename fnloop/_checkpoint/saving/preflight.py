@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fnloop import _arguments as arguments
 from fnloop._checkpoint.format import codec
 from fnloop._checkpoint.saving import retention
-from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._checkpoint.specs import CheckpointSpec, SavingSpec
 from fnloop._checkpoint.stores import visibility
 from fnloop._checkpoint.stores.folder import Folder
 from fnloop._checkpoint.stores.protocol import Store
@@ -33,7 +33,7 @@ def require_ready(store: Store) -> None:
         store.require_ready()
 
 
-def require_savable(spec: CheckpointSpec, snapshot: Snapshot, data: object) -> None:
+def require_savable(spec: SavingSpec, snapshot: Snapshot, data: object) -> None:
     def look(tensor: Tensor, path: codec.Path) -> None:
         if ranks.is_sharded(tensor) and not isinstance(spec.store, Folder):
             raise ValueError(
@@ -53,7 +53,7 @@ def require_savable(spec: CheckpointSpec, snapshot: Snapshot, data: object) -> N
         codec.encode(state, (label,), look)
 
 
-def require_shared(spec: CheckpointSpec, prefix: str) -> None:
+def require_shared(spec: SavingSpec, prefix: str) -> None:
     """Each rank writes its own shards, so all must see one folder."""
     if ranks.world()[1] == 1 or not isinstance(spec.store, Folder):
         return

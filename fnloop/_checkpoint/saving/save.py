@@ -15,9 +15,9 @@ from fnloop._checkpoint.format.packing import Packing
 from fnloop._checkpoint.saving import finiteness
 from fnloop._checkpoint.saving.retention import Entry, name_for
 from fnloop._checkpoint.saving.writer import AsyncWriter
-from fnloop._checkpoint.specs import CheckpointSpec
+from fnloop._checkpoint.specs import SavingSpec
 from fnloop._checkpoint.stores.folder import Folder
-from fnloop._checkpoint.targets import CheckpointTarget
+from fnloop._checkpoint.targets import Target
 from fnloop._distributed import collectives
 from fnloop._interpreter.snapshot import Snapshot
 from fnloop._state.objects import state_dicts
@@ -25,7 +25,7 @@ from fnloop._torch import environment, ranks
 
 
 def staged_write(
-    target: CheckpointTarget,
+    target: Target,
     writer: AsyncWriter,
     snapshot: Snapshot,
     header: Mapping[str, object],
@@ -80,9 +80,7 @@ def staged_write(
     }
     ours |= {"iteration": iteration, "notes": notes, "ranks": by_rank, "not_finite": None}
     ours["pretrained"] = pretrained.of(spec.objects)
-    metadata: dict[str, object] = {"iteration": iteration, "epoch": snapshot.clock.epoch}
-    if spec.ranking:
-        metadata |= {"metric": spec.ranking.metric, "score": score}
+    metadata = target.metadata(iteration, snapshot.clock.epoch, score)
     earlier = retention.entries
     retention.add(name)
 
@@ -121,7 +119,7 @@ def _not_finite(weight: str, iteration: int, earlier: Sequence[Entry]) -> str:
 
 
 def _begin_shards(
-    spec: CheckpointSpec, name: str, tensors: dict[str, Tensor], check: shards.Check
+    spec: SavingSpec, name: str, tensors: dict[str, Tensor], check: shards.Check
 ) -> Callable[[], shards.Manifest | None]:
     assert isinstance(spec.store, Folder)  # This was checked before the first step.
     # The name is unique, so that saving an iteration again cannot spoil the earlier save.

@@ -16,7 +16,7 @@ from fnloop._checkpoint.saving.finiteness import NotFiniteError
 from fnloop._checkpoint.saving.writer import AsyncWriter
 from fnloop._checkpoint.specs import BeforeSave, NeedsAFile
 from fnloop._checkpoint.stores.folder import Folder
-from fnloop._checkpoint.targets import CheckpointTarget, have_all_objects, latest_of
+from fnloop._checkpoint.targets import Target, best_of, have_all_objects, latest_of
 from fnloop._distributed import collectives
 from fnloop._interpreter.errors import note
 from fnloop._interpreter.run import Run
@@ -28,7 +28,7 @@ from fnloop._state.objects.state_dicts import original_of
 class Saver:
     """`targets` is the manager's own list, which changes as plans are attached and detached."""
 
-    def __init__(self, targets: Sequence[CheckpointTarget], record: RecordKeeper) -> None:
+    def __init__(self, targets: Sequence[Target], record: RecordKeeper) -> None:
         self._targets, self._record = targets, record
         self.writer = AsyncWriter()
         self.origins: list[Origin] = []
@@ -40,7 +40,7 @@ class Saver:
     def save(
         self,
         run: Run,
-        chosen: list[CheckpointTarget],
+        chosen: list[Target],
         snapshot: Snapshot,
         end: Ending | None,
         unlisted: Unlisted | None,
@@ -59,20 +59,20 @@ class Saver:
                     note(error, f"raised in {hook!r}, at {run.clock.where()}")
                     raise
         # Best files go first, as a run that resumes from this boundary will not write them.
-        best = [target for target in chosen if target.spec.ranking]
-        first: list[CheckpointTarget] = []
+        best, latest, first = best_of(chosen), latest_of(self._targets), list[Target]()
         if best and (end is None or end.status is Status.SUSPENDED):
             # But a restart that finds no run to resume would take them for another run's.
-            empty = collectives.gather([not target.entries for target in self._targets])[0]
-            first = [t for t, e in zip(self._targets, empty, strict=True) if e and t.spec.resume]
+            empty = collectives.gather([not target.entries for target in latest])[0]
+            first = [t for t, e in zip(latest, empty, strict=True) if e and t.spec.resume]
         data = restore.description(run.config)
         first = self._with_companions(first)
-        unsaved = [target for target in latest_of(self._targets) if not target.entries]
-        changes = None
-        if unlisted and latest_of([*first, *chosen]):
-            changes = per_rank.without_repeats(unlisted.capture())
+        # A run can start from a best file too, if that has all the objects of its checkpoints.
+        whole = [*latest_of([*first, *chosen]), *(t for t in best if have_all_objects([t], latest))]
+        changes = per_rank.without_repeats(unlisted.capture()) if unlisted and whole else None
         writes: list[Callable[[], object]] = []
         self._record.note(run)
+        kept = [each.retention for each in best_of(self._targets)]
+        is_the_first = not any(each.entries for each in latest)
         for target in dict.fromkeys([*first, *best, *chosen]):
             header = {
                 "status": end and end.status.value,
@@ -80,7 +80,9 @@ class Saver:
                 "limits": attrs.asdict(run.config.limits),
                 "data": data,
                 "data_at_first": target.data or self.data_at_the_start or data,
-                "config": next(filter(None, (t.config for t in (target, *self._targets))), None),
+                "config": next(
+                    filter(None, (t.config for t in latest_of([target, *latest]))), None
+                ),
                 "experiment": experiments.joined(
                     target.marks, experiments.marks_of(target.spec.objects)
                 ),
@@ -89,23 +91,20 @@ class Saver:
                 "record": self._record.record or None,
                 "settings": target.settings,
                 "schedules": target.schedules,
-                "best": [
-                    e.name
-                    for t in self._targets
-                    if t.spec.ranking and t.retention
-                    for e in t.retention.kept()
-                ],
-                "first_of_several": len(unsaved) == len(latest_of(self._targets)) > 1,
+                "best": [e.name for each in kept if each for e in each.kept()],
+                "first_of_several": len(latest) > 1 and is_the_first,
                 "owed": {each.prefix: each.pending_score for each in best if target in first},
             }
-            own = None if target.spec.ranking else changes
+            own = changes if target in whole else None
             finals = target.results.needed(
                 snapshot.finals, snapshot.clock.iteration, run.plans.parts()
             )
             needed_now = snapshot if end else attrs.evolve(snapshot, finals=finals)
             writes.append(save.staged_write(target, self.writer, needed_now, header, own))
         for target in chosen:
-            target.pending_score, target.saved_at = None, snapshot.clock.seconds
+            target.pending_score = None
+        for target in latest_of(chosen):
+            target.saved_at = snapshot.clock.seconds
         # No file goes before all are written, so the plans always have an iteration in common.
         may_go_back = self.expects_rollbacks and (end is None or end.status is Status.SUSPENDED)
         values = run.state.live.values() if may_go_back else ()
@@ -140,15 +139,14 @@ class Saver:
             self._not_finite_at = iteration
 
     def _after_the_writes(self, needed: list[int], *, may_go_back: bool) -> None:
-        checkpoints: list[int] = []
-        for target in sorted(self._targets, key=lambda each: bool(each.spec.ranking)):
-            if target.retention and target.spec.ranking:
-                target.retention.remove_surplus(checkpoints if may_go_back else ())
-            elif target.retention and target.retention.has_saved:
-                target.retention.remove_surplus(needed=needed)
-            checkpoints += [] if target.spec.ranking else [e.iteration for e in target.entries]
+        latest = [each.retention for each in latest_of(self._targets) if each.retention]
+        for files in [each for each in latest if each.has_saved]:
+            files.remove_surplus(needed=needed)
+        checkpoints = [entry.iteration for each in latest for entry in each.entries]
+        for files in [each.retention for each in best_of(self._targets) if each.retention]:
+            files.remove_surplus(checkpoints if may_go_back else ())
 
-    def _with_companions(self, chosen: list[CheckpointTarget]) -> list[CheckpointTarget]:
+    def _with_companions(self, chosen: list[Target]) -> list[Target]:
         """Add the plans that have other objects, as a run resumes with all from one boundary."""
         saving = latest_of(chosen)
         for target in latest_of(self._targets) if saving else ():

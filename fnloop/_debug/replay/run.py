@@ -60,7 +60,7 @@ class ReplayedRun(Service):
     def __init__(self, attempt: Scratch, target: Replay, parts: Sequence[AnyPlan]) -> None:
         self._attempt, self._target = attempt, target
         real = {str(attempt.places[str(each)]): each for each in attempt.originals}
-        folders = [str(spec.store) for spec in specs_in(parts) if not spec.ranking]
+        folders = [str(spec.store) for spec in specs_in(parts)]
         stores = {
             Path(each): store_at(cast("Place", real[each])) for each in folders if each in real
         }
