@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -42,7 +43,11 @@ READ_IN_FULL: Final = 2**28
 """A tensor or array of more bytes is compared by its version and a sample of its values."""
 READ_IN_FULL_IF_CONSTANT: Final = 2**22
 """The same for a frozen parameter and for a dataset's."""
-_MOST_ROWS_COPIED: Final = 2**16
+_MOST_ROWS_COPIED: Final = 2**17
+_LARGEST_FROZEN_COPY: Final = 2**20
+_LARGEST_COPY_IN_DATA: Final = 2**26
+_LARGEST_COPY_IN_A_ROW: Final = 2**10
+"""These are in bytes. They take in a dataset's labels, and leave out its images."""
 
 
 @attrs.define(eq=False)
@@ -83,10 +88,12 @@ class Baseline:
         without: Iterable[object] = (),
         saved: Collection[Hashable] = (),
         copies: bool = False,
+        largest_copy: float = math.inf,
         earlier: Leftovers | None = None,
         one_shot: bool = False,
     ) -> None:
         self._earlier, self._copies = earlier or Leftovers(()), copies
+        self._largest_copy = largest_copy
         self._held: dict[tuple[Hashable, str], Any] = {}
         self._without = {id(each): each for each in without}
         self.graph = Traversal(
@@ -102,6 +109,7 @@ class Baseline:
             for start in self._starts_of(node, saved)
             if not (one_shot and node.in_data and start.kind in (kinds.COUNT, kinds.ITERATOR))
         }
+        self.rows = [start.node for start in self.starts.values() if start.kind is ROWS]
         self._in_data = [start for start in self.starts.values() if start.node.in_data]
         self._types = {key: type(node.value) for key, node in self.graph.nodes.items()}
         del self._held
@@ -133,8 +141,9 @@ class Baseline:
     def _copy_of(self, start: Start) -> object:
         value = start.node.value
         if start.kind is ROWS:  # Setting them back in place needs each one's own start.
-            roots = [("", each) for each in value.values() if type(each) not in ATOMS]
-            return Baseline(roots, without=self.values(), copies=True)
+            roots = [("", each) for each in value.items() if type(each) not in ATOMS]
+            most = _LARGEST_COPY_IN_A_ROW if start.node.in_data else math.inf
+            return Baseline(roots, without=self.values(), copies=True, largest_copy=most)
         content = start.kind.read(value)
         # A tensor's copy is on the host, so that the device has as much memory as without it.
         if isinstance(content, Tensor):
@@ -164,9 +173,11 @@ class Baseline:
         """A frozen parameter in the shape of a trained one may be its average."""
         value = node.value
         if type(value) is Rows:
-            return self._copies and not node.in_data and len(value.items) <= _MOST_ROWS_COPIED
-        is_constant = node.in_data or (_is_frozen(value) and value.shape not in self._shapes)
-        return self._copies and (not is_constant or kinds.size_of(value) <= 2**20)
+            return self._copies and len(value.held) <= _MOST_ROWS_COPIED
+        most = _LARGEST_COPY_IN_DATA if node.in_data else self._largest_copy
+        if _is_frozen(value) and value.shape not in self._shapes:
+            most = _LARGEST_FROZEN_COPY
+        return self._copies and kinds.size_of(value) <= most
 
     def changes(self, *, in_data: bool = False, contents: bool = True) -> list[Change]:
         """What differs from the start: all of it, or only the data's side."""
@@ -251,13 +262,14 @@ class Baseline:
 
 
 @contextmanager
-def kept(*roots: object, data: object = None) -> Iterator[None]:
-    """On exit, all that the roots reach is as it was on entry."""
+def kept(*roots: object, data: object = None) -> Iterator[list[str]]:
+    """On exit, all that the roots reach is as on entry, but what the list then names."""
     baseline = Baseline([("", root) for root in roots], data=[("", data)], copies=True)
+    lost: list[str] = []
     try:
-        yield
+        yield lost
     finally:
-        baseline.reset()
+        lost += [start.node.name for start in baseline.reset() if start.kind in LARGE]
 
 
 def memory_of(value: object) -> Hashable:
@@ -326,6 +338,8 @@ def _puts_back(start: Start) -> bool:
             kind.write(value, start.held)
         elif start.held.reset():
             return False
+        else:
+            value.digests = None
     except ValueError:
         return False
     start.mark, start.has_changed = kind.mark(value, _most_bytes(start.node)), False

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from fnloop._state import kinds
 from fnloop._state.kinds import ATOMS, MISSING, UNKNOWN, Keyed, Ordered
-from fnloop._state.rows import LARGE, MOST_FOLLOWED
+from fnloop._state.rows import LARGE, ROWS
+from fnloop._state.sampling import MOST_FOLLOWED
 from fnloop._state.traversal import Node, key_of
 
 if TYPE_CHECKING:
@@ -33,6 +34,8 @@ class Leftovers:
             elif isinstance(kind, Ordered):
                 items = held if len(held) > MOST_FOLLOWED else [*map(_weak, held)]
                 left = items, hash(tuple(map(_tag, now)))
+            elif kind is ROWS:
+                left = len(value.held), value.digests
             else:
                 left = UNKNOWN if kind in LARGE else held, kind.mark(value, 0)
             self._left[key_of(value), kind.name] = _owner_of(start.node), left
@@ -63,7 +66,9 @@ class Leftovers:
         """Content that is as the earlier run left it counts as changed."""
         value, kind = start.node.value, start.kind
         left = self._of(value, kind)
-        if left and isinstance(kind, kinds.Content) and kind.mark(value, 0) == left[1]:
+        if left and kind is ROWS and left[0] == len(value.held):
+            start.held, start.has_changed, value.digests = UNKNOWN, True, left[1]
+        elif left and isinstance(kind, kinds.Content) and kind.mark(value, 0) == left[1]:
             start.held, start.has_changed = left[0], True
 
 

@@ -1,92 +1,34 @@
-"""The items of a container that is too long to follow one by one, as one kind of content."""
+"""The items of a container that is too long to follow one by one, as one kind of content.
 
-import gc
+A digest stands for each stretch of items. Only the stretches whose digest has changed are saved.
+"""
+
 import io
 import pickle
+import weakref
 import zlib
-from collections import deque
-from collections.abc import Collection, Iterable
-from itertools import islice
-from types import ModuleType
+from collections.abc import Mapping
+from itertools import chain
 from typing import Any, Final
 
 import attrs
 import numpy as np
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, Sampler
 
 from fnloop._state import kinds
 from fnloop._state.kinds import ATOMS, MISSING, Content, Keyed
-from fnloop._state.libraries import by_class
-from fnloop._torch.digests import digest, digests_of_samples, digests_of_tensors
+from fnloop._torch import compat
+from fnloop._torch.digests import digest, digests_of_tensors
 
-MOST_FOLLOWED: Final = 5_000
-"""A longer container's plain items are not followed."""
-MOST_SEARCHED: Final = 64
-"""The same for a search, and for a dataset's tensors."""
-LEAVES: Final = ATOMS | {bytes, complex, ModuleType}
-ARRAYS: Final = {Tensor, nn.Parameter, np.ndarray}
-CONTAINERS: Final = (dict, list, tuple, deque, set)
-_PLAIN: Final = LEAVES | ARRAYS
-_SAMPLED: Final = 16
-_MOST_BYTES: Final = 2**25
-_AT_ONCE: Final = 64
-_BYTES_OF_AN_OBJECT: Final = 2**9
-"""Reading an object through Python takes about as long as pickling so many bytes."""
-_LARGEST_READ: Final = 2**16
-_OTHER_ITEMS: Final = "it begins with other items than it did"
-
-
-@attrs.frozen(eq=False, weakref_slot=False)
-class Rows:
-    container: object
-    items: dict[Any, object] | list[object]
-    """Those that the container began with, wherever they are now."""
-
-    def values(self) -> list[object]:
-        return [*self.items.values()] if isinstance(self.items, dict) else self.items
-
-
-@by_class
-def is_data(kind: type) -> bool:
-    return issubclass(kind, DataLoader | Dataset | Sampler)
-
-
-def sample_of(items: Iterable[object]) -> list[Any] | None:
-    """The first few items and what they hold; or `None` if that is more than plain data."""
-    inside: list[Any] = [*islice(items, _SAMPLED)]
-    for each in islice(inside, 40 * len(inside)):  # The list grows.
-        kind = type(each)
-        if callable(each) or is_data(kind) or kinds.GENERATOR in kinds.kinds_of(kind):
-            return None
-        if kind not in _PLAIN:
-            holder = each if issubclass(kind, dict | list | tuple) else kinds.ATTRIBUTES.read(each)
-            inside += islice(holder.values() if isinstance(holder, dict) else holder, _SAMPLED)
-    return inside
-
-
-def odd_types(items: Collection[object], records: list[object]) -> set[type]:
-    """The types of the items to follow anyway: a model among numbers, or in one of the records."""
-    if any(map(_is_guarded, {*map(type, gc.get_referents(*records))})):
-        return {*map(type, items)}
-    usual = _PLAIN | {*map(type, islice(items, _SAMPLED))}
-    examples = {} if usual.issuperset(map(type, items)) else {type(e): e for e in items}
-    return {kind for kind in examples.keys() - usual if sample_of([examples[kind]]) is None}
-
-
-def records_in(items: Collection[Any]) -> list[object]:
-    """What holds the fields of each item that is a short record, unless there are too many."""
-    found: list[object] = []
-    for item in items if len(items) <= MOST_FOLLOWED else ():
-        if (kind := type(item)) in CONTAINERS:
-            found += [item] * (len(item) <= MOST_SEARCHED)
-        elif kind not in _PLAIN:
-            found.append(item if (own := kinds.own_dict(item)) is None else own)
-    return found
-
-
-def _is_guarded(kind: type) -> bool:
-    return issubclass(kind, nn.Module) or kinds.GENERATOR in kinds.kinds_of(kind)
+_STRETCH: Final = 32
+_MOST_BYTES: Final = 2**26
+"""Beyond this, stretches at even distances stand for the rest."""
+_BYTES_OF_AN_OBJECT: Final = 2**8
+"""Reading an item, or any object through Python, counts as so many bytes."""
+_LARGEST_READ: Final = 2**10
+_ARRAYS: Final = (Tensor, np.ndarray)
+OTHER_ITEMS: Final = "it begins with other items than it did"
+_NO_WAY_BACK: Final = "it has changed further in this process, so start the script again"
 
 
 class _Reader(pickle.Pickler):
@@ -103,34 +45,80 @@ class _Reader(pickle.Pickler):
         return tuple, ()
 
 
-def _mark(rows: Rows, most_bytes: int) -> object:
-    """It reads them in an order that spreads evenly, until it has read enough."""
-    items, left, total = rows.values(), min(most_bytes, _MOST_BYTES), 0
-    stride = len(items) // _AT_ONCE + 1
-    for offset in range(stride):
-        reader, tensors = _Reader(file := io.BytesIO()), list[Tensor]()
-        reader.dump(items[offset::stride])
-        for each in islice(reader.others, _MOST_BYTES // _BYTES_OF_AN_OBJECT):  # The list grows.
-            if isinstance(each, Tensor):
-                tensors += [each] * kinds.has_values(each)
-            elif held := _held_by(each):
-                reader.dump(held)
-        small = [each for each in tensors if kinds.size_of(each) <= _LARGEST_READ]
-        large = [each for each in tensors if kinds.size_of(each) > _LARGEST_READ]
-        total = zlib.crc32(file.getvalue(), total)
-        if tensors:
-            total = digest([digests_of_tensors(small), digests_of_samples(large)], total)
-        left -= file.tell() + _BYTES_OF_AN_OBJECT * len(reader.others)
-        left -= sum(map(kinds.size_of, small)) + _LARGEST_READ * len(large)
-        if left < 0:
-            break
-    return total
+class Digests:
+    """How the items began. It holds none of them, so it may outlast the run."""
+
+    def __init__(self, items: list[object], *, in_data: bool) -> None:
+        self._in_data = in_data
+        self._arrays: list[tuple[weakref.ref[Any], object]] = []
+        self._numbers: dict[int, int] = {}
+        self._first: dict[int, int] = {}
+        size = self._read(items[:_STRETCH], notes=True)[1]
+        self.stride = size * len(items) // _STRETCH // _MOST_BYTES + 1
+        for begin in range(0, len(items), _STRETCH * self.stride):
+            self._first[begin] = self._read(items[begin : begin + _STRETCH], notes=True)[0]
+
+    def changed(self, items: list[object]) -> list[int]:
+        """The indices of the items that may have changed."""
+        found = [
+            range(begin, min(begin + _STRETCH, len(items)))
+            for begin, first in self._first.items()
+            if self._read(items[begin : begin + _STRETCH], notes=False)[0] != first
+        ]
+        return [*(range(len(items)) if found and self.stride > 1 else chain(*found))]
+
+    def number_of(self, value: object) -> int | None:
+        """That of a tensor or array which the items began with."""
+        number = self._numbers.get(id(value))
+        return None if number is None or self._arrays[number][0]() is not value else number
+
+    def is_unchanged(self, value: object) -> bool:
+        number = self.number_of(value)
+        return number is not None and self._mark_of(value) == self._arrays[number][1]
+
+    def array(self, number: int, content: object = None) -> object:
+        """It is given its saved content in place, as it may be a view of another."""
+        if number >= len(self._arrays):
+            raise ValueError(OTHER_ITEMS)
+        array = self._arrays[number][0]()
+        if array is None or (content is None and not self.is_unchanged(array)):
+            raise ValueError(_NO_WAY_BACK)
+        _refill(array, array if content is None else content)
+        return array
+
+    def _mark_of(self, array: Any) -> object:
+        if isinstance(array, np.ndarray):
+            is_small = array.nbytes <= 8 * _LARGEST_READ
+            values = array if is_small else array.flat[:: array.size // 256 | 1]
+            return zlib.crc32(values.tobytes())
+        # A write through `.data` does not raise the version. Datasets are read at every pass.
+        is_read = not self._in_data and array.is_cpu and type(array) in (Tensor, nn.Parameter)
+        if is_read and kinds.size_of(array) <= _LARGEST_READ:
+            return compat.version_of(array), digests_of_tensors([array])[0]
+        return compat.version_of(array)
+
+    def _read(self, items: list[object], *, notes: bool) -> tuple[int, int]:
+        """A digest of the items, and the work that it took, in bytes."""
+        reader, numbers = _Reader(file := io.BytesIO()), list[int | None]()
+        reader.dump(items)
+        for each in reader.others:  # The list grows.
+            if not issubclass(type(each), _ARRAYS):
+                reader.dump(_held_by(each))
+            elif notes:
+                numbers.append(number := self._numbers.setdefault(id(each), len(self._arrays)))
+                if number == len(self._arrays):
+                    self._arrays.append((weakref.ref(each), self._mark_of(each)))
+            else:
+                numbers.append(self.number_of(each) if self.is_unchanged(each) else None)
+        reader.dump(numbers)
+        objects = len(items) + len(reader.others)
+        return zlib.crc32(file.getvalue()), file.tell() + _BYTES_OF_AN_OBJECT * objects
 
 
 def _held_by(value: Any) -> object:
     if issubclass(type(value), tuple):
         return [*tuple.__iter__(value)]
-    if isinstance(value, np.generic):
+    if issubclass(type(value), np.generic):
         return value.tobytes()
     return not callable(value) and [
         kind.mark(value, _LARGEST_READ) if isinstance(kind, Content) else kind.read(value)
@@ -138,14 +126,45 @@ def _held_by(value: Any) -> object:
     ]
 
 
-def _write(rows: Rows, saved: Any) -> None:
-    is_keyed = isinstance(rows.items, dict)
-    if isinstance(rows.container, set):
-        raise ValueError("the items of so long a set cannot be told apart")
-    if len(saved) != len(rows.items) or (is_keyed and not all(k in saved for k in rows.items)):
-        raise ValueError(_OTHER_ITEMS)
-    for key, row in rows.items.items() if isinstance(rows.items, dict) else enumerate(rows.items):
-        _refill(row, saved[key])
+@attrs.define(eq=False, weakref_slot=False)
+class Rows:
+    container: object
+    held: dict[Any, object] | list[object]
+    """What the container began with, wherever that is now."""
+    in_data: bool
+    digests: Digests | None = None
+    _indices: dict[int, int] = attrs.Factory(dict)
+
+    def items(self) -> list[object]:
+        return [*self.held.values()] if isinstance(self.held, dict) else self.held
+
+    def index_of(self, value: object) -> int | None:
+        self._indices = self._indices or {id(row): at for at, row in enumerate(self.items())}
+        return self._indices.get(id(value))
+
+    def first(self) -> Digests:
+        self.digests = self.digests or Digests(self.items(), in_data=self.in_data)
+        return self.digests
+
+
+def _changed(rows: Rows) -> dict[int, object]:
+    items = rows.items()
+    return {index: items[index] for index in rows.first().changed(items)}
+
+
+def _mark(rows: Rows, most_bytes: int) -> object:
+    if rows.digests is None:
+        rows.first()
+        return False
+    return bool(_changed(rows))
+
+
+def _write(rows: Rows, saved: Mapping[int, object]) -> None:
+    if not saved.keys() >= _changed(rows).keys():
+        raise ValueError(_NO_WAY_BACK)
+    items = rows.items()
+    for index, row in saved.items():
+        _refill(items[index], row)
 
 
 def _refill(row: Any, saved: Any) -> None:
@@ -154,7 +173,7 @@ def _refill(row: Any, saved: Any) -> None:
     if kinds.same(row, saved) or not (own or type(row) in ATOMS or isinstance(row, tuple)):
         return
     if type(row) in ATOMS or (type(row) is not type(saved) and kinds.TENSOR not in own):
-        raise ValueError(_OTHER_ITEMS)
+        raise ValueError(OTHER_ITEMS)
     if isinstance(row, tuple):
         for each in zip(row, saved, strict=True):
             _refill(*each)
@@ -169,6 +188,6 @@ def _refill(row: Any, saved: Any) -> None:
             kind.write(row, kind.read(saved))
 
 
-ROWS: Final = Content("rows", _mark, lambda rows: rows.items.copy(), _write)
+ROWS: Final = Content("rows", _mark, _changed, _write)
 LARGE: Final = (kinds.TENSOR, kinds.ARRAY, ROWS)
 """The kinds of content that are not copied without a reason."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fnloop._state import kinds
 from fnloop._state.code import Global
-from fnloop._state.rows import MOST_FOLLOWED
+from fnloop._state.sampling import MOST_FOLLOWED
 from fnloop._state.traversal import Node, Traversal
 
 T = TypeVar("T")

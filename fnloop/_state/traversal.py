@@ -19,11 +19,12 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from fnloop._state import code, kinds, libraries, rows
+from fnloop._state import code, kinds, libraries, sampling
 from fnloop._state.code import Global
 from fnloop._state.kinds import Content, Keyed, Ordered
 from fnloop._state.libraries import Role, is_ours, role_of, role_of_class
-from fnloop._state.rows import ARRAYS, CONTAINERS, LEAVES, MOST_FOLLOWED, MOST_SEARCHED, Rows
+from fnloop._state.rows import Rows
+from fnloop._state.sampling import ARRAYS, CONTAINERS, LEAVES, MOST_FOLLOWED, MOST_SEARCHED
 from fnloop._torch import compat
 
 T = TypeVar("T")
@@ -137,18 +138,19 @@ class Traversal:
         everything = enumerate(zip(keys, items, strict=True))
         is_long = len(held) > (MOST_SEARCHED if self._is_a_search else MOST_FOLLOWED)
         may_be_rows = is_long or (node.in_data and len(held) > MOST_SEARCHED)
-        sample = rows.sample_of(items) if may_be_rows else None
+        sample = sampling.sample_of(items) if may_be_rows else None
         if sample is None or (not is_long and ARRAYS.isdisjoint(map(type, sample))):
             return _steps(everything)
         # Their classes' code may name the script's variables.
         classes = dict.fromkeys(type(each) for each in sample)
         links = [("", each) for each in classes if role_of_class(each) is Role.USER]
-        if not (self._is_a_search or _is_saved_whole(node)) and node.is_state:
-            self._arrive(node, "[:]", Rows(node.value, held))
+        is_plain = self._is_a_search or LEAVES.issuperset(map(type, items))
+        if node.is_state and not (is_plain or _is_saved_whole(node)):
+            self._arrive(node, "[:]", Rows(node.value, held, node.in_data))
         if node.in_data:
             return links
-        self.skipped += (records := rows.records_in(items))
-        odd = rows.odd_types(items, records)
+        self.skipped += (records := sampling.records_in(items))
+        odd = sampling.odd_types(items, records)
         return [*links, *_steps(e for e in (everything if odd else ()) if type(e[1][1]) in odd)]
 
     def _arrive(self, parent: Node, step: str, value: Any, is_users: bool = False) -> None:
@@ -175,7 +177,7 @@ class Traversal:
         known = self.nodes.get(key)
         if known is None or (node.is_state and not known.is_state):
             node.is_listed = parent.is_listed and (parent.value is None or ":" not in step)
-            node.in_data = rows.is_data(kind) or (parent.in_data and not _is_trained(value))
+            node.in_data = sampling.is_data(kind) or (parent.in_data and not _is_trained(value))
             known = self.nodes[key] = node
             self._waiting[not node.in_data].append(node)
         self._links[key_of(parent.value) if is_a_step else None, node.step] = known

@@ -206,9 +206,15 @@ def _trial(
             scheduler.load_state_dict(copy.deepcopy(state))
         set_rates(rate)
 
-    with kept_random_state(), kept(model, optimizer, moment.step, *others, data=moment.data):
+    roots = (model, optimizer, moment.step, *others)
+    with kept_random_state(), kept(*roots, data=moment.data) as lost:
         try:
             yield set_rate
         finally:
             if not had_workers:  # Starting them draws random numbers, in the real run too.
                 sources.drop_workers(moment.data)
+    if lost:
+        arguments.warn(
+            f"The finder's steps have changed {lost[0]}, which is too large to be put back. Unless "
+            "it is a cache, make it anew before the real run."
+        )

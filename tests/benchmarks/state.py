@@ -92,6 +92,9 @@ def main():
         "GPT-2, words and paths", lambda b: (model, words), fl.loader(paths), [model, words, paths]
     )
 
+    pairs = Rows([*zip(torch.zeros(60_000, 8), torch.zeros(60_000), strict=True)])
+    compared("60,000 pairs of tensors", torch.sum, fl.loader(pairs), [pairs])
+
     made = []
     seconds = timed(lambda: made.extend({"text": str(n), "tags": [n]} for n in range(10**6)))
     report("Making a million records", f"{seconds:.3f} s")

@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import fnloop as fl
-from fnloop._state.rows import MOST_FOLLOWED
+from fnloop._state.sampling import MOST_FOLLOWED
 
 STEPS = 6
 

@@ -9,14 +9,14 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
-from checkpoint.pausing import pause
-from kit import STEP, raising, refused
+from checkpoint.pausing import assert_resumes, pause
+from kit import STEP, raising, refused, warned
 from models import linear
 from torch.utils.data import DataLoader, Dataset
 
 import fnloop as fl
 from fnloop import testing
-from fnloop._state.rows import MOST_FOLLOWED
+from fnloop._state.sampling import MOST_FOLLOWED
 
 SIZE = MOST_FOLLOWED + 1
 CHOSEN = [4_000, 77, 4_000, SIZE - 1, 77, 4_000]
@@ -124,18 +124,88 @@ def test_a_state_dict_may_save_one_long_list_and_leave_out_another(tmp_path):
     assert found == (1, 2, 4, 4, 7, 10)
 
 
-def test_rows_are_written_only_if_they_changed_and_only_once(tmp_path):
-    def size(name, kind, *plans, **options):
-        values_of(tmp_path / name, kind, *plans, **options)
-        return len(
-            torch.load(fl.latest_checkpoint(tmp_path / name))["__fnloop__"]["ranks"][0]["changes"][
-                "text"
-            ]
+def test_only_what_has_changed_is_written(tmp_path):
+    def size(name, step, state=lambda rows: {}):
+        rows = [{"image": torch.zeros(300), "label": 0} for _ in range(SIZE)]
+        saving = fl.checkpoint(tmp_path / name, state(rows), resume=True)
+        fl.Loop(lambda n: step(rows)).run([0], saving)
+        changes = torch.load(fl.latest_checkpoint(tmp_path / name))["__fnloop__"]["ranks"][0]
+        assert not changes["changes"]["tensors"]
+        return changes["changes"]["text"].count('"label"')
+
+    def relabel(rows):
+        for row in rows:
+            row["label"] = 1
+
+    assert size("none", len) == 0
+    assert 1 <= size("one", lambda rows: relabel(rows[77:78])) < 100
+    assert size("all", relabel) == SIZE
+    assert size("listed", relabel, lambda rows: {"rows": rows}) == 0
+
+
+def test_one_among_sixty_thousand_records_with_tensors(tmp_path):
+    def train(*plans):
+        rows = [{"x": each, "label": 0} for each in torch.zeros(60_000, 2)]
+        loop = fl.Loop(lambda n: added(rows[n], "label", 1))
+        loop.run([41_234] * 2, fl.checkpoint(tmp_path, resume=True), *plans)
+        return rows[41_234]["label"]
+
+    assert (train(pause(1)), train()) == (1, 2)
+
+
+def test_of_too_many_to_compare_all_are_saved_once_any_is_seen_to_change(tmp_path, monkeypatch):
+    monkeypatch.setattr("fnloop._state.rows._MOST_BYTES", 2**18)
+
+    def train(*plans):
+        rows = [(torch.zeros(1), [n]) for n in range(SIZE)]
+        loop = fl.Loop(lambda n: [(row[0].add_(1), row[1].append(n)) for row in rows])
+        loop.run(range(3), fl.checkpoint(tmp_path, resume=True), *plans)
+        return [(int(count), seen) for count, seen in rows]
+
+    train(pause(1))
+    train(pause(2))
+    assert train() == [(3, [n, 0, 1, 2]) for n in range(SIZE)]
+
+
+def test_what_shares_a_row_or_its_memory_shares_it_again(tmp_path):
+    def train(folder, *plans):
+        table, chosen = torch.zeros(SIZE, 2), []
+        rows = [{"soft": each, "seen": 0} for each in table]
+
+        def step(n):
+            chosen.append(rows[CHOSEN[n]])
+            table[4_000] += 1
+            for row in chosen:
+                row["seen"] += float(row["soft"].sum())
+
+        fl.Loop(step).run(range(6), fl.checkpoint(folder, resume=True), *plans)
+        return rows[4_000]["seen"], rows[4_000]["soft"]
+
+    assert_resumes(train, tmp_path, at=(1, 3, 4))
+
+
+@pytest.mark.parametrize("kind", ["dict", "tuple"])
+def test_a_second_run_in_the_process_saves_the_first_ones_changes_too(tmp_path, kind):
+    def build():
+        rows = [ROWS[kind][0]() for _ in range(SIZE)]
+        return fl.Loop(lambda n: ROWS[kind][1](rows[CHOSEN[n]], n + 1)).using(
+            fl.collect("values", float), fl.checkpoint(tmp_path, resume=True)
         )
 
-    assert size("changed", "dict") > 10 * SIZE
-    assert size("listed", "dict", state=lambda rows: {"rows": rows}) < SIZE
-    assert size("unchanged", "dict", fl.on(fl.Events.STARTED, lambda m: fl.Suspend())) < SIZE
+    loop = build()
+    loop.run(range(6), pause(2))
+    loop.run(range(6), pause(4))
+    assert build().run(range(6)).results["values"] == [1, 2, 4, 4, 7, 10]
+
+
+def test_a_second_run_in_the_process_refuses_rows_that_it_cannot_set_back(tmp_path):
+    rows = [[] for _ in range(SIZE)]
+    saving = fl.checkpoint(tmp_path, resume=True, when=STEP(fl.at(1)))
+    loop = fl.Loop(lambda n: rows[n].append(n)).using(saving)
+    with suppress(OSError):
+        loop.run(CHOSEN, fl.on(STEP(fl.at(2)), raising(OSError())))
+    with refused(ValueError, "changed further in this process, so start the script again"):
+        loop.run(CHOSEN)
 
 
 class Relabelled(Dataset):
@@ -152,7 +222,7 @@ class Relabelled(Dataset):
 
 class InOneTensor(Relabelled):
     def __init__(self, kind):
-        self.rows, self.key = torch.zeros(SIZE, 2), 1
+        self.rows, self.key = torch.zeros(SIZE, 100), 1
 
 
 @pytest.mark.parametrize("loader", [DataLoader, fl.loader])
@@ -199,3 +269,34 @@ def test_a_rehearsal_compares_them():
     testing.check_resume(lambda folder: train(folder, loses=False), iterations=3, epochs=2)
     with pytest.raises(AssertionError, match="does not resume exactly"):
         testing.check_resume(lambda folder: train(folder, loses=True), iterations=3, epochs=2)
+
+
+KINDS_OF_DATA = [(Relabelled, "dict"), (Relabelled, "tensor"), (InOneTensor, "tensor")]
+
+
+def relabelling(dataset):
+    model = linear()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def forward(batch):
+        dataset.rows[int(batch[0])][dataset.key] += 1
+        return model(torch.ones(2, 4)).square().mean()
+
+    loop = fl.Loop(fl.train_step(forward, model, optimizer))
+    return loop, DataLoader(dataset, sampler=CHOSEN), model, optimizer
+
+
+@pytest.mark.parametrize(("make", "kind"), KINDS_OF_DATA)
+def test_the_finder_and_a_rollback_put_a_datasets_labels_back(tmp_path, make, kind):
+    loop, data, model, optimizer = relabelling(dataset := make(kind))
+    fl.find_lr(loop, data, model, optimizer, steps=3)
+    back = fl.on(STEP(fl.at(1)), lambda m: None if m.rollbacks else fl.Rollback())
+    with warned("The run went back"):
+        loop.run(data, fl.checkpoint(tmp_path, resume=True), back)
+    assert [dataset[n][1] for n in (4_000, 77)] == [2, 2]
+
+
+def test_the_finder_names_what_is_too_large_to_put_back(monkeypatch):
+    monkeypatch.setattr("fnloop._state.baseline._LARGEST_COPY_IN_DATA", 2**10)
+    with warned("rows, which is too large to be put back"):
+        fl.find_lr(*relabelling(InOneTensor("tensor")), steps=3)

@@ -233,7 +233,7 @@ class Unlisted:
         # Loading replaces containers, but a wrapper or a handler may hold the old ones.
         merged: dict[int, tuple[object, object]] = {}
         rows = (node.value for node in nodes if type(node.value) is Rows and node.is_listed)
-        apart = {id(row) for each in rows for row in each.values()}
+        apart = {id(row) for each in rows for row in each.items()}
         apart.update(map(id, decoder.displaced() if decoder else ()))
         for value, before in held:
             for name, new in kinds.ATTRIBUTES.read(value).items():

@@ -12,8 +12,8 @@ import math
 import random
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, Final
 
@@ -27,8 +27,8 @@ from fnloop._checkpoint.format.encoding import BASES, FACTORIES, GONE, Encoded
 from fnloop._state import kinds
 from fnloop._state.baseline import Baseline, Start
 from fnloop._state.kinds import MISSING, Content, Keyed, Ordered, write_slots
-from fnloop._state.rows import ROWS
-from fnloop._state.traversal import Trainer, key_of
+from fnloop._state.rows import OTHER_ITEMS, ROWS, Rows
+from fnloop._state.traversal import Node, Trainer, key_of
 from fnloop._torch import randomness
 
 _NOT_MADE: Final = object()
@@ -61,8 +61,7 @@ class Decoder:
             if isinstance(kind, Keyed):
                 self._apply_slots(start, kind, payload)
             elif isinstance(kind, Content):
-                live = kind.read(value) if kind is ROWS else None  # It has what is not state.
-                self._apply_content(start, kind, self._decode(payload[0], live))
+                self._apply_content(start, kind, payload)
             elif payload["first"] == encoding.items_signature(start):
                 kind.write(value, self._items(payload["items"], kind.read(value), start.held))
 
@@ -98,16 +97,22 @@ class Decoder:
         is_new = type(encoded) is list and encoded[0] == "new"
         return is_new and self._file["objects"][encoded[1]][0] in ("tensor", "loaded", "array")
 
-    def _apply_content(self, start: Start, kind: Content, content: object) -> None:
+    def _apply_content(self, start: Start, kind: Content, payload: Any) -> None:
         self._baseline.before_loading(start)
-        try:
-            assert kind.write
+        assert kind.write
+        if kind is ROWS:
+            items = _items_of(start.node, payload["first"])
+            found = {at: self._decode(each, items[at]) for at, each in payload["items"]}
+            content = {at: items[at] if row is _NOT_MADE else row for at, row in found.items()}
+        else:
+            content = self._decode(payload[0], None)
+        with _naming(start.node):
             kind.write(start.node.value, content)
-        except (ValueError, RuntimeError) as error:
-            raise ValueError(
-                f"{start.node.name} cannot take its saved state: {error}. Make it as before, or "
-                "pass it in unsaved= for it to begin anew."
-            ) from error
+
+    @functools.cached_property
+    def _rows(self) -> list[tuple[Node, list[object]] | None]:
+        nodes = ((self._baseline.graph.find(route), first) for route, first in self._file["rows"])
+        return [(node, _items_of(node, first)) if node else None for node, first in nodes]
 
     def _items(self, items: list[Any], live: list[object], first: list[object]) -> list[object]:
         padded = itertools.chain(live, itertools.repeat(None))
@@ -130,6 +135,12 @@ class Decoder:
             if parts[0] not in self._made:
                 self._made[parts[0]] = self._new(parts[0], live)
             return self._made[parts[0]]
+        if tag in ("row", "in a row") and (rows := self._rows[parts[-1]]):
+            node, items = rows
+            with _naming(node):
+                if tag == "row":
+                    return items[parts[0]]
+                return node.value.first().array(parts[0], self._decode(parts[1], None))
         if tag == "factory":
             return FACTORIES[parts[0]]
         return MISSING if tag == "missing" else _NOT_MADE if live is None else live
@@ -255,6 +266,25 @@ class Decoder:
             function.__kwdefaults__ = keywords
             return function
         raise _needs_since(f"made the function {self._code[name][0].co_qualname}")
+
+
+def _items_of(node: Node, signature: str) -> list[object]:
+    rows: Rows = node.value
+    with _naming(node):
+        if signature != encoding.rows_signature(rows) or isinstance(rows.container, set):
+            raise ValueError(OTHER_ITEMS)
+    return rows.items()
+
+
+@contextmanager
+def _naming(node: Node) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(
+            f"{node.name} cannot take its saved state: {error}. Make it as before, or pass it in "
+            "unsaved= for it to begin anew."
+        ) from error
 
 
 def _blank(kind: Any, extra: Any) -> object:

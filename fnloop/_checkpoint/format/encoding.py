@@ -11,7 +11,7 @@ import pathlib
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable, Iterator
-from itertools import chain, repeat
+from itertools import chain, islice, repeat
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -32,7 +32,7 @@ from fnloop._state import code, kinds
 from fnloop._state.baseline import Baseline, Change, Start, memory_of
 from fnloop._state.kinds import ATOMS, MISSING, Keyed, Ordered, same
 from fnloop._state.libraries import Role, role_of, role_of_class
-from fnloop._state.rows import ROWS
+from fnloop._state.rows import ROWS, Rows
 from fnloop._state.traversal import Node, is_looked_into, key_of
 from fnloop._torch import randomness, ranks
 from fnloop._torch.digests import digest, digests_of_tensors
@@ -97,6 +97,11 @@ def items_signature(start: Start) -> str | None:
     return signature(tuple(sorted(map(repr, items)) if isinstance(value, set) else items))
 
 
+def rows_signature(rows: Rows) -> str:
+    """They are known by their index, so they must begin as many, and in the same order."""
+    return f"{len(rows.held)} {signature(tuple(islice(rows.held, 64)))}"
+
+
 def known_code(baseline: Baseline) -> dict[str, tuple[CodeType, dict[str, Any]]]:
     """The code of the user's functions, with their globals. A new closure must be one of these."""
     found: dict[str, tuple[CodeType, dict[str, Any]]] = {}
@@ -117,6 +122,7 @@ class Encoder:
         self._packs: list[list[Tensor]] = []
         self._open_packs: dict[Hashable, tuple[int, int]] = {}
         self._others: list[object] = []
+        self._referred: dict[Node, int] = {}
         self._values = self._bytes = 0
         self._displaced: list[object] = []
         """What has left its place in a listed object, whose `state_dict` has the successor."""
@@ -131,9 +137,9 @@ class Encoder:
             payload = self._slots(change)
         elif isinstance(start.kind, Ordered):
             payload = self._items(change)
-        elif memory_of(node.value) in self._saved.memory or (
-            start.kind is ROWS and node.is_listed and self._is_saved(now)
-        ):
+        elif start.kind is ROWS:
+            payload = None if node.is_listed and self._is_saved(now) else self._rows(change)
+        elif memory_of(node.value) in self._saved.memory:
             payload = None
         else:
             payload = [self._whole(now)]
@@ -153,6 +159,7 @@ class Encoder:
         nodes = self._baseline.graph.nodes
         gone = [nodes.get(id(each)) for each in self._displaced if isinstance(each, dict | list)]
         text = {"entries": entries, "objects": self._objects, "classes": classes}
+        text["rows"] = [[node.route, rows_signature(node.value)] for node in self._referred]
         return {
             "text": json.dumps(text | {"displaced": [node.route for node in gone if node]}),
             "tensors": [each.to("cpu", copy=True) for each in packs],
@@ -231,6 +238,36 @@ class Encoder:
             return None
         return {"first": items_signature(start), "items": items}
 
+    def _rows(self, change: Change) -> object:
+        """Each is written out here, and referred to everywhere else."""
+        start, now = change
+        self._count(len(now), 0)
+        found: list[object] = []
+        for index, row in now.items():
+            is_followed = type(row) in ATOMS or key_of(row) in self._baseline.graph.nodes
+            if is_followed or start.node.value.first().is_unchanged(row):
+                found.append([index, GONE])
+            else:
+                found.append([index, self._whole(row, in_full=True)])
+        return found and {"first": rows_signature(start.node.value), "items": found}
+
+    def _among_rows(self, value: object) -> object:
+        """A reference to a row, or to an array in one. Loading replaces a listed object's rows."""
+        for node in self._baseline.rows:
+            rows, first = node.value, node.value.first()
+            if node.is_listed or first.stride > 1:
+                continue
+            found: list[object]
+            if (index := rows.index_of(value)) is not None:
+                found = ["row", index]
+            elif (index := first.number_of(value)) is not None:
+                content = None if first.is_unchanged(value) else self._whole(value, in_full=True)
+                found = ["in a row", index, content]
+            else:
+                continue
+            return [*found, self._referred.setdefault(node, len(self._referred))]
+        return None
+
     def _is_saved(self, value: object) -> bool:
         """Whether a listed object's `state_dict` has all its tensors, and so will replace it."""
         found = [*_arrays_in(value, 4)]
@@ -249,9 +286,12 @@ class Encoder:
                 "in the checkpoint's state; to leave it out, pass it in unsaved=."
             )
 
-    def _whole(self, value: object) -> object:
+    def _whole(self, value: object, *, in_full: bool = False) -> object:
         try:
-            return self._encode(value)
+            if not in_full or type(value) is tuple:
+                return self._encode(value)
+            self._objects.append(made := self._new(value))
+            return GONE if made == GONE else ["new", len(self._objects) - 1]
         except RecursionError:
             raise RefusedError(
                 f"{self._name} is nested too deeply to be saved. Give it state_dict() and "
@@ -274,6 +314,8 @@ class Encoder:
             return ["at", node.route]
         if self._baseline.is_left_out(value):
             return GONE
+        if reference := self._among_rows(value):
+            return reference
         if id(value) not in self._numbers:
             self._numbers[id(value)] = (len(self._objects), value)  # Its id stays taken.
             self._objects.append(None)
