@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader
 
-from fnloop._state import caches, kinds
+from fnloop._state import caches, frames, kinds
 from fnloop._state.kinds import (
     ATOMS,
     MISSING,
@@ -100,6 +100,7 @@ class Baseline:
             roots, data=data, listed=listed, read=self._read, without=self._without.values()
         )
         nodes = self.graph.nodes.values()
+        caches.note_those_with_state(nodes)
         optimizers = [node.value for node in nodes if issubclass(type(node.value), Optimizer)]
         self.trained = {id(p): p for each in optimizers for p in parameters_of(each)}
         self._shapes = {p.shape for p in self.trained.values() if kinds.has_values(p)}
@@ -177,7 +178,8 @@ class Baseline:
         most = _LARGEST_COPY_IN_DATA if node.in_data else self._largest_copy
         if _is_frozen(value) and value.shape not in self._shapes:
             most = _LARGEST_FROZEN_COPY
-        return self._copies and kinds.size_of(value) <= most
+        is_a_frame = frames.is_frame_type(type(value))
+        return self._copies and (8 * value.size if is_a_frame else kinds.size_of(value)) <= most
 
     def changes(self, *, in_data: bool = False, contents: bool = True) -> list[Change]:
         """What differs from the start: all of it, or only the data's side."""
@@ -347,7 +349,9 @@ def _puts_back(start: Start) -> bool:
 
 
 def _is_plain(value: object) -> bool:
-    return issubclass(type(value), dict | list | set | tuple | Tensor | np.ndarray)
+    return issubclass(
+        type(value), dict | list | set | tuple | Tensor | np.ndarray
+    ) or frames.is_frame_type(type(value))
 
 
 def _is_frozen(value: object) -> bool:

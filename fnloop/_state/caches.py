@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterable
 from types import FunctionType
-from typing import TYPE_CHECKING, Final
+from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 from torch import nn
@@ -12,6 +13,7 @@ from torch.nn.modules.lazy import LazyModuleMixin
 
 from fnloop._state import code, kinds
 from fnloop._state.libraries import Role, by_class, role_of_class
+from fnloop._state.sampling import is_data
 from fnloop._state.traversal import Node, is_looked_into
 from fnloop._torch import compat
 
@@ -36,7 +38,34 @@ def without_hidden(node: Node, attributes: dict[str, object]) -> dict[str, objec
         return attributes
     # A stream's position comes back through its own `state_dict`.
     own = names_used_by(kind, _OWN_STATE) if node.in_data and not node.is_listed else frozenset()
-    return {k: v for k, v in attributes.items() if k not in own and "cache" not in k.lower()}
+    hidden = own | {k for k in attributes if "cache" in k.lower() and k not in node.no_caches}
+    return {k: v for k, v in attributes.items() if k not in hidden}
+
+
+def note_those_with_state(nodes: Collection[Node]) -> None:
+    """A dataset's "cache" is state if it begins with contents, or the training code uses it."""
+    for node in [each for each in nodes if each.in_data and is_data(type(each.value))]:
+        named = {k: v for k, v in kinds.ATTRIBUTES.read(node.value).items() if "cache" in k.lower()}
+        if named and role_of_class(type(node.value)) is Role.USER:
+            outside = _mentioned_by(each for each in nodes if not each.in_data)
+            used = outside | names_used_by(type(node.value), tuple(sorted(outside - {*_LOADING})))
+            node.no_caches = {k for k, v in named.items() if k in used or _has_contents(v)}
+
+
+def _has_contents(value: Any) -> bool:
+    items = value.values() if type(value) is dict else value if type(value) is list else ()
+    return not _is_blank(next(iter(items), None))
+
+
+def _is_blank(value: object) -> bool:
+    """Whether it can stand for a sample that is yet to be loaded, as `None` or a path does."""
+    return value is kinds.MISSING or type(value) in kinds.ATOMS or isinstance(value, os.PathLike)
+
+
+def _mentioned_by(nodes: Iterable[Node]) -> set[str]:
+    functions = (node.value for node in nodes if type(node.value) is FunctionType)
+    own = (each for each in functions if is_looked_into(each, kinds.ATTRIBUTES))
+    return {name for each in own for name in code.names_in(each.__code__).mentioned}
 
 
 @by_class
@@ -53,7 +82,7 @@ def names_used_by(kind: type, methods: tuple[str, ...]) -> frozenset[str]:
 
 def without_caches(found: list[Change], nodes: Collection[Node]) -> list[Change]:
     """Where loading fills a cache, the flags and counts beside it are left out too."""
-    datasets = set()
+    datasets, states = set(), set()
     for start, now in [change for change in found if change.start.node.in_data]:
         node = start.node
         if start.kind is kinds.ATTRIBUTES:
@@ -61,7 +90,14 @@ def without_caches(found: list[Change], nodes: Collection[Node]) -> list[Change]
             if any(_is_filled_by_loading(node, n, [now[n]], nodes) for n in empty):
                 datasets.add(id(node.value))
         elif node.parent and start.kind in (kinds.ITEMS, kinds.SEQUENCE):
-            new = now.values() if start.kind is kinds.ITEMS else now
+            is_keyed = start.kind is kinds.ITEMS
+            new = [*now.values()] if is_keyed else now
+            old = [start.held.get(key) for key in now] if is_keyed else start.held
+            # Loading that replaces a value with one of its kind may well have read the old one.
+            pairs = zip(old, new, strict=False)
+            if any(a is not b and type(a) is type(b) and not _is_blank(a) for a, b in pairs):
+                states.add(id(node))
+                continue
             if _is_filled_by_loading(node.parent, node.step[1:], new, nodes):
                 datasets.add(id(node.parent.value))
     if not datasets:
@@ -76,7 +112,8 @@ def without_caches(found: list[Change], nodes: Collection[Node]) -> list[Change]
         else c
         for c in found
     ]
-    return [c for c in kept if not is_of_loading(c.start.node.parent, c.start.node.step[1:])]
+    nodes_of = ((change, change.start.node) for change in kept)
+    return [c for c, n in nodes_of if id(n) in states or not is_of_loading(n.parent, n.step[1:])]
 
 
 def _is_filled_by_loading(
@@ -91,7 +128,7 @@ def _is_private(dataset: Node, name: str, nodes: Iterable[Node]) -> bool:
     """Whether `__getitem__` mentions the attribute, and no other code of the user's does."""
     if name not in (loading := names_used_by(type(dataset.value), _LOADING)):
         return False
-    functions = (node.value for node in nodes if type(node.value) is FunctionType)
-    functions = (each for each in functions if is_looked_into(each, kinds.ATTRIBUTES))
-    others = (each for each in functions if each.__name__ not in (*loading, *_LOADING))
-    return not any(name in code.names_in(each.__code__).mentioned for each in others)
+    functions = (node for node in nodes if type(node.value) is FunctionType)
+    return name not in _mentioned_by(
+        n for n in functions if n.value.__name__ not in {*loading, *_LOADING}
+    )

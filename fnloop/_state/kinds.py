@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fnloop._state import frames
 from fnloop._state.code import Global
 from fnloop._state.libraries import Role, by_class, role_of, role_of_class
 from fnloop._state.objects import wrapped
@@ -270,6 +271,7 @@ GENERATOR: Final = Content(
     randomness.state_of,
     randomness.set_state,
 )
+FRAME: Final = Content("frame", frames.mark, frames.plain, frames.refill)
 ITERATOR: Final = Content(
     "iterator", lambda value, _: operator.length_hint(value), operator.length_hint, _move_iterator
 )
@@ -292,6 +294,8 @@ def kinds_of(kind: type) -> tuple[Kind, ...]:
         return (TENSOR, AUTOGRAD, ATTRIBUTES) if plain else (TENSOR, AUTOGRAD)
     if issubclass(kind, np.ndarray):
         return () if issubclass(kind, np.memmap) else (ARRAY, SEQUENCE)
+    if frames.is_frame_type(kind):
+        return (FRAME,)
     if randomness.is_generator_type(kind):
         return (GENERATOR,)
     if issubclass(kind, type):

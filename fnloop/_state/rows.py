@@ -189,5 +189,5 @@ def _refill(row: Any, saved: Any) -> None:
 
 
 ROWS: Final = Content("rows", _mark, _changed, _write)
-LARGE: Final = (kinds.TENSOR, kinds.ARRAY, ROWS)
+LARGE: Final = (kinds.TENSOR, kinds.ARRAY, kinds.FRAME, ROWS)
 """The kinds of content that are not copied without a reason."""

@@ -6,7 +6,7 @@ names. A value's route is an anchor, such as a variable, and the steps from ther
 
 import functools
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from itertools import chain
 from types import BuiltinMethodType, FunctionType, GeneratorType, MethodType
 from typing import Any, Final, TypeAlias, TypeVar, cast
@@ -49,6 +49,8 @@ class Node:
     is_listed: bool = False
     """Whether it is a listed object, or part of one."""
     is_state: bool = True
+    no_caches: Collection[str] = ()
+    """Its attributes that are state, although they are called caches."""
 
     @property
     def route(self) -> list[str]:

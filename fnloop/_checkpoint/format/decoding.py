@@ -10,6 +10,7 @@ import itertools
 import json
 import math
 import random
+import sys
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
@@ -24,7 +25,7 @@ from torch.utils.hooks import RemovableHandle
 
 from fnloop._checkpoint.format import codec, encoding
 from fnloop._checkpoint.format.encoding import BASES, FACTORIES, GONE, Encoded
-from fnloop._state import kinds
+from fnloop._state import frames, kinds
 from fnloop._state.baseline import Baseline, Start
 from fnloop._state.kinds import MISSING, Content, Keyed, Ordered, write_slots
 from fnloop._state.rows import OTHER_ITEMS, ROWS, Rows
@@ -156,6 +157,10 @@ class Decoder:
             return self._unpacked(parts[0]).numpy().view(dtype).reshape(parts[2]).copy()
         if tag == "other":
             return self._others[parts[0]]
+        if tag == "frame":
+            if "pandas" not in sys.modules:
+                raise _needs_since("imported pandas and made a frame")
+            return frames.built(self._decode(parts[0], None))
         if tag == "count":
             return itertools.count(*parts)
         if tag == "functional":

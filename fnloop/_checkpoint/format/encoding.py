@@ -31,7 +31,7 @@ from fnloop._checkpoint.format import codec
 from fnloop._state import code, kinds
 from fnloop._state.baseline import Baseline, Change, Start, memory_of
 from fnloop._state.kinds import ATOMS, MISSING, Keyed, Ordered, same
-from fnloop._state.libraries import Role, role_of, role_of_class
+from fnloop._state.libraries import Role, by_class, role_of, role_of_class
 from fnloop._state.rows import ROWS, Rows
 from fnloop._state.traversal import Node, is_looked_into, key_of
 from fnloop._torch import randomness, ranks
@@ -345,6 +345,8 @@ class Encoder:
                 randomness.kind_of(value),
                 self._encode(randomness.state_of(value)),
             ]
+        if own == (kinds.FRAME,):
+            return ["frame", self._encode(kinds.FRAME.read(value))]
         if own == (kinds.COUNT,):
             return ["count", *kinds.count_at(value)]
         if own == (kinds.ITERATOR,):
@@ -450,6 +452,7 @@ def is_empty(changes: Encoded) -> bool:
     return not json.loads(changes["text"])["entries"]
 
 
+@by_class
 def can_be_built(kind: type) -> bool:
     """Whether an instance can be made without running code, when it begins or when it ends."""
     if kind.__module__ in ("builtins", "collections") or kind is np.ndarray:

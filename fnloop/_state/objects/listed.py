@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fnloop._state import frames
 from fnloop._state.objects.stateful import is_stateful
 
 CONTAINERS: Final = (dict, list, deque, set, Tensor, np.ndarray)
@@ -33,6 +34,8 @@ class ListedValue:
 def _state_of(value: Any) -> object:
     if is_stateful(value):
         return value.state_dict()
+    if frames.is_frame_type(type(value)):
+        return frames.plain(value)
     if type(value) in (list, tuple):
         return type(value)(map(_state_of, value))
     if isinstance(value, dict):
@@ -44,6 +47,8 @@ def _restored(live: Any, saved: Any) -> object:
     """The live value with the saved content, or else the saved value."""
     if is_stateful(live):
         live.load_state_dict(saved)
+    elif frames.is_frame_type(type(live)):
+        frames.refill(live, saved)
     elif isinstance(live, Tensor) and isinstance(saved, Tensor) and live.shape == saved.shape:
         with torch.no_grad():
             live.copy_(saved)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fnloop import _arguments as arguments
+from fnloop._state import frames
 from fnloop._state.objects import wrapped
 from fnloop._state.objects.listed import CONTAINERS, ListedValue
 from fnloop._state.objects.stateful import Stateful, is_stateful, parameters_of, require_stateful
@@ -32,7 +33,8 @@ def _with_the_two_methods(value: object) -> object:
     is_a_state = isinstance(value, dict) and (
         compat.module_versions(value) or "param_groups" in value
     )
-    if isinstance(value, CONTAINERS) and not (is_a_state or is_stateful(value)):
+    is_a_container = isinstance(value, CONTAINERS) or frames.is_frame_type(type(value))
+    if is_a_container and not (is_a_state or is_stateful(value)):
         return ListedValue(value)
     return wrapped.ListedAccelerator(value) if wrapped.is_accelerator_type(type(value)) else value
 
