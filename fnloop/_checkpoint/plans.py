@@ -43,9 +43,9 @@ def checkpoint(
 
     Args:
         to: A folder, an fsspec URL or a `Store`.
-        state: Objects, dicts, lists, tensors or arrays, each under its key in the file. The default
-            is the models that train and their optimizers, schedulers and scalers. Whatever else
-            the run changes is saved in any case.
+        state: Objects, dicts, lists, tensors, arrays or frames, each under its key in the file. The
+            default is the models that train and their optimizers, schedulers and scalers. Whatever
+            else the run changes is saved in any case.
         resume: Whether to resume from the newest file. `False` refuses an occupied folder.
         when: When to save. The file is taken at the next boundary. The default is at each epoch's
             end, and whenever ten minutes have passed since the last save.

@@ -349,9 +349,8 @@ def _puts_back(start: Start) -> bool:
 
 
 def _is_plain(value: object) -> bool:
-    return issubclass(
-        type(value), dict | list | set | tuple | Tensor | np.ndarray
-    ) or frames.is_frame_type(type(value))
+    is_built_in = issubclass(type(value), dict | list | set | tuple | Tensor | np.ndarray)
+    return is_built_in or kinds.FRAME in kinds.kinds_of(type(value))
 
 
 def _is_frozen(value: object) -> bool:

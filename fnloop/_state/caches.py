@@ -48,7 +48,8 @@ def note_those_with_state(nodes: Collection[Node]) -> None:
         named = {k: v for k, v in kinds.ATTRIBUTES.read(node.value).items() if "cache" in k.lower()}
         if named and role_of_class(type(node.value)) is Role.USER:
             outside = _mentioned_by(each for each in nodes if not each.in_data)
-            used = outside | names_used_by(type(node.value), tuple(sorted(outside - {*_LOADING})))
+            called = outside - {*_LOADING, *names_used_by(type(node.value), _LOADING)}
+            used = outside | names_used_by(type(node.value), tuple(sorted(called)))
             node.no_caches = {k for k, v in named.items() if k in used or _has_contents(v)}
 
 
@@ -128,7 +129,5 @@ def _is_private(dataset: Node, name: str, nodes: Iterable[Node]) -> bool:
     """Whether `__getitem__` mentions the attribute, and no other code of the user's does."""
     if name not in (loading := names_used_by(type(dataset.value), _LOADING)):
         return False
-    functions = (node for node in nodes if type(node.value) is FunctionType)
-    return name not in _mentioned_by(
-        n for n in functions if n.value.__name__ not in {*loading, *_LOADING}
-    )
+    functions, own = (n for n in nodes if type(n.value) is FunctionType), {*loading, *_LOADING}
+    return name not in _mentioned_by(each for each in functions if each.value.__name__ not in own)

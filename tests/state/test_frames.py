@@ -39,8 +39,8 @@ def rename_a_file(held, n):
     held["frame"].iloc[n, 2] = f"{n}.png"
 
 
-def drop_a_row(held, n):
-    held["frame"].drop(held["frame"].index[0], inplace=True)
+def add_a_row(held, n):
+    held["scores"].loc[len(held["scores"])] = [n, n / 3]
 
 
 def rebind(held, n):
@@ -52,7 +52,7 @@ def summarise(held, n):
 
 
 def after(change, folder, *plans, make=table, state=lambda held: None):
-    held = {"frame": (first := make())}
+    held = {"frame": (first := make()), "scores": pd.DataFrame(columns=["epoch", "loss"])}
     saving = fl.checkpoint(folder, state(held), resume=True, when=STEP)
     fl.Loop(lambda n: change(held, n)).run(range(3), saving, *plans)
     assert change is rebind or held["frame"] is first
@@ -62,14 +62,12 @@ def after(change, folder, *plans, make=table, state=lambda held: None):
 def assert_equal(found, expected):
     assert found.keys() == expected.keys()
     for key, each in expected.items():
-        compare = (
-            pd.testing.assert_frame_equal if each.ndim == 2 else pd.testing.assert_series_equal
-        )
-        compare(found[key], each, check_exact=True)
+        assert type(found[key]) is type(each)
+        pd.testing.assert_frame_equal(*map(pd.DataFrame, (found[key], each)), check_exact=True)
 
 
 @pytest.mark.parametrize(
-    "change", [count, add_a_column, rename_a_file, drop_a_row, rebind, summarise]
+    "change", [count, add_a_column, rename_a_file, add_a_row, rebind, summarise]
 )
 def test_a_frame_resumes(tmp_path, change):
     for cut in (1, 2):

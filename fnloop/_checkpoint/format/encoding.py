@@ -6,11 +6,13 @@ class's name and its slots, so that whatever shared it shares it again.
 
 import enum
 import functools
+import gc
 import json
 import pathlib
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable, Iterator
+from contextlib import ExitStack
 from itertools import chain, islice, repeat
 from types import (
     BuiltinFunctionType,
@@ -324,6 +326,11 @@ class Encoder:
         return GONE if self._objects[number] == GONE else ["new", number]
 
     def _new(self, value: Any) -> object:
+        if type(value) is list:  # Most records are of these two, which need none of the checks.
+            return ["object", "builtins", "list", None, {kinds.SEQUENCE.name: self._all(value)}]
+        if type(value) is dict:
+            slots = [self._all(value), self._all(value.values())]
+            return ["object", "builtins", "dict", None, {kinds.ITEMS.name: slots}]
         kind, own = type(value), kinds.kinds_of(type(value))
         if isinstance(value, Tensor):
             return self._tensor(value)
@@ -443,9 +450,13 @@ class Encoder:
 
 def encoded(baseline: Baseline, changes: Iterable[Change], saved: Saved) -> Encoded:
     encoder = Encoder(baseline, saved)
-    for change in changes:
-        encoder.add(change)
-    return encoder.result()
+    with ExitStack() as stack:
+        if gc.isenabled():  # The many small lists would set off one full collection after another.
+            gc.disable()
+            stack.callback(gc.enable)
+        for change in changes:
+            encoder.add(change)
+        return encoder.result()
 
 
 def is_empty(changes: Encoded) -> bool:
