@@ -58,7 +58,7 @@ class Start:
     kind: Kind
     held: Any
     """Its slots or items; or a copy of its content, which may be `UNKNOWN`."""
-    mark: object = None
+    mark: Any = None
     has_changed: bool = False
     """Content that was once seen to differ is not read again."""
 
@@ -197,7 +197,9 @@ class Baseline:
                 if contents and not start.has_changed:
                     start.has_changed = kind.mark(value, _most_bytes(start.node)) != start.mark
                 if contents and start.has_changed and kind.write:
-                    found.append(Change(start, kind.read(value)))
+                    is_a_frame = isinstance(start.mark, frames.Mark)
+                    read = frames.plain(value, start.mark) if is_a_frame else kind.read(value)
+                    found.append(Change(start, read))
             elif (
                 now := _difference(start, _shown(start.node, kind, kind.read(value)))
             ) is not None:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import os
+import re
 from collections.abc import Collection, Iterable
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Final
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from fnloop._state.baseline import Change
 
 _LOADING: Final = ("__getitem__", "__getitems__", "__len__")
+_EMPTIES: Final = re.compile("(clear|empty|flush|free).*cache|cache_clear")
+"""A method of such a name makes no state of a cache."""
 _OWN_STATE: Final = ("state_dict", "load_state_dict")
 
 
@@ -47,10 +51,25 @@ def note_those_with_state(nodes: Collection[Node]) -> None:
     for node in [each for each in nodes if each.in_data and is_data(type(each.value))]:
         named = {k: v for k, v in kinds.ATTRIBUTES.read(node.value).items() if "cache" in k.lower()}
         if named and role_of_class(type(node.value)) is Role.USER:
-            outside = _mentioned_by(each for each in nodes if not each.in_data)
-            called = outside - {*_LOADING, *names_used_by(type(node.value), _LOADING)}
-            used = outside | names_used_by(type(node.value), tuple(sorted(called)))
+            used = _used_by_others(node, nodes)
             node.no_caches = {k for k, v in named.items() if k in used or _has_contents(v)}
+
+
+def _used_by_others(dataset: Node, nodes: Iterable[Node]) -> set[str]:
+    """What the user's code mentions outside the dataset, and in the methods that it calls."""
+    kind = type(dataset.value)
+    loading = {*_LOADING, *names_used_by(kind, _LOADING)}
+    functions = (node.value for node in nodes if type(node.value) is FunctionType)
+    outside = {
+        name
+        for each in functions
+        if is_looked_into(each, kinds.ATTRIBUTES)
+        and each.__name__ not in loading
+        and inspect.getattr_static(kind, each.__name__, None) is not each
+        for name in code.names_in(each.__code__).mentioned
+    }
+    called = sorted(name for name in outside - loading if not _EMPTIES.search(name))
+    return outside | names_used_by(kind, tuple(called))
 
 
 def _has_contents(value: Any) -> bool:
@@ -61,12 +80,6 @@ def _has_contents(value: Any) -> bool:
 def _is_blank(value: object) -> bool:
     """Whether it can stand for a sample that is yet to be loaded, as `None` or a path does."""
     return value is kinds.MISSING or type(value) in kinds.ATOMS or isinstance(value, os.PathLike)
-
-
-def _mentioned_by(nodes: Iterable[Node]) -> set[str]:
-    functions = (node.value for node in nodes if type(node.value) is FunctionType)
-    own = (each for each in functions if is_looked_into(each, kinds.ATTRIBUTES))
-    return {name for each in own for name in code.names_in(each.__code__).mentioned}
 
 
 @by_class
@@ -126,8 +139,6 @@ def _is_filled_by_loading(
 
 
 def _is_private(dataset: Node, name: str, nodes: Iterable[Node]) -> bool:
-    """Whether `__getitem__` mentions the attribute, and no other code of the user's does."""
-    if name not in (loading := names_used_by(type(dataset.value), _LOADING)):
-        return False
-    functions, own = (n for n in nodes if type(n.value) is FunctionType), {*loading, *_LOADING}
-    return name not in _mentioned_by(each for each in functions if each.value.__name__ not in own)
+    """Whether `__getitem__` mentions the attribute, and no other code that is in use does."""
+    is_loaded = name in names_used_by(type(dataset.value), _LOADING)
+    return is_loaded and name not in _used_by_others(dataset, nodes)

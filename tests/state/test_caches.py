@@ -79,6 +79,10 @@ def filled(name, blank):
     def __getitem__(self, index):
         self.{name}[index] = torch.ones(100)
         return self.{name}[index]
+    def never_called(self):
+        self.{name}.clear()
+    def clear_cache(self):
+        return self.{name}
 """,
         namespace,
     )
@@ -91,13 +95,14 @@ def filled(name, blank):
         ("cache", dict),
         ("cache", lambda: [None] * SIZE),
         ("cache", lambda: torch.zeros(SIZE, 100)),
+        ("cache", lambda: {-1: torch.ones(100)}),
         ("loaded", dict),
         ("images", lambda: ["a.png"] * SIZE),
     ],
 )
 def test_samples_that_fill_blanks_are_not_written(tmp_path, name, blank):
     dataset = filled(name, blank)
-    loop = fl.Loop(lambda batch: dataset.after(batch))
+    loop = fl.Loop(lambda batch: (dataset.after(batch), dataset.clear_cache()))
     loop.run(DataLoader(dataset, 3), fl.checkpoint(tmp_path, resume=True))
     ours = torch.load(fl.latest_checkpoint(tmp_path))["__fnloop__"]
     assert ours["ranks"][0]["changes"]["tensors"] == []

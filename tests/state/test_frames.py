@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from checkpoint.pausing import pause
+from checkpoint.pausing import assert_resumes, pause
 from kit import STEP, warned
 from models import linear
 
@@ -22,6 +22,8 @@ def table():
             "label": pd.array([1, None, 2**60 + 1, 4], "Int64"),
             "sure": pd.array([True, None, False, True], "boolean"),
             "day": pd.to_datetime(["2020-01-01", None, "2021-01-01", "2022-01-01"]),
+            "bin": pd.qcut([1, 2, 3, 4], 2),
+            "month": pd.period_range("2020-01", periods=4, freq="M"),
             "time": pd.date_range("2020-01-01", periods=4, tz="UTC"),
         }
     )
@@ -51,6 +53,12 @@ def summarise(held, n):
     held[n] = held["frame"].groupby(["path", "seen"])["weight"].sum()
 
 
+def tabulate(held, n):
+    frame = held["frame"]
+    held[n] = pd.crosstab(frame["path"], frame["bin"])
+    held[-n - 1] = frame.resample("2D", on="time")["weight"].mean()
+
+
 def after(change, folder, *plans, make=table, state=lambda held: None):
     held = {"frame": (first := make()), "scores": pd.DataFrame(columns=["epoch", "loss"])}
     saving = fl.checkpoint(folder, state(held), resume=True, when=STEP)
@@ -67,7 +75,7 @@ def assert_equal(found, expected):
 
 
 @pytest.mark.parametrize(
-    "change", [count, add_a_column, rename_a_file, add_a_row, rebind, summarise]
+    "change", [count, add_a_column, rename_a_file, add_a_row, rebind, summarise, tabulate]
 )
 def test_a_frame_resumes(tmp_path, change):
     for cut in (1, 2):
@@ -109,3 +117,49 @@ def test_the_rate_finder_leaves_it_as_it_was():
     loop = fl.Loop(fl.train_step(forward, model, optimizer))
     fl.find_lr(loop, [torch.ones(2, 4)], model, optimizer, steps=3)
     assert_equal(held, {"frame": table()})
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda frame: frame[frame["weight"] < 0.5].index,
+        lambda frame: frame["fold"].unique(),
+        lambda frame: frame["path"].values,
+        lambda frame: frame.loc[0],
+        lambda frame: frame.to_dict("records"),
+        lambda frame: (frame["label"][1], frame["time"][1] - frame["time"][0]),
+    ],
+)
+def test_other_values_of_pandas(tmp_path, pick):
+    def change(held, n):
+        held[n] = pick(held["frame"])
+
+    after(change, tmp_path, pause(2))
+    held = after(change, tmp_path)
+    assert (type(held[0]), repr(held[0])) == (type(held[2]), repr(held[2]))
+
+
+@pytest.mark.parametrize("column", ["seen", "weight", "path", "tags"])
+@pytest.mark.parametrize("replaces", [False, True])
+@pytest.mark.parametrize("rolls_back", [False, True])
+def test_a_view_of_a_column_sees_what_it_would_have_seen(tmp_path, column, replaces, rolls_back):
+    def train(folder, *plans):
+        frame = table()
+        view = frame[column].values
+
+        def step(n):
+            if replaces:
+                frame[column] = frame[column].copy()
+            frame.loc[n, column] = str(n) if column == "path" else n + 5
+            if column != "path":  # pandas replaces an array of strings when any column is deleted.
+                frame[f"after {n}"] = n
+
+        fl.Loop(step).run(range(4), fl.checkpoint(folder, resume=True, when=STEP), *plans)
+        return repr((view, frame[column]))
+
+    if rolls_back:
+        back = fl.on(STEP(fl.at(2)), lambda m: None if m.rollbacks else fl.Rollback())
+        with warned("The run went back"):
+            assert train(tmp_path / "cut", back) == train(tmp_path / "whole", fl.skip_batches(2))
+    else:
+        assert_resumes(train, tmp_path, at=(1, 2))

@@ -30,7 +30,7 @@ import torch
 from torch import Tensor, nn
 
 from fnloop._checkpoint.format import codec
-from fnloop._state import code, kinds
+from fnloop._state import code, frames, kinds
 from fnloop._state.baseline import Baseline, Change, Start, memory_of
 from fnloop._state.kinds import ATOMS, MISSING, Keyed, Ordered, same
 from fnloop._state.libraries import Role, by_class, role_of, role_of_class
@@ -352,8 +352,8 @@ class Encoder:
                 randomness.kind_of(value),
                 self._encode(randomness.state_of(value)),
             ]
-        if own == (kinds.FRAME,):
-            return ["frame", self._encode(kinds.FRAME.read(value))]
+        if frames.is_a_value(value):
+            return ["frame", self._encode(frames.plain(value))]
         if own == (kinds.COUNT,):
             return ["count", *kinds.count_at(value)]
         if own == (kinds.ITERATOR,):

@@ -7,6 +7,7 @@ from fnloop._debug.rehearsal.records import Variables
 from fnloop._state import kinds
 from fnloop._state.baseline import Baseline
 from fnloop._state.kinds import ATOMS, Keyed, Ordered
+from fnloop._state.rows import ROWS
 from fnloop._torch.digests import digest
 
 _ITEMS: Final = 50
@@ -28,7 +29,7 @@ def summaries(roots: Iterable[tuple[str, object]], data: object) -> Variables:
             plain = [each for each in held[:_ITEMS] if type(each) in ATOMS]
             summary = (f"of length {len(held)}", digest([len(held), sorted(map(repr, plain))]))
             found.setdefault(name, summary)
-        elif kind is not kinds.RUNNING and start.node.step != ".grad":
+        elif kind not in (kinds.RUNNING, kinds.FRAME, ROWS) and start.node.step != ".grad":
             mark = (
                 start.mark[1:]
                 if kind is kinds.TENSOR and isinstance(start.mark, tuple)
