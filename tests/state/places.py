@@ -7,6 +7,7 @@ each step and gives a number that depends on it.
 import collections
 import copy
 import dataclasses
+import datetime
 import functools
 import itertools
 import random
@@ -152,6 +153,19 @@ def iterators(model):
     )
     plain = fl.cycle(torch.utils.data.DataLoader(range(5), 2, shuffle=True))
     return lambda: next(turn) + next(rest) + int(next(other)[0]) + int(next(plain)[0])
+
+
+@place
+def dates(model):
+    held = {"day": datetime.date(2020, 1, 1), "times": [], "window": datetime.timedelta(1)}
+
+    def use():
+        held["window"] *= 1.5
+        held["day"] += held["window"]
+        held["times"].append(datetime.datetime(2020, 1, 1, tzinfo=datetime.UTC) + held["window"])
+        return held["day"].day + sum(each.hour for each in held["times"])
+
+    return use
 
 
 @place

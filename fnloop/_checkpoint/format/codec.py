@@ -10,6 +10,7 @@ import pathlib
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
+from datetime import date, datetime, timedelta
 from typing import Any, Final, TypeAlias
 
 import attrs
@@ -45,6 +46,9 @@ _BUILDERS: Final[dict[str, Callable[[Any, Any], object]]] = {
     "int": lambda plain, _: int(plain, 16),
     "bytes": lambda plain, _: plain.encode("latin-1"),
     "path": lambda plain, _: pathlib.Path(plain),
+    "date": lambda plain, _: date.fromisoformat(plain),
+    "datetime": lambda plain, _: datetime.fromisoformat(plain),
+    "timedelta": lambda plain, _: timedelta(*plain),
     "numpy": lambda plain, dtype: np.dtype(dtype).type(plain),
     "array": lambda plain, dtype: np.array(
         plain.numpy() if torch.is_tensor(plain) else plain, dtype
@@ -131,6 +135,10 @@ def _simplified(value: Any, path: Path) -> tuple[str, object, object]:
         return "range", None, (value.start, value.stop, value.step)
     if kind is int:
         return "int", None, hex(value)
+    if kind in (date, datetime):
+        return kind.__name__, None, value.isoformat()
+    if kind is timedelta:
+        return "timedelta", None, (value.days, value.seconds, value.microseconds)
     if kind is bytes:
         return "bytes", None, value.decode("latin-1")
     if isinstance(value, pathlib.PurePath):

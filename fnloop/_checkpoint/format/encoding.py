@@ -13,6 +13,7 @@ import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from contextlib import ExitStack
+from datetime import date, timedelta
 from itertools import chain, islice, repeat
 from types import (
     BuiltinFunctionType,
@@ -49,7 +50,7 @@ FACTORIES: Final[dict[str, Any]] = {
 }
 """The classes that a `defaultdict` may be given by name."""
 _CONSTANTS: Final = (
-    *(bytes, complex, range, enum.Enum, pathlib.PurePath, np.generic),
+    *(bytes, complex, range, enum.Enum, pathlib.PurePath, np.generic, date, timedelta),
     *(torch.dtype, torch.device, torch.Size),
 )
 GONE: Final = ["gone"]
@@ -91,7 +92,7 @@ def signature(start: object) -> str | None:
         return None
     if type(start) is tuple:
         return f"{len(start)} {digest([*map(signature, start[:1000])])}"
-    return repr(start) if type(start) in ATOMS or isinstance(start, np.generic) else ""
+    return repr(start) if type(start) in ATOMS or isinstance(start, np.generic | date) else ""
 
 
 def items_signature(start: Start) -> str | None:
