@@ -237,7 +237,8 @@ class Baseline:
     def reset(self, *, in_data: bool = False) -> list[Start]:
         """Put back all that has changed. It returns the contents for which that was impossible."""
         lost = []
-        for start, now in self.changes(in_data=in_data):
+        # Rows come last, as writing a tensor also raises the versions of its views among them.
+        for start, now in sorted(self.changes(in_data=in_data), key=lambda c: c.start.kind is ROWS):
             value, kind = start.node.value, start.kind
             if isinstance(kind, Keyed):
                 write_slots(

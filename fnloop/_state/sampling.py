@@ -24,6 +24,7 @@ ARRAYS: Final = {Tensor, nn.Parameter, np.ndarray}
 CONTAINERS: Final = (dict, list, tuple, deque, set)
 _PLAIN: Final = LEAVES | ARRAYS
 _SAMPLED: Final = 16
+_MOST_TYPED: Final = 2**17
 
 
 @by_class
@@ -42,6 +43,11 @@ def sample_of(items: Iterable[object]) -> list[Any] | None:
             holder = each if issubclass(kind, dict | list | tuple) else kinds.ATTRIBUTES.read(each)
             inside += islice(holder.values() if isinstance(holder, dict) else holder, _SAMPLED)
     return inside
+
+
+def are_leaves(items: Collection[object]) -> bool:
+    """Of a million paths, some at even distances stand for the rest."""
+    return LEAVES.issuperset(map(type, islice(items, 0, None, len(items) // _MOST_TYPED + 1)))
 
 
 def odd_types(items: Collection[object], records: list[object]) -> set[type]:

@@ -146,7 +146,7 @@ class Traversal:
         # Their classes' code may name the script's variables.
         classes = dict.fromkeys(type(each) for each in sample)
         links = [("", each) for each in classes if role_of_class(each) is Role.USER]
-        is_plain = self._is_a_search or LEAVES.issuperset(map(type, items))
+        is_plain = self._is_a_search or sampling.are_leaves(items)
         if node.is_state and not (is_plain or _is_saved_whole(node)):
             self._arrive(node, "[:]", Rows(node.value, held, node.in_data))
         if node.in_data:

@@ -300,3 +300,18 @@ def test_the_finder_names_what_is_too_large_to_put_back(monkeypatch):
     monkeypatch.setattr("fnloop._state.baseline._LARGEST_COPY_IN_DATA", 2**10)
     with warned("rows, which is too large to be put back"):
         fl.find_lr(*relabelling(InOneTensor("tensor")), steps=3)
+
+
+def test_a_rollback_of_records_and_of_the_tensor_that_they_view(tmp_path):
+    tables = {"inner": [torch.zeros(SIZE, 2)]}
+    rows = [{"soft": each, "seen": 0} for each in tables["inner"][0]]
+
+    def step(n):
+        rows[77]["seen"] += 1
+        if n:
+            tables["inner"][0].add_(n)
+
+    back = fl.on(STEP(fl.at(2)), lambda m: None if m.rollbacks else fl.Rollback())
+    with warned("The run went back"):
+        fl.Loop(step).run(range(3), fl.checkpoint(tmp_path, resume=True, when=STEP), back)
+    assert (rows[77]["seen"], rows[77]["soft"].tolist()) == (2, [2, 2])
