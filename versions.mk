@@ -1,6 +1,6 @@
 # The tests on the oldest and the newest torch that fnloop supports, from conda-forge's CPU builds.
 python-for-2.6 := 3.13
-python-for-2.14 := 3.12
+python-for-2.14 := 3.13
 torch-for-2.6 := 2.6.0=cpu_generic*
 torch-for-2.14 := 2.14.1=cpu_*
 # Each torch has its own annotations, and the type checks are against those of 2.13.

@@ -1,6 +1,7 @@
 """The errors and warnings of several ranks that no other test meets. Each must name its remedy."""
 
 import os
+import sys
 from contextlib import nullcontext
 from re import escape
 from unittest import mock
@@ -87,6 +88,10 @@ def shards_in(folder):
         saving_shards(folder)
 
 
+@pytest.mark.skipif(
+    torch.__version__ < "2.7" and sys.version_info >= (3, 13),
+    reason="That torch cannot pickle the error's traceback.",
+)
 def test_shards_that_one_rank_cannot_write(two, tmp_path):
     two(shards_in, tmp_path)
 

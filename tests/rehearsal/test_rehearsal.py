@@ -12,6 +12,7 @@ import time
 from functools import partial
 
 import pytest
+import torch
 from checkpoint.job import DATA, Job
 from rehearsal.scripts import LEAKS, SAVED, written
 
@@ -197,6 +198,7 @@ options["unsaved"] = [seen]
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="It sends signals.")
+@pytest.mark.xfail(torch.__version__ < "2.7", reason="That torch leaves a temporary folder.")
 def test_ctrl_c_leaves_nothing_behind(tmp_path):
     setup = (
         "import os\ndef scale(batch):\n open('pid', 'w').write(str(os.getpid()))\n time.sleep(99)"
