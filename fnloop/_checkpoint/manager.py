@@ -256,11 +256,8 @@ class CheckpointManager(Service):
                 if not asked:
                     raise ValueError("fl.Save() has nowhere to save. Add fl.checkpoint(...).")
             else:
-                asked = [
-                    each
-                    for each in self._targets
-                    if each.given in saving_specs_in(command.plan.parts)
-                ]
+                named = saving_specs_in(command.plan.parts)
+                asked = [each for each in self._targets if each.given in named]
             for target in asked:
                 target.pending_score = 0.0 if command.score is None else float(command.score)
 

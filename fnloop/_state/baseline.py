@@ -353,7 +353,7 @@ def _puts_back(start: Start) -> bool:
 
 def _is_plain(value: object) -> bool:
     is_built_in = issubclass(type(value), dict | list | set | tuple | Tensor | np.ndarray)
-    return is_built_in or kinds.FRAME in kinds.kinds_of(type(value))
+    return is_built_in or frames.is_frame_type(type(value))
 
 
 def _is_frozen(value: object) -> bool:

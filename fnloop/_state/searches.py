@@ -6,12 +6,9 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, Final, Generic, TypeVar
 
-import numpy as np
-from torch import Tensor, nn
-
 from fnloop._state import kinds
 from fnloop._state.code import Global
-from fnloop._state.sampling import MOST_FOLLOWED
+from fnloop._state.sampling import ARRAYS, MOST_FOLLOWED
 from fnloop._state.traversal import Node, Traversal
 
 T = TypeVar("T")
@@ -20,7 +17,7 @@ _MOST_KEPT: Final = 3
 _CONTAINERS: Final = (dict, list, deque, set)
 _PLAIN_CONTAINERS: Final = {*_CONTAINERS, tuple}
 _MOST_PLAIN: Final = 64
-_LEADS_NOWHERE: Final = kinds.ATOMS | {Tensor, nn.Parameter, np.ndarray}
+_LEADS_NOWHERE: Final = kinds.ATOMS | ARRAYS
 
 
 class Search(Generic[T]):
