@@ -46,7 +46,8 @@ class Uploader:
         self.files_sent = 0
         self._run = run
         self._folder = Path(run.get_artifacts_path() or "").absolute()
-        self._sent: dict[Path, tuple[int, int]] = {}
+        # Each file that the server may have, with the last version that it confirmed, if any.
+        self._sent: dict[Path, tuple[int, int] | None] = {}
         self._reported = False
         self._thread = background.repeat(
             "fnloop uploads", SECONDS_BETWEEN_UPLOADS, self._update_or_warn, self.closed
@@ -104,14 +105,26 @@ class Uploader:
         with suppress(FileNotFoundError):
             status = path.stat()
             version = status.st_mtime_ns, status.st_size
-            if self._sent.get(path) != version:
+            # The path is noted first, as the server may store the file and fail to reply.
+            if self._sent.setdefault(path, None) != version:
                 folder = name.rpartition("/")[0]
                 reply = self._run.upload_artifact(str(path), folder, show_progress=False)
                 if reply is not None:
                     reply.raise_for_status()
-                self.files_sent += path not in self._sent
+                self.files_sent += self._sent[path] is None
                 self._sent[path] = version
             return
         if path in self._sent:
-            self._run.delete_artifact(name)
+            self._delete(name)
             del self._sent[path]
+
+    def _delete(self, name: str) -> None:
+        """The server gives the same error for a file that is gone and for a failure."""
+        try:
+            self._run.delete_artifact(name)
+        except Exception:
+            folder, _, file = name.rpartition("/")
+            listing = self._run.get_artifacts_tree
+            # While the server's store is down, it lists every folder as empty.
+            if not listing("").dirs or file in (listing(folder).files or ()):
+                raise

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import warnings
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -164,18 +165,83 @@ def test_curves_arrive_from_a_folder_of_any_name(api, tmp_path):
 def test_the_users_files_are_sent_and_removed_as_the_run_goes(api, server, monkeypatch):
     def write_and_remove(moment):
         path = Path(link.client(moment).get_outputs_path("model.pt"))
-        copy = f"**/{link.run_id(moment)}/outputs/model.pt"
         path.write_text("weights")
-        wait_until(lambda: any(server.folder.glob(copy)))
+        wait_until(lambda: copies(server, link.run_id(moment)))
         server.stop()
         path.unlink()
         server.start()
-        wait_until(lambda: not any(server.folder.glob(copy)))
+        wait_until(lambda: not copies(server, link.run_id(moment)))
 
     monkeypatch.setattr(uploads, "SECONDS_BETWEEN_UPLOADS", 0.1)
     link = sinks.connect(sink := online(api, "files"))
     with pytest.warns(fl.LoopWarning, match="failed to upload"):
         train(sink, link, fl.on(Events.COMPLETED, write_and_remove))
+
+
+@pytest.mark.parametrize(
+    ("call", "arrives"),
+    [("upload_artifact", True), ("upload_artifact", False), ("delete_artifact", True)],
+)
+def test_a_file_is_removed_though_a_request_got_no_reply(api, server, monkeypatch, call, arrives):
+    def write_and_remove(moment):
+        def unanswered(name, *arguments, **options):
+            if not name.endswith("model.pt") or lost.is_set():
+                return request(name, *arguments, **options)
+            if arrives:
+                request(name, *arguments, **options)
+            path.unlink(missing_ok=True)
+            lost.set()
+            raise ConnectionResetError
+
+        run = link.client(moment)
+        path, request = Path(run.get_outputs_path("model.pt")), getattr(run, call)
+        setattr(run, call, unanswered)
+        path.write_text("weights")
+        if call == "delete_artifact":
+            wait_until(lambda: copies(server, run.run_uuid))
+            path.unlink()
+        wait_until(lost.is_set)
+
+    monkeypatch.setattr(uploads, "SECONDS_BETWEEN_UPLOADS", 0.1)
+    link, lost = sinks.connect(sink := online(api, f"{call}-{arrives}")), threading.Event()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        train(sink, link, fl.on(Events.COMPLETED, write_and_remove))
+    assert not copies(server, the_run(api, sink).run_uuid)
+    assert not [each for each in caught if "last upload failed" in str(each.message)]
+
+
+def test_a_removal_is_tried_again_after_an_outage_of_the_servers_store(api, server, monkeypatch):
+    def remove_in_an_outage(moment):
+        def delete_artifact(name):
+            del run.delete_artifact
+            stored.rename(away)
+            run.delete_artifact(name)
+
+        def update_ends():
+            if away.exists():
+                away.rename(stored)
+            sync()
+
+        run = link.client(moment)
+        path = Path(run.get_outputs_path("model.pt"))
+        path.write_text("weights")
+        link.flush(moment)
+        wait_until(lambda: copies(server, run.run_uuid))
+        stored = copies(server, run.run_uuid)[0].parents[1]
+        away, sync = stored.with_name("away"), run.sync_artifacts_and_summaries
+        run.delete_artifact, run.sync_artifacts_and_summaries = delete_artifact, update_ends
+        path.unlink()
+        wait_until(lambda: "delete_artifact" not in vars(run))
+
+    monkeypatch.setattr(uploads, "SECONDS_BETWEEN_UPLOADS", 0.1)
+    link = sinks.connect(sink := online(api, "store"))
+    with pytest.warns(fl.LoopWarning, match="failed to upload"):
+        train(sink, link, fl.on(Events.COMPLETED, remove_in_an_outage))
+    assert not copies(server, the_run(api, sink).run_uuid)
+
+
+def copies(server, run_id):
+    return [*server.folder.glob(f"**/{run_id}/outputs/model.pt")]
 
 
 def test_the_end_waits_while_files_arrive_and_curves_go_first(api, monkeypatch):
