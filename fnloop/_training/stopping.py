@@ -1,17 +1,12 @@
 """Ending a run early: early stopping, a time limit, and a loss that is not finite."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, TypeAlias, TypeVar, overload
 
-import torch
-from torch import nn
-
 from fnloop import _arguments as arguments
 from fnloop._arguments import Mode
-from fnloop._checkpoint.plans import before_save
-from fnloop._language.clock import Clock
 from fnloop._language.commands import Stop, Suspend
 from fnloop._language.events import Events, published
 from fnloop._language.moments import AfterStep, Moment, Published
@@ -19,7 +14,6 @@ from fnloop._language.plan import Plan, Stage, plan
 from fnloop._language.primitives import fold, on, scope
 from fnloop._language.ranking import is_better
 from fnloop._language.schedules import every
-from fnloop._torch import ranks
 from fnloop._torch.losses import WATCHING, is_of_no_target
 from fnloop._torch.outputs import Amount, WithLoss, amount, loss_of
 
@@ -106,8 +100,7 @@ def require_finite(fn: Callable[[O], Amount]) -> Plan[object, O]: ...
 def require_finite(fn: Callable[[Any], Amount] = loss_of) -> Plan[object, Any]:
     """Raise `FloatingPointError` in the iteration whose loss, or `fn(output)`, is not finite.
 
-    No checkpoint follows an error. As a finite loss can have a gradient that is not, each
-    checkpoint also checks its weights first. The check waits for an accelerator.
+    No checkpoint follows an error. The check waits for an accelerator.
 
     Raises:
         FloatingPointError: In the run.
@@ -132,20 +125,4 @@ def require_finite(fn: Callable[[Any], Amount] = loss_of) -> Plan[object, Any]:
             )
 
     checking = on(Events.ITERATION_COMPLETED, check, label="require_finite", stage=Stage.UPDATE)
-    return plan(WATCHING, checking, before_save(_require_finite_weights))
-
-
-def _require_finite_weights(state: Mapping[str, object], clock: Clock) -> None:
-    for key, held in state.items():
-        for name, weight in held.named_parameters() if isinstance(held, nn.Module) else ():
-            own = ranks.local_part(weight.detach())
-            if (
-                own.numel()
-                and own.is_floating_point()
-                and not torch.stack(own.aminmax()).isfinite().all()
-            ):
-                raise FloatingPointError(
-                    f"The weight {name!r} of {key!r} is not finite after iteration "
-                    f"{clock.iteration}, so it is not saved. Check the latest batches, and look "
-                    "for a log or root of zero."
-                )
+    return plan(WATCHING, checking)

@@ -121,14 +121,21 @@ def test_nothing_is_saved_after_an_error(tmp_path):
     assert names(tmp_path) == files(1, 2)
 
 
-def test_the_guard_also_keeps_weights_that_a_finite_loss_spoilt_out_of_a_file(tmp_path):
+def test_weights_that_a_finite_loss_spoilt_stay_out_of_a_file(tmp_path):
     model = nn.Linear(1, 1, bias=False)
     optimizer = SGD(model.parameters())
     step = fl.train_step(lambda x: model(x).square().sum().sqrt(), model, optimizer)
     saving = fl.checkpoint(tmp_path, {"m": model, "o": optimizer}, resume=True, when=EACH, keep=1)
-    with pytest.raises(FloatingPointError, match="'weight' of 'm' is not finite after iteration 2"):
+    with pytest.raises(FloatingPointError, match="At iteration 2, m/weight is not finite"):
         fl.Loop(step).run([torch.ones(1), torch.zeros(1)], saving, fl.require_finite())
     assert names(tmp_path) == files(1)
+
+
+def test_require_finite_allows_a_parameter_that_is_infinite_on_purpose(tmp_path):
+    model = linear()
+    model.mask = nn.Parameter(torch.full((2, 2), -torch.inf).triu(1), requires_grad=False)
+    run(tmp_path, fl.require_finite(), state={"model": model})
+    assert names(tmp_path) == files(3)
 
 
 def test_a_full_disk_raises_in_the_run_and_spares_the_earlier_file(tmp_path):
