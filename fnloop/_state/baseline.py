@@ -149,7 +149,8 @@ class Baseline:
         # A tensor's copy is on the host, so that the device has as much memory as without it.
         if isinstance(content, Tensor):
             return content.to("cpu", copy=True)
-        return copy.deepcopy(content)
+        shared = frames.objects_in(value) if start.kind is kinds.FRAME else ()
+        return copy.deepcopy(content, {id(each): each for each in shared})
 
     def before_loading(self, start: Start) -> None:
         """A replay needs the data as its pass began, which may be as the script has made it."""

@@ -1,13 +1,13 @@
 """pandas' frames, series and other values as plain data. fnloop never imports pandas."""
 
-import pickle
 import sys
 import zlib
-from contextlib import suppress
 from typing import Any, Final, NamedTuple
 
 import attrs
 import numpy as np
+
+from fnloop._state import cells
 
 _MOST_OBJECTS: Final = 2**17
 _MOST_NUMBERS: Final = 2**23
@@ -45,14 +45,40 @@ class Mark(NamedTuple):
     memory: dict[int, _Memory]
 
 
-def mark(frame: Any, most_bytes: int) -> Mark | None:
-    with suppress(Exception):  # A cell may hold anything.
-        parts = [*(axis.to_flat_index() for axis in frame.axes), *_columns_of(frame).values()]
-        most = [_MOST_NUMBERS if _is_numeric(each) else _MOST_OBJECTS for each in parts]
-        samples = (p.array[:: len(p) // n + 1] for p, n in zip(parts, most, strict=True))
-        sums = [zlib.crc32(pickle.dumps(np.array(each))) for each in samples]
-        return Mark([*frame.shape, *sums], _memory_of(frame))
-    return None
+def mark(frame: Any, most_bytes: int) -> Mark:
+    parts = [*(axis.to_flat_index() for axis in frame.axes), *_columns_of(frame).values()]
+    return Mark([*frame.shape, *map(_checksum, parts)], _memory_of(frame))
+
+
+def _checksum(column: Any) -> int:
+    sample = _sample_of(column)
+    begun = zlib.crc32(str(column.dtype).encode())
+    if sample.dtype.hasobject:
+        return begun ^ cells.Reader(sample.tolist(), checks=True).checksum
+    return zlib.crc32(sample.tobytes(), begun)
+
+
+def _sample_of(column: Any) -> Any:
+    most = _MOST_NUMBERS if _is_numeric(column) else _MOST_OBJECTS
+    sample = column.array[:: len(column) // most + 1]
+    return np.asarray(getattr(sample, "asi8", sample))  # Dates are much quicker as numbers.
+
+
+def objects_in(frame: Any) -> list[object]:
+    """What its cells and labels hold that is no plain data."""
+    found: list[object] = []
+    levels = (axis.get_level_values(n) for axis in frame.axes for n in range(axis.nlevels))
+    for column in (*_columns_of(frame).values(), *levels):
+        held = column.array.categories if column.dtype.name == "category" else column
+        if held.dtype.name == "object" and (objects := _objects_among(_sample_of(held))):
+            found += objects if len(held) < _MOST_OBJECTS else _objects_among(held)
+    return found
+
+
+def _objects_among(values: Any) -> list[object]:
+    items = values.tolist()
+    is_text = {str, float}.issuperset(map(type, items))  # A missing string is a NaN.
+    return [] if is_text else cells.Reader(items, checks=False).objects
 
 
 def _memory_of(frame: Any) -> dict[int, _Memory]:

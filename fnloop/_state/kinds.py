@@ -272,6 +272,8 @@ GENERATOR: Final = Content(
     randomness.set_state,
 )
 FRAME: Final = Content("frame", frames.mark, frames.plain, frames.refill)
+CELLS: Final = Ordered("cells", frames.objects_in, lambda frame, objects: None)
+"""The objects in a frame. They are put back with the frame's content, which refers to them."""
 ITERATOR: Final = Content(
     "iterator", lambda value, _: operator.length_hint(value), operator.length_hint, _move_iterator
 )
@@ -295,7 +297,7 @@ def kinds_of(kind: type) -> tuple[Kind, ...]:
     if issubclass(kind, np.ndarray):
         return () if issubclass(kind, np.memmap) else (ARRAY, SEQUENCE)
     if frames.is_frame_type(kind):
-        return (FRAME,)
+        return (FRAME, CELLS)
     if randomness.is_generator_type(kind):
         return (GENERATOR,)
     if issubclass(kind, type):

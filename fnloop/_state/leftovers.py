@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from fnloop._state import kinds
+from fnloop._state import frames, kinds
 from fnloop._state.kinds import ATOMS, MISSING, UNKNOWN, Keyed, Ordered
 from fnloop._state.rows import LARGE, ROWS
 from fnloop._state.sampling import MOST_FOLLOWED
@@ -32,7 +32,7 @@ class Leftovers:
                 }
                 left = slots, [*map(_tag, held)]
             elif isinstance(kind, Ordered):
-                items = held if len(held) > MOST_FOLLOWED else [*map(_weak, held)]
+                items = held if _is_kept_whole(kind, held) else [*map(_weak, held)]
                 left = items, hash(tuple(map(_tag, now)))
             elif kind is ROWS:
                 left = len(value.held), value.digests
@@ -52,7 +52,7 @@ class Leftovers:
         if isinstance(kind, Ordered):
             if hash(tuple(map(_tag, now))) != left[1]:
                 return now
-            items = left[0] if len(left[0]) > MOST_FOLLOWED else [each() for each in left[0]]
+            items = left[0] if _is_kept_whole(kind, left[0]) else [each() for each in left[0]]
             return [each for each in items if each is not UNKNOWN]
         slots, order = left
         for held_key, first, last in slots.values():
@@ -72,6 +72,11 @@ class Leftovers:
             start.held, start.has_changed = left[0], True
 
 
+def _is_kept_whole(kind: Ordered, items: list[object]) -> bool:
+    """A frame's saved content refers to its objects by their index."""
+    return kind is kinds.CELLS or len(items) > MOST_FOLLOWED
+
+
 def _owner_of(node: Node | None) -> Callable[[], object] | None:
     """A weak reference to the value, or to the nearest one on its route that allows it."""
     while node is not None:
@@ -86,6 +91,8 @@ def _tag(value: object) -> Hashable:
 
 
 def _weak(value: object) -> Callable[[], object]:
+    if frames.is_frame_type(type(value)) and frames.objects_in(value):
+        return lambda: value  # A frame that has replaced it may have been saved with its objects.
     try:
         reference = weakref.ref(value)
     except TypeError:

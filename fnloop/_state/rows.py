@@ -53,6 +53,8 @@ class Digests:
         self._arrays: list[tuple[weakref.ref[Any], object]] = []
         self._numbers: dict[int, int] = {}
         self._first: dict[int, int] = {}
+        self.types: set[type] = set()
+        """Those of the objects that were read, other than built-in values."""
         size = self._read(items[:_STRETCH], notes=True)[1]
         self.stride = size * len(items) // _STRETCH // _MOST_BYTES + 1
         for begin in range(0, len(items), _STRETCH * self.stride):
@@ -111,6 +113,7 @@ class Digests:
             else:
                 numbers.append(self.number_of(each) if self.is_unchanged(each) else None)
         reader.dump(numbers)
+        self.types.update(map(type, reader.others if notes else ()))
         objects = len(items) + len(reader.others)
         return zlib.crc32(file.getvalue()), file.tell() + _BYTES_OF_AN_OBJECT * objects
 

@@ -134,7 +134,7 @@ class Traversal:
     def _links_in(self, node: Node, kind: Keyed | Ordered, held: Any) -> Links:
         if kind is kinds.VARIABLE:
             return [(".=", held[""])]
-        if kind not in (kinds.ITEMS, kinds.SEQUENCE):
+        if kind not in (kinds.ITEMS, kinds.SEQUENCE, kinds.CELLS):
             return [(f".{name}", each) for name, each in held.items() if type(each) not in LEAVES]
         keys, items = (held, held.values()) if kind is kinds.ITEMS else (range(len(held)), held)
         everything = enumerate(zip(keys, items, strict=True))
@@ -193,6 +193,8 @@ class Traversal:
 
 
 def _read(value: Any, kind: Keyed | Ordered) -> Any:
+    if kind is kinds.CELLS:  # Reading a frame is too slow for a search.
+        return []
     return value if type(value) in (dict, list) and len(value) > MOST_FOLLOWED else kind.read(value)
 
 

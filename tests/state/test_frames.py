@@ -1,5 +1,9 @@
 """pandas' frames and series are state."""
 
+import decimal
+import threading
+import types
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,8 +11,10 @@ import torch
 from checkpoint.pausing import assert_resumes, pause
 from kit import STEP, warned
 from models import linear
+from PIL import Image
 
 import fnloop as fl
+from fnloop._state import rows
 
 
 def table():
@@ -163,3 +169,102 @@ def test_a_view_of_a_column_sees_what_it_would_have_seen(tmp_path, column, repla
             assert train(tmp_path / "cut", back) == train(tmp_path / "whole", fl.skip_batches(2))
     else:
         assert_resumes(train, tmp_path, at=(1, 2))
+
+
+class Unpicklable:
+    def __reduce_ex__(self, protocol):
+        raise AssertionError("A cell's own code has run.")
+
+
+OBJECTS = {
+    "image": lambda: Image.new("L", (2, 2)),
+    "decimal": lambda: decimal.Decimal(1),
+    "lock": threading.Lock,
+    "function": lambda: lambda x: x,
+    "instance": Unpicklable,
+    "module": linear,
+}
+
+
+def with_objects(folder, make, *plans, length=4, held=None):
+    """Each row's count, and the first place of the object that the row has."""
+    held = held or holding(make, length)
+
+    def step(n):
+        held.frame.loc[n, "seen"] += n + 1
+        if n % 2:
+            held.frame = held.frame.iloc[::-1].copy()
+        else:
+            held.frame.iloc[:] = held.frame.iloc[np.roll(range(length), 1)].to_numpy()
+
+    saving = fl.checkpoint(folder, resume=True, when=STEP)
+    fl.Loop(step).run(range(4), saving, *plans)
+    columns = zip(held.frame["seen"], held.frame["own"], held.frame["inner"], strict=True)
+    return [(seen, held.places[id(own)], held.places[id(inner[0])]) for seen, own, inner in columns]
+
+
+def holding(make, length):
+    own, inner = [make() for _ in range(length)], [[make()] for _ in range(length)]
+    places = {id(each): n for n, each in enumerate([*own, *(each[0] for each in inner)])}
+    frame = pd.DataFrame({"seen": 0, "own": pd.Series(own, dtype=object), "inner": inner})
+    return types.SimpleNamespace(frame=frame, places=places)
+
+
+@pytest.mark.parametrize("make", OBJECTS.values(), ids=OBJECTS)
+@pytest.mark.parametrize("cut", [1, 2, 3])
+def test_the_objects_in_a_frame_stay_with_their_rows(tmp_path, make, cut):
+    with_objects(tmp_path / "cut", make, pause(cut))
+    assert with_objects(tmp_path / "cut", make) == with_objects(tmp_path / "whole", make)
+
+
+@pytest.mark.parametrize("most_bytes", [rows._MOST_BYTES, 2**16], ids=["all read", "sampled"])
+def test_many_objects_too(tmp_path, monkeypatch, most_bytes):
+    monkeypatch.setattr(rows, "_MOST_BYTES", most_bytes)
+    with_objects(tmp_path / "cut", OBJECTS["image"], pause(3), length=3000)
+    found = [with_objects(tmp_path / n, OBJECTS["image"], length=3000) for n in ("cut", "whole")]
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("make", OBJECTS.values(), ids=OBJECTS)
+def test_objects_after_a_rollback_and_a_resumption_in_the_same_process(tmp_path, make):
+    back = fl.on(STEP(fl.at(1)), lambda m: None if m.rollbacks else fl.Rollback())
+    with warned("The run went back"):
+        found = with_objects(tmp_path / "back", make, back)
+    assert found == with_objects(tmp_path / "skip", make, fl.skip_batches(1))
+    held = holding(make, 4)
+    with_objects(tmp_path / "cut", make, pause(3), held=held)
+    assert with_objects(tmp_path / "cut", make, held=held) == with_objects(tmp_path / "all", make)
+
+
+def test_what_changes_within_a_cell_is_saved(tmp_path):
+    def train(folder, *plans):
+        cells = [types.SimpleNamespace(seen=0), np.zeros(2), torch.zeros(2), {"seen": 0}]
+        frame = pd.DataFrame({"cell": pd.Series(cells, dtype=object)})
+        del cells
+
+        def step(n):
+            cell = frame["cell"][n]
+            if n == 0:
+                cell.seen += 1
+            else:
+                cell["seen" if n == 3 else 0] += 1
+
+        fl.Loop(step).run(range(4), fl.checkpoint(folder, resume=True, when=STEP), *plans, epochs=2)
+        return repr(frame["cell"].tolist())
+
+    assert_resumes(train, tmp_path, at=(1, 2, 3, 4))
+
+
+@pytest.mark.parametrize("column", table().columns[1:])
+@pytest.mark.parametrize("as_objects", [False, True])
+def test_one_changed_cell_of_any_column_is_noticed(tmp_path, column, as_objects):
+    def make():
+        return table().astype(object) if as_objects else table()
+
+    def change(held, n):
+        if n == 0:
+            held["frame"].loc[0, column] = held["frame"].loc[3, column]
+            held["frame"].loc[3, column] = None
+
+    after(change, tmp_path / "cut", pause(2), make=make)
+    assert_equal(*(after(change, tmp_path / name, make=make) for name in ("cut", "whole")))

@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Final
 
 from torch import nn
@@ -14,6 +15,8 @@ from fnloop._checkpoint.contents.unlisted import functions_of, left_in
 from fnloop._checkpoint.specs import CheckpointSpec, SavingSpec
 from fnloop._interpreter.config import RunConfig
 from fnloop._language.plan import AnyPlan, Handler
+from fnloop._state.kinds import CELLS, Keyed, Ordered
+from fnloop._state.leftovers import Leftovers
 from fnloop._state.libraries import is_ours
 from fnloop._state.objects.stateful import Stateful, parameters_of
 from fnloop._state.traversal import Node, Traversal, reached
@@ -33,8 +36,7 @@ def objects_of(
     only_models = not isinstance(spec, CheckpointSpec)
     unsaved = spec.unsaved if isinstance(spec, CheckpointSpec) else ()
     earlier = None if only_models else left_in(spec.store)
-    # What an earlier run in this process has made would not be found after a restart.
-    read = (lambda value, kind: earlier.undone(value, kind, kind.read(value))) if earlier else None
+    read = partial(_as_after_a_restart, earlier) if earlier else None
     found = Traversal(functions_of(config, parts), read=read, without=unsaved).nodes.values()
     by_kind = {k: [n for n in found if issubclass(type(n.value), k)] for k in _KEYS}
     by_kind[GradScaler] = [each for each in by_kind[GradScaler] if each.value.is_enabled()]
@@ -61,6 +63,11 @@ def objects_of(
             keys = (name, *(f"{name}_{number}" for number in range(2, len(objects) + 3)))
             objects[next(key for key in keys if key not in objects)] = node.value
     return objects
+
+
+def _as_after_a_restart(earlier: Leftovers, value: object, kind: Keyed | Ordered) -> object:
+    """A plain search would find nothing that an earlier run has made, and nothing in a frame."""
+    return [] if kind is CELLS else earlier.undone(value, kind, kind.read(value))
 
 
 def _shapes(model: nn.Module) -> list[object]:

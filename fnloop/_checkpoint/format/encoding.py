@@ -258,7 +258,9 @@ class Encoder:
         """A reference to a row, or to an array in one. Loading replaces a listed object's rows."""
         for node in self._baseline.rows:
             rows, first = node.value, node.value.first()
-            if node.is_listed or first.stride > 1:
+            # A row that is not looked into, such as an image, cannot be written out.
+            is_opaque = type(value) in first.types and not kinds.kinds_of(type(value))
+            if (node.is_listed or first.stride > 1) and not (is_opaque and not _is_constant(value)):
                 continue
             found: list[object]
             if (index := rows.index_of(value)) is not None:
