@@ -32,14 +32,16 @@ def alone(function, *arguments):
 
 
 def begin(folder, name, on_each_rank):
-    """Leave a suspended run in the folder. The result is what its resumption must give."""
+    """Leave a suspended run in the folder. The result is what its resumption must give.
+
+    From format 3 on, the journal is restored too. Earlier fixtures have only its later part.
+    """
     with tempfile.TemporaryDirectory() as other:
         wholes = on_each_rank(jobs.run, name, Path(other))
     for whole, first in zip(wholes, on_each_rank(jobs.run, name, folder, True), strict=True):
         *so_far, ending = first["journal"]
         assert ending[0] == "SUSPENDED"
         assert whole["journal"][: len(so_far)] == so_far
-        del whole["journal"][: len(so_far)]
     if name == "failed":  # Its sinks then hold records from after the checkpoint.
         with contextlib.suppress(ZeroDivisionError):
             jobs.run(name, folder, fail=True)
