@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fnloop._checkpoint.format import codec, encoding
+from fnloop._checkpoint.format import codec, encoding, images
 from fnloop._checkpoint.format.encoding import BASES, FACTORIES, GONE, Encoded
 from fnloop._state import frames, kinds
 from fnloop._state.baseline import Baseline, Start
@@ -161,6 +161,10 @@ class Decoder:
             if "pandas" not in sys.modules:
                 raise _needs_since("imported pandas and made a frame")
             return frames.built(self._decode(parts[0], None))
+        if tag == "image":
+            if "PIL.Image" not in sys.modules:
+                raise _needs_since("imported Pillow and made an image")
+            return images.built(self._decode(parts[0], None))
         if tag == "count":
             return itertools.count(*parts)
         if tag == "functional":

@@ -30,7 +30,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fnloop._checkpoint.format import codec
+from fnloop._checkpoint.format import codec, images
 from fnloop._state import code, frames, kinds
 from fnloop._state.baseline import Baseline, Change, Start, memory_of
 from fnloop._state.kinds import ATOMS, MISSING, Keyed, Ordered, same
@@ -357,6 +357,8 @@ class Encoder:
             ]
         if frames.is_a_value(value):
             return ["frame", self._encode(frames.plain(value))]
+        if image := images.plain(value):
+            return ["image", self._encode(image)]
         if own == (kinds.COUNT,):
             return ["count", *kinds.count_at(value)]
         if own == (kinds.ITERATOR,):
