@@ -19,7 +19,9 @@ from torch import Tensor
 from fnloop._state.libraries import by_class
 from fnloop._torch.digests import digest
 
-_CONSTANTS: Final = (complex, range, enum.Enum, pathlib.PurePath, date, timedelta)
+_KNOWN_BY_HASH: Final = (enum.Enum, pathlib.PurePath, date)
+_KNOWN_BY_TEXT: Final = (complex, range, timedelta)
+"""A hash is quicker, but these have their numbers' hashes, and -1 has that of -2."""
 _SCALARS_OF_PANDAS: Final = {"NAType", "Period", "Interval"}
 
 
@@ -51,5 +53,7 @@ def _summary_for(kind: type) -> Callable[[Any], object] | None:
         return digest
     if kind is np.ndarray or issubclass(kind, np.generic):
         return lambda value: (zlib.crc32(value.tobytes()), value.shape, value.dtype.num)
+    if issubclass(kind, _KNOWN_BY_HASH):
+        return hash
     is_of_pandas = kind.__module__.startswith("pandas") and kind.__name__ in _SCALARS_OF_PANDAS
-    return hash if is_of_pandas or issubclass(kind, _CONSTANTS) else None
+    return repr if is_of_pandas or issubclass(kind, _KNOWN_BY_TEXT) else None

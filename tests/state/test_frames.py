@@ -3,6 +3,7 @@
 import decimal
 import threading
 import types
+from datetime import timedelta
 
 import numpy as np
 import pandas as pd
@@ -268,3 +269,16 @@ def test_one_changed_cell_of_any_column_is_noticed(tmp_path, column, as_objects)
 
     after(change, tmp_path / "cut", pause(2), make=make)
     assert_equal(*(after(change, tmp_path / name, make=make) for name in ("cut", "whole")))
+
+
+@pytest.mark.parametrize("make", [timedelta, complex, lambda n: pd.Interval(n, 0)])
+def test_a_cell_that_changes_to_a_value_with_the_same_hash(tmp_path, make):
+    def first():
+        return pd.Series([make(-1)], dtype=object)
+
+    def change(held, n):
+        if n == 0:
+            held["frame"].iloc[0] = make(-2)
+
+    after(change, tmp_path, pause(2), make=first)
+    assert after(change, tmp_path, make=first)["frame"].tolist() == [make(-2)]
