@@ -258,9 +258,8 @@ class Encoder:
         """A reference to a row, or to an array in one. Loading replaces a listed object's rows."""
         for node in self._baseline.rows:
             rows, first = node.value, node.value.first()
-            # A row that is not looked into, such as an image, cannot be written out.
-            is_opaque = type(value) in first.types and not kinds.kinds_of(type(value))
-            if (node.is_listed or first.stride > 1) and not (is_opaque and not _is_constant(value)):
+            is_written_out = node.is_listed or first.stride > 1
+            if is_written_out and not (type(value) in first.types and _is_opaque(value)):
                 continue
             found: list[object]
             if (index := rows.index_of(value)) is not None:
@@ -504,6 +503,11 @@ def _is_constant(value: object) -> bool:
             return False
         return True
     return False
+
+
+def _is_opaque(value: object) -> bool:
+    """Whether it is not looked into, so that only a reference is sure to bring it back."""
+    return not (kinds.kinds_of(type(value)) or _is_constant(value))
 
 
 def _arrays_in(value: Any, depth: int) -> Iterator[object]:

@@ -7,7 +7,7 @@ import numpy as np
 
 
 def plain(value: Any) -> tuple[object, ...] | None:
-    """It is `None` for anything else, and for an image whose file is closed or still unread."""
+    """It is `None` for anything else, and for an image that is closed or still unread."""
     kind = getattr(sys.modules.get("PIL.Image"), "Image", ())
     if not issubclass(type(value), kind) or getattr(value, "tile", None):
         return None
